@@ -1,0 +1,84 @@
+# shellcheck shell=bash
+# What every script shares: messages, privileges, progress and the build cache.
+
+cache_dir=${THAW_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/thaw}
+
+say() { printf 'thaw: %s\n' "$*" >&2; }
+
+die() {
+  say "$@"
+  exit 125
+}
+
+as_root() {
+  if ((EUID == 0)); then
+    "$@"
+  else
+    sudo --preserve-env=http_proxy,https_proxy,no_proxy "$@"
+  fi
+}
+
+# Asks for sudo's password now, since a step's prompt would be lost among its progress lines.
+need_root() {
+  ((EUID == 0)) && return
+  command -v sudo >/dev/null || die "$1 needs root, and sudo is missing: run this as root"
+  sudo true || die "$1 needs root, and sudo refused: run this as root"
+}
+
+# step TITLE COMMAND...: runs COMMAND, and reports its newest line of output every 20 seconds.
+# The end of its output is shown if it fails.
+step() {
+  local title=$1 log started=$SECONDS status=0
+  shift
+  log=$(mktemp)
+  say "$title"
+  # The reporter reads a pipe that this shell holds, so it ends with the step or with the script.
+  exec {progress}> >(
+    while read -r -t 20 || (($? > 128)); do
+      say "  $((SECONDS - started)) s: $(tail -n 1 "$log" | cut -c 1-90)"
+    done
+  )
+  # A command on the left of `||` would run without errexit, and so would every function that it calls.
+  set +e
+  (
+    set -e
+    "$@"
+  ) >"$log" 2>&1 </dev/null {progress}>&-
+  status=$?
+  set -e
+  exec {progress}>&-
+  ((status == 0)) || tail -n 40 "$log" >&2
+  rm -f "$log"
+  ((status == 0)) || die "this step failed: $title"
+}
+
+hash_files() { cat "$@" | sha256sum | cut -c 1-16; }
+
+# cached NAME TITLE COMMAND...: makes $cache_dir/NAME, unless it is there, by running `COMMAND... WORK OUT`.
+# The entry appears whole or not at all, and concurrent callers build it once.
+cached() {
+  local entry=$cache_dir/$1 title=$2
+  shift 2
+  [[ -d $entry ]] && return
+  need_root "$title"
+  mkdir -p "$cache_dir"
+  (
+    flock 9
+    [[ -d $entry ]] && exit
+    as_root rm -rf --one-file-system "$entry.work"
+    trap 'as_root rm -rf --one-file-system "$entry.work"' EXIT
+    mkdir -p "$entry.work/out"
+    step "$title" "$@" "$entry.work" "$entry.work/out"
+    mv "$entry.work/out" "$entry"
+  ) 9>"$entry.lock"
+}
+
+# unpack_debian DIR PACKAGE...: unpacks Debian 12 packages, on any distribution, without installing them.
+unpack_debian() {
+  local dir=$1 IFS=,
+  shift
+  as_root mmdebstrap --mode=root --variant=extract --architectures=amd64 --include="$*" bookworm "$dir"
+}
+
+# Templates are keyed by these digests, which keeps hashing off the path of a run.
+write_digest() { sha256sum <"$1" | cut -d ' ' -f 1 >"$1.sha256"; }
