@@ -52,6 +52,27 @@ step() {
   ((status == 0)) || die "this step failed: $title"
 }
 
+is_installed() { [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
+
+apt_install() {
+  local apt=(as_root env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300)
+  # One unreachable source fails the update, but may hold nothing that we need.
+  "${apt[@]}" update || true
+  "${apt[@]}" install --yes --no-install-recommends "$@"
+}
+
+install_packages() {
+  local name missing=()
+  command -v apt-get >/dev/null || die "set-up needs Debian 12 or Ubuntu 24.04; elsewhere, use a container of either"
+  for name; do is_installed "$name" || missing+=("$name"); done
+  ((${#missing[@]})) || return 0
+  need_root "installing packages"
+  step "installing ${#missing[@]} packages" apt_install "${missing[@]}"
+}
+
+# The CPU's flags decide: some hosts have a /dev/kvm that is a software hypervisor and cannot run Linux.
+has_hardware_kvm() { grep -qwE 'vmx|svm' /proc/cpuinfo && [[ -r /dev/kvm && -w /dev/kvm ]]; }
+
 hash_files() { cat "$@" | sha256sum | cut -c 1-16; }
 
 # cached NAME TITLE COMMAND...: makes $cache_dir/NAME, unless it is there, by running `COMMAND... WORK OUT`.

@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.25)
+project(thaw VERSION 0.1.0 LANGUAGES CXX)
+
+option(THAW_TESTS "Build the tests" ON)
+option(THAW_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${THAW_WERROR})
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+
+# Designated initialisers leave members at their defaults on purpose.
+add_compile_options(-Wall -Wextra -Wconversion -Wshadow -Wno-missing-field-initializers
+                    -ffunction-sections -fdata-sections -ffile-prefix-map=${CMAKE_SOURCE_DIR}/=)
+add_link_options(-Wl,--gc-sections)
+include_directories(${CMAKE_SOURCE_DIR})
+
+set(Boost_USE_STATIC_LIBS ON)
+find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS program_options)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(Threads REQUIRED)
+find_library(XXHASH_LIBRARY libxxhash.a REQUIRED)
+
+# Our programs are static: dynamic linking would cost each of them about a millisecond on every run.
+function(thaw_program name)
+  add_executable(${name} ${ARGN})
+  target_link_options(${name} PRIVATE -static)
+endfunction()
+
+add_subdirectory(base)
+add_subdirectory(devices)
+add_subdirectory(vmm)
+add_subdirectory(guest)
+add_subdirectory(sandbox)
+add_subdirectory(apps)
+add_subdirectory(bench)
+if(THAW_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

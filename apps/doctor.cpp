@@ -1,0 +1,52 @@
+#include "thaw/doctor.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "apps/command_line.h"
+#include "apps/subcommands.h"
+#include "base/error.h"
+#include "base/io.h"
+
+namespace thaw::cli {
+namespace {
+
+using Verdict = Finding::Verdict;
+
+constexpr std::string_view kUsage = R"(usage: thaw doctor
+
+Says whether this host can run sandboxes, what protects it, and how to mend what is missing.
+)";
+
+std::string row(const Finding& finding) {
+  constexpr std::size_t kDetailColumn = 18;
+  auto text = concat(finding.verdict == Verdict::kGood      ? "ok    "
+                     : finding.verdict == Verdict::kWarning ? "warn  "
+                                                            : "FAIL  ",
+                     finding.subject);
+  text.resize(std::max(text.size() + 1, kDetailColumn), ' ');
+  return concat(text, finding.detail, '\n');
+}
+
+}  // namespace
+
+int doctor(Words words) {
+  po::options_description options{"Options"};
+  options.add_options()("help,h", "print this");
+  const CommandLine line{"doctor", options, words};
+  if (line.has("help")) {
+    print_help(kUsage, options);
+    return 0;
+  }
+  if (!line.operands().empty()) throw BadInput{"doctor takes no argument; leave out ", quote(line.operands().front())};
+
+  const auto findings = examine_host();
+  for (const auto& finding : findings) write_all(STDOUT_FILENO, row(finding));
+  const auto blocking = std::ranges::find(findings, Verdict::kBlocking, &Finding::verdict);
+  if (blocking != findings.end()) throw BadInput{blocking->detail};
+  write_all(STDOUT_FILENO, "This host can run sandboxes.\n");
+  return 0;
+}
+
+}  // namespace thaw::cli

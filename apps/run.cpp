@@ -1,0 +1,94 @@
+#include <unistd.h>
+
+#include <array>
+#include <thread>
+
+#include "apps/run_request.h"
+#include "apps/subcommands.h"
+#include "base/error.h"
+#include "base/io.h"
+#include "base/units.h"
+
+namespace thaw::cli {
+namespace {
+
+constexpr std::string_view kUsage = R"(usage: thaw run [OPTION...] FILE [ARG...]
+       thaw run [OPTION...] -c CODE
+       thaw run [OPTION...] -- COMMAND [ARG...]
+
+Runs a script, a piece of code or a command in a fresh virtual machine.
+Exits with its code; with 124 after a timeout, and 125 if thaw itself fails.
+)";
+
+void forward_input(Process& process) {
+  std::array<char, 64 * kKiB> buffer;  // NOLINT(*-member-init): filled by each read.
+  try {
+    while (const auto count = read_some(STDIN_FILENO, buffer)) {
+      if (!process.write({buffer.data(), count})) return;
+    }
+  } catch (const std::system_error& error) {
+    // `nohup` leaves standard input open for writing only.
+    if (error.code().value() != EBADF) say(concat("cannot read standard input: ", error.code().message()));
+  }
+  process.close_input();
+}
+
+void print(int stream, std::string_view data) {
+  try {
+    write_all(stream, data);
+  } catch (const std::system_error& error) {
+    throw std::system_error{error.code(), "cannot write the output"};
+  }
+}
+
+Outcome print_result(Process& process) {
+  const auto result = process.collect();
+  print(STDOUT_FILENO, result.json() + '\n');
+  return result;  // NOLINT(*-slicing): the output is dealt with.
+}
+
+Outcome stream_output(Process& process) {
+  while (const auto output = process.read()) {
+    print(output->stream == Output::Stream::kStdout ? STDOUT_FILENO : STDERR_FILENO, output->data);
+  }
+  const auto outcome = process.wait();
+  if (outcome.status == Status::kTimeout) say("the command ran out of time; --timeout allows more");
+  if (outcome.status == Status::kOutOfMemory) say("the command ran out of memory; --memory allows more");
+  return outcome;
+}
+
+int attend(Process& process, bool json) {
+  try {
+    const auto outcome = json ? print_result(process) : stream_output(process);
+    if (outcome.status == Status::kVmFailure) say("the virtual machine failed: " + outcome.failure);
+    return outcome.shell_code();
+  } catch (const std::exception& error) {
+    say(error.what());
+    return kFailed;
+  }
+}
+
+}  // namespace
+
+int run(Words words) {
+  const auto options = run_options();
+  const CommandLine line{"run", options, words};
+  if (line.has("help")) {
+    print_help(kUsage, options);
+    return 0;
+  }
+  auto request = parse_run(line);
+  request.command.has_input = ::isatty(STDIN_FILENO) == 0;
+  request.sandbox.progress = [](std::string_view step) {
+    if (::isatty(STDERR_FILENO) != 0) say(step);
+  };
+
+  Sandbox sandbox{request.sandbox};
+  if (request.script) sandbox.write_file(request.script->name, request.script->source, 0755);
+  auto process = sandbox.start(request.command);
+  if (request.command.has_input) std::thread{forward_input, std::ref(process)}.detach();
+  // The answer does not wait for the VM's teardown, nor for standard input. The monitor ends when our sockets close.
+  ::_exit(attend(process, request.json));
+}
+
+}  // namespace thaw::cli

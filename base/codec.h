@@ -1,0 +1,124 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "base/error.h"
+
+// The one binary encoding, for stored state and for both protocols.
+//
+// A type lists its fields once, in `void fields(auto& codec)`. Numbers, and the kernel's own structures, are their
+// little-endian bytes. A string or a vector has a 32-bit count in front, and an optional has a bool.
+namespace thaw {
+
+class Encoder;
+
+template <typename T>
+concept HasFields = requires(T value, Encoder& codec) { value.fields(codec); };
+
+template <typename T>
+concept PlainBytes = std::is_trivially_copyable_v<T> && !HasFields<T> && !std::is_pointer_v<T>;
+
+class Encoder {
+ public:
+  explicit Encoder(std::string& out) : out_{out} {}
+  void operator()(const auto&... values) { (put(values), ...); }
+
+ private:
+  // `fields` serves both directions, so it cannot be const.
+  template <HasFields T>
+  void put(const T& value) { const_cast<T&>(value).fields(*this); }
+
+  template <PlainBytes T>
+  void put(const T& value) { out_.append(reinterpret_cast<const char*>(&value), sizeof value); }
+
+  void put(const std::string& text) {
+    put(static_cast<std::uint32_t>(text.size()));
+    out_ += text;
+  }
+
+  template <typename T>
+  void put(const std::vector<T>& items) {
+    put(static_cast<std::uint32_t>(items.size()));
+    for (const auto& item : items) put(item);
+  }
+
+  template <typename T>
+  void put(const std::optional<T>& value) {
+    put(value.has_value());
+    if (value) put(*value);
+  }
+
+  std::string& out_;
+};
+
+// Throws BadInput. What it allocates is in proportion to the bytes that it has been given.
+class Decoder {
+ public:
+  explicit Decoder(std::string_view in) : in_{in} {}
+  void operator()(auto&... values) { (get(values), ...); }
+  std::string_view rest() const { return in_; }
+
+ private:
+  std::string_view take(std::size_t size) {
+    if (size > in_.size()) throw BadInput{"the data ends early"};
+    const auto taken = in_.substr(0, size);
+    in_.remove_prefix(size);
+    return taken;
+  }
+
+  template <typename T>
+  T next() {
+    T value{};
+    get(value);
+    return value;
+  }
+
+  template <HasFields T>
+  void get(T& value) { value.fields(*this); }
+
+  template <PlainBytes T>
+  void get(T& value) { std::memcpy(&value, take(sizeof value).data(), sizeof value); }
+
+  void get(bool& value) { value = next<std::uint8_t>() != 0; }
+  void get(std::string& text) { text = take(next<std::uint32_t>()); }
+
+  template <typename T>
+  void get(std::vector<T>& items) {
+    const auto count = next<std::uint32_t>();
+    items.clear();
+    items.reserve(std::min<std::size_t>(count, in_.size() / sizeof(T)));
+    for (std::uint32_t i = 0; i < count; ++i) get(items.emplace_back());
+  }
+
+  template <typename T>
+  void get(std::optional<T>& value) {
+    value.reset();
+    if (next<bool>()) get(value.emplace());
+  }
+
+  std::string_view in_;
+};
+
+std::string encode(const auto&... values) {
+  std::string out;
+  Encoder{out}(values...);
+  return out;
+}
+
+template <typename T>
+T decode(std::string_view data) {
+  T value{};
+  Decoder decoder{data};
+  decoder(value);
+  if (!decoder.rest().empty()) throw BadInput{"the data goes on past its end"};
+  return value;
+}
+
+}  // namespace thaw

@@ -1,0 +1,116 @@
+#include "base/io.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <array>
+
+#include "base/error.h"
+#include "base/units.h"
+
+namespace thaw {
+namespace {
+
+std::size_t transfer(int fd, short event, const char* operation, const auto& call) {
+  while (true) {
+    const ssize_t count = retry_interrupted(call);
+    if (count >= 0 || errno != EAGAIN) return static_cast<std::size_t>(check(count, operation));
+    pollfd wait{.fd = fd, .events = event, .revents = 0};
+    ::poll(&wait, 1, -1);
+  }
+}
+
+}  // namespace
+
+UniqueFd open_file(const std::string& path, int flags, mode_t mode) {
+  const int fd = ::open(path.c_str(), flags | O_CLOEXEC, mode);
+  if (fd < 0) throw_errno("cannot open ", quote(path));
+  return UniqueFd{fd};
+}
+
+std::uint64_t file_size(int fd) {
+  return static_cast<std::uint64_t>(check(::lseek(fd, 0, SEEK_END), "finding a file's size"));
+}
+
+std::size_t read_some(int fd, std::span<char> buffer) {
+  return transfer(fd, POLLIN, "reading", [&] { return ::read(fd, buffer.data(), buffer.size()); });
+}
+
+void write_all(int fd, std::string_view data) {
+  while (!data.empty()) {
+    data.remove_prefix(transfer(fd, POLLOUT, "writing", [&] { return ::write(fd, data.data(), data.size()); }));
+  }
+}
+
+void read_at(int fd, std::span<std::byte> buffer, std::uint64_t offset) {
+  while (!buffer.empty()) {
+    const auto count = transfer(fd, POLLIN, "reading", [&] {
+      return ::pread(fd, buffer.data(), buffer.size(), static_cast<off_t>(offset));
+    });
+    if (count == 0) throw BadInput{"the file ends early, at byte ", offset};
+    buffer = buffer.subspan(count);
+    offset += count;
+  }
+}
+
+void write_at(int fd, std::span<const std::byte> data, std::uint64_t offset) {
+  while (!data.empty()) {
+    const auto count = transfer(fd, POLLOUT, "writing", [&] {
+      return ::pwrite(fd, data.data(), data.size(), static_cast<off_t>(offset));
+    });
+    data = data.subspan(count);
+    offset += count;
+  }
+}
+
+std::string read_to_end(int fd, std::size_t limit) {
+  std::string data;
+  std::array<char, 16 * kKiB> buffer;  // NOLINT(*-member-init): filled by the read.
+  while (const auto count = read_some(fd, buffer)) {
+    if (count > limit - data.size()) throw BadInput{"the file is larger than ", format_size(limit)};
+    data.append(buffer.data(), count);
+  }
+  return data;
+}
+
+std::string read_file(const std::string& path, std::size_t limit) {
+  return read_to_end(open_file(path, O_RDONLY).get(), limit);
+}
+
+void write_file(const std::string& path, std::string_view data, mode_t mode) {
+  const auto file = open_file(path, O_WRONLY | O_CREAT | O_TRUNC, mode);
+  try {
+    write_all(file.get(), data);
+  } catch (const std::system_error& error) {
+    throw std::system_error{error.code(), concat("cannot write ", quote(path))};
+  }
+}
+
+void set_nonblocking(int fd) {
+  check(::fcntl(fd, F_SETFL, check(::fcntl(fd, F_GETFL), "F_GETFL") | O_NONBLOCK), "F_SETFL");
+}
+
+void fill_standard_streams() {
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
+    if (::fcntl(fd, F_GETFD) < 0) open_file("/dev/null", O_RDWR).release();
+  }
+}
+
+Pipe::Pipe() {
+  std::array<int, 2> ends{};
+  check(::pipe2(ends.data(), O_CLOEXEC), "making a pipe");
+  read_end.reset(ends[0]);
+  write_end.reset(ends[1]);
+}
+
+Event::Event() : fd_{check(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd")} {}
+
+void Event::raise() const { ::eventfd_write(fd_.get(), 1); }
+
+void Event::clear() const {
+  eventfd_t count = 0;
+  ::eventfd_read(fd_.get(), &count);
+}
+
+}  // namespace thaw

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/unique_fd.h"
+
+// Files and pipes. Every descriptor made here closes on exec.
+namespace thaw {
+
+UniqueFd open_file(const std::string& path, int flags, mode_t mode = 0600);
+std::uint64_t file_size(int fd);  // Of a regular file or a block device.
+
+// These two wait, even on a descriptor that does not block.
+std::size_t read_some(int fd, std::span<char> buffer);
+void write_all(int fd, std::string_view data);
+
+// Throws BadInput if the file ends early.
+void read_at(int fd, std::span<std::byte> buffer, std::uint64_t offset);
+void write_at(int fd, std::span<const std::byte> data, std::uint64_t offset);
+
+// Throw BadInput past `limit`.
+std::string read_to_end(int fd, std::size_t limit);
+std::string read_file(const std::string& path, std::size_t limit);
+void write_file(const std::string& path, std::string_view data, mode_t mode = 0600);
+
+void set_nonblocking(int fd);
+
+// Gives closed standard streams /dev/null, so that no file opened later is taken for one.
+void fill_standard_streams();
+
+struct Pipe {
+  Pipe();
+  UniqueFd read_end, write_end;
+};
+
+// One thread raises it, and another polls it.
+class Event {
+ public:
+  Event();
+  int fd() const { return fd_.get(); }
+  void raise() const;
+  void clear() const;
+
+ private:
+  UniqueFd fd_;
+};
+
+}  // namespace thaw

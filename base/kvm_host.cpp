@@ -1,0 +1,40 @@
+#include "base/kvm_host.h"
+
+#include <fcntl.h>
+
+#include "base/error.h"
+#include "base/io.h"
+#include "base/units.h"
+
+namespace thaw {
+
+// /proc/cpuinfo says the same, but some kernels sleep for 10 ms when it is opened.
+HostCpu::HostCpu() : description_{read_file("/sys/devices/system/cpu/modalias", 64 * kKiB)} {}
+
+bool HostCpu::has_flag(std::string_view number) const {
+  return description_.find(concat(',', number)) != std::string::npos;
+}
+
+// The numbers are those of the kernel's cpufeatures.h, on which module loading depends.
+bool HostCpu::has_vmx() const { return has_flag("0085"); }
+bool HostCpu::has_svm() const { return has_flag("00C2"); }
+
+UniqueFd open_kvm(const HostCpu& cpu, const std::string& device) {
+  if (!cpu.has_vmx() && !cpu.has_svm()) {
+    throw BadInput{
+        "no usable KVM: this CPU offers neither VT-x (vmx) nor AMD-V (svm); enable (nested) virtualization, "
+        "or run this command under scripts/with-kvm, which emulates a host"};
+  }
+  UniqueFd kvm{::open(device.c_str(), O_RDWR | O_CLOEXEC)};
+  if (kvm) return kvm;
+  if (errno == EACCES || errno == EPERM) {
+    throw BadInput{"no permission on ", device, ": run `sudo usermod -aG kvm $USER` and log in again"};
+  }
+  if (errno == ENOENT || errno == ENODEV || errno == ENXIO) {
+    throw BadInput{"no usable KVM: ", device, " is missing; run `sudo modprobe ",
+                   cpu.has_vmx() ? "kvm_intel" : "kvm_amd", "`, or pass the device into this container"};
+  }
+  throw_errno("cannot open ", device);
+}
+
+}  // namespace thaw

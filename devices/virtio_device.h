@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+
+#include "devices/virtqueue.h"
+
+namespace thaw {
+
+struct DeviceDescription {
+  std::uint32_t id = 0;
+  std::uint64_t features = 0;  // Beside the transport's.
+  std::uint32_t queue_count = 0;
+  std::string config;
+};
+
+// A device apart from its transport. Every call holds the event loop's lock.
+class VirtioDevice {
+ public:
+  VirtioDevice() = default;
+  VirtioDevice(const VirtioDevice&) = delete;
+  VirtioDevice& operator=(const VirtioDevice&) = delete;
+  virtual ~VirtioDevice() = default;
+
+  virtual DeviceDescription describe() const = 0;
+
+  // Does a bounded share of the work that is waiting, and returns whether more is left. Throws GuestFault.
+  virtual bool serve(std::span<Virtqueue> queues, std::uint64_t features) = 0;
+
+  virtual void reset() = 0;
+
+  // How the device has `serve` called when the work comes from the host's side.
+  void on_work(std::function<void()> wake) { wake_ = std::move(wake); }
+
+ protected:
+  void wake() const { wake_(); }
+
+ private:
+  std::function<void()> wake_;
+};
+
+}  // namespace thaw

@@ -1,0 +1,157 @@
+#include "devices/vsock.h"
+
+#include <algorithm>
+
+#include "base/codec.h"
+
+namespace thaw {
+namespace {
+
+using Op = VsockHeader::Op;
+using Phase = VsockConnection::Phase;
+
+constexpr std::uint32_t kDeviceId = 19;
+constexpr std::size_t kReceiveQueue = 0, kTransmitQueue = 1;  // The third, for events, stays unused.
+
+// Our ports lie above those that a guest would dial, and one is not reused until all have had their turn.
+constexpr std::uint32_t kFirstHostPort = 1U << 30;
+
+// A guest that provokes resets and takes none finds its transmit queue stalled.
+constexpr std::size_t kMaxResets = 256;
+
+}  // namespace
+
+Vsock::Vsock(EventLoop& loop, VsockHost host, const VsockState& state)
+    : loop_{loop}, host_{std::move(host)}, next_host_port_{state.next_host_port}, to_reset_{state.to_reset} {
+  if (!state.channel) return;
+  if (host_.channel) {
+    channel_ = state.channel->ports;
+    add(*channel_, std::move(host_.channel), Phase::kOpen, state.channel->credit);
+  } else {
+    to_reset_.push_back(state.channel->ports);
+  }
+}
+
+VsockState Vsock::state() const {
+  VsockState state{.next_host_port = next_host_port_, .channel = {}, .to_reset = to_reset_};
+  for (const auto& [ports, connection] : connections_) {
+    if (connection.closed()) continue;
+    if (ports != channel_) {
+      state.to_reset.push_back(ports);
+    } else if (connection.idle()) {
+      state.channel = {.ports = ports, .credit = connection.credit()};
+    } else {
+      throw BadInput{"the channel to the guest is busy; take a snapshot when it is idle"};
+    }
+  }
+  return state;
+}
+
+DeviceDescription Vsock::describe() const {
+  return {.id = kDeviceId, .features = 0, .queue_count = 3, .config = encode(VsockHeader::kGuestCid)};
+}
+
+void Vsock::reset() {
+  connections_.clear();
+  channel_.reset();
+  to_reset_.clear();
+}
+
+void Vsock::add(VsockPorts ports, UniqueFd socket, Phase phase, const VsockCredit& credit, std::string greeting) {
+  connections_.try_emplace(ports, loop_, std::move(socket), phase, credit, [this] { wake(); }, std::move(greeting));
+}
+
+void Vsock::connect(UniqueFd socket, std::uint32_t guest_port, bool greet) {
+  if (connections_.size() >= kMaxConnections) return;
+  const VsockPorts ports{.host = kFirstHostPort + next_host_port_++ % kFirstHostPort, .guest = guest_port};
+  add(ports, std::move(socket), Phase::kToRequest, {}, greet ? concat("OK ", ports.host, '\n') : "");
+  wake();
+}
+
+bool Vsock::serve(std::span<Virtqueue> queues, std::uint64_t /*features*/) {
+  const bool more_to_drain = drain(queues[kTransmitQueue]);
+  const bool stalled = to_reset_.size() >= kMaxResets;
+  const bool more_to_fill = fill(queues[kReceiveQueue]);
+  std::erase_if(connections_, [](const auto& entry) { return entry.second.finished(); });
+  if (channel_ && !connections_.contains(*channel_)) channel_.reset();
+  return more_to_drain || more_to_fill || (stalled && to_reset_.size() < kMaxResets);
+}
+
+bool Vsock::drain(Virtqueue& transmit) {
+  for (std::uint32_t served = 0; served < Virtqueue::kMaxSize; ++served) {
+    if (to_reset_.size() >= kMaxResets) return false;
+    auto request = transmit.peek();
+    if (!request) return false;
+    const auto header = request->reader.read<VsockHeader>();
+    request->reader.truncate(header.length);
+    route(header, request->reader);
+    transmit.complete(*request, 0);
+  }
+  return true;
+}
+
+void Vsock::route(const VsockHeader& header, Reader& payload) {
+  if (header.source_cid != VsockHeader::kGuestCid || header.destination_cid != VsockHeader::kHostCid) return;
+  const VsockPorts ports{.host = header.destination_port, .guest = header.source_port};
+  if (header.type == VsockHeader::kStream) {
+    const auto found = connections_.find(ports);
+    if (found != connections_.end() && !found->second.closed()) {
+      found->second.receive(header, payload);
+      return;
+    }
+    if (found == connections_.end() && header.op == Op::kRequest && accept(ports, header)) return;
+  }
+  if (header.op != Op::kReset) to_reset_.push_back(ports);
+}
+
+bool Vsock::accept(VsockPorts ports, const VsockHeader& request) {
+  if (connections_.size() >= kMaxConnections) return false;
+  UniqueFd socket;
+  if (host_.channel && ports.host == host_.channel_port) {
+    socket = std::move(host_.channel);
+    channel_ = ports;
+  } else if (host_.dial) {
+    socket = host_.dial(ports.host);
+  }
+  if (!socket) return false;
+  add(ports, std::move(socket), Phase::kToRespond,
+      {.guest_buffer_size = request.buffer_size, .guest_forwarded = request.forwarded});
+  return true;
+}
+
+// Takes turns, so that a busy connection starves no other.
+Vsock::Connections::iterator Vsock::next_sender() {
+  const auto has_packet = [](const auto& entry) { return entry.second.may_have_packet(); };
+  const auto later = std::find_if(connections_.upper_bound(last_sender_), connections_.end(), has_packet);
+  return later != connections_.end() ? later : std::ranges::find_if(connections_, has_packet);
+}
+
+bool Vsock::fill(Virtqueue& receive) {
+  for (std::uint32_t served = 0; served < Virtqueue::kMaxSize; ++served) {
+    const auto sender = next_sender();
+    if (to_reset_.empty() && sender == connections_.end()) return false;
+    auto request = receive.peek();
+    if (!request) return false;
+    if (request->writer.size() <= sizeof(VsockHeader)) throw GuestFault{"a receive buffer has no room for data"};
+    Writer::Reserved<sizeof(VsockHeader)> room;  // NOLINT(*-member-init): `reserve` fills it.
+    request->writer.reserve(room);
+
+    std::optional<VsockHeader> header = VsockHeader{.op = Op::kReset};
+    VsockPorts ports;
+    if (to_reset_.empty()) {
+      ports = last_sender_ = sender->first;
+      header = sender->second.next_packet(request->writer);
+      if (!header) continue;
+    } else {
+      ports = to_reset_.back();
+      to_reset_.pop_back();
+    }
+    header->source_port = ports.host;
+    header->destination_port = ports.guest;
+    room.fill(std::as_bytes(std::span<const VsockHeader, 1>{&*header, 1}));
+    receive.complete(*request, sizeof(VsockHeader) + header->length);
+  }
+  return true;
+}
+
+}  // namespace thaw

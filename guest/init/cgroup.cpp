@@ -1,0 +1,74 @@
+#include "guest/init/cgroup.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/sysinfo.h>
+
+#include <array>
+#include <charconv>
+
+#include "base/error.h"
+#include "base/io.h"
+#include "base/units.h"
+
+namespace thaw::init {
+namespace {
+
+constexpr std::string_view kRoot = "/sys/fs/cgroup", kParent = "/sys/fs/cgroup/commands";
+constexpr std::string_view kControllers = "+memory +pids";
+constexpr std::uint64_t kReserve = 8 * kMiB;
+
+UniqueFd make_cgroup(const std::string& path) {
+  check(::mkdir(path.c_str(), 0755), "making a cgroup");
+  return open_file(path, O_RDONLY | O_DIRECTORY);
+}
+
+}  // namespace
+
+Cgroup::Cgroup(std::string path) : path_{std::move(path)}, folder_{make_cgroup(path_)} {
+  // A command that lost some of its processes would only fail in a more puzzling way.
+  write_file(path_ + "/memory.oom.group", "1");
+}
+
+void Cgroup::kill() const {
+  const UniqueFd file{::openat(fd(), "cgroup.kill", O_WRONLY | O_CLOEXEC)};
+  retry_interrupted([&] { return ::write(file.get(), "1", 1); });
+}
+
+// Zero if it cannot be read: a missing figure is no reason to lose the exit status.
+std::uint64_t Cgroup::read_number(const char* file, std::string_view label) const {
+  const UniqueFd opened{::openat(fd(), file, O_RDONLY | O_CLOEXEC)};
+  std::array<char, 256> buffer{};
+  const auto count = ::read(opened.get(), buffer.data(), buffer.size());
+  const std::string_view text{buffer.data(), count < 0 ? 0 : static_cast<std::size_t>(count)};
+  std::uint64_t number = 0;
+  if (const auto at = text.find(label); at != std::string_view::npos) {
+    std::from_chars(text.begin() + at + label.size(), text.end(), number);
+  }
+  return number;
+}
+
+Cgroups::Cgroups() {
+  write_file(concat(kRoot, "/cgroup.subtree_control"), kControllers);
+  make_cgroup(std::string{kParent});
+  write_file(concat(kParent, "/cgroup.subtree_control"), kControllers);
+  struct sysinfo system {};
+  check(::sysinfo(&system), "sysinfo");
+  write_file(concat(kParent, "/memory.max"), concat(std::max(system.freeram * system.mem_unit, 2 * kReserve) - kReserve));
+}
+
+Cgroup Cgroups::make() {
+  std::erase_if(retired_, [](const std::string& path) { return ::rmdir(path.c_str()) == 0 || errno == ENOENT; });
+  return Cgroup{concat(kParent, '/', ++made_)};
+}
+
+void Cgroups::prepare() {
+  if (!spare_) spare_.emplace(make());
+}
+
+Cgroup Cgroups::take() {
+  auto spare = std::exchange(spare_, std::nullopt);
+  return spare ? std::move(*spare) : make();
+}
+
+}  // namespace thaw::init

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <array>
+
+#include "guest/init/cgroup.h"
+#include "guest/init/operation.h"
+
+namespace thaw::init {
+
+// A command is over when its first process ends. What that left running goes on, and its output is thrown away.
+class Command final : public Operation {
+ public:
+  Command(const exec::Exec& request, Replies replies, Cgroups& cgroups);
+  ~Command() override;
+
+  void on_input(std::string_view data) override;
+  void on_input_end() override;
+  void on_output_credit(std::uint32_t amount) override { credit_ += amount; }
+  void on_signal(int number) override;
+  void on_child_exit(pid_t pid, int status) override;
+
+  void watch(Poller& poller) override;
+  bool finished() const override { return exited_ && !outputs_[0].pipe && !outputs_[1].pipe; }
+
+ private:
+  struct Output {
+    exec::Type type;
+    UniqueFd pipe;
+  };
+
+  void start(const exec::Exec& request);
+  void feed();
+  std::size_t forward(Output& output, std::size_t limit);
+  void drain(Output& output);
+  exec::Exited describe_exit(int status) const;
+
+  Replies replies_;
+  Cgroups& cgroups_;
+  Cgroup cgroup_;
+  pid_t pid_ = 0;
+  Clock::time_point started_, deadline_;
+  bool timed_out_ = false, exited_ = false;
+
+  UniqueFd input_;
+  ByteQueue waiting_input_;
+  bool input_ended_ = false;
+
+  std::array<Output, 2> outputs_{{{exec::Type::kStdout, {}}, {exec::Type::kStderr, {}}}};
+  std::int64_t credit_ = exec::kOutputWindow;
+};
+
+}  // namespace thaw::init

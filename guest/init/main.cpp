@@ -1,0 +1,112 @@
+// clang-format off: the kernel's header needs the C library's first.
+#include <sys/socket.h>
+#include <linux/vm_sockets.h>
+// clang-format on
+#include <sys/reboot.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstdio>
+#include <list>
+
+#include "base/io.h"
+#include "guest/init/connection.h"
+#include "guest/init/system.h"
+
+namespace thaw::init {
+namespace {
+
+UniqueFd vsock_socket(int flags) {
+  return UniqueFd{check(::socket(AF_VSOCK, SOCK_STREAM | SOCK_CLOEXEC | flags, 0), "making a vsock socket")};
+}
+
+int call_with_address(int (*call)(int, const sockaddr*, socklen_t), const UniqueFd& socket, unsigned cid) {
+  sockaddr_vm address{};
+  address.svm_family = AF_VSOCK;
+  address.svm_cid = cid;
+  address.svm_port = exec::kPort;
+  return call(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address);
+}
+
+// SIGPIPE is blocked rather than ignored, because a command would inherit that.
+UniqueFd take_child_signals() {
+  sigset_t signals;
+  ::sigemptyset(&signals);
+  ::sigaddset(&signals, SIGCHLD);
+  UniqueFd fd{check(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd")};
+  ::sigaddset(&signals, SIGPIPE);
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return fd;
+}
+
+class Server {
+ public:
+  Server() {
+    check(call_with_address(::bind, listener_, VMADDR_CID_ANY), "binding the vsock port");
+    check(::listen(listener_.get(), SOMAXCONN), "listen");
+    // A host that does not listen can still connect to us. A busy one may take longer than the default two seconds.
+    auto socket = vsock_socket(0);
+    const timeval patience{.tv_sec = 60, .tv_usec = 0};
+    ::setsockopt(socket.get(), AF_VSOCK, SO_VM_SOCKETS_CONNECT_TIMEOUT, &patience, sizeof patience);
+    if (call_with_address(::connect, socket, VMADDR_CID_HOST) == 0) connections_.emplace_back(std::move(socket), cgroups_);
+  }
+
+  [[noreturn]] void run() {
+    Poller poller;
+    while (true) {
+      poller.when_readable(child_signals_.get(), [this] { reap(); });
+      poller.when_readable(listener_.get(), [this] { accept(); });
+      for (auto& connection : connections_) connection.watch(poller);
+      connections_.remove_if([](const Connection& connection) { return connection.closed(); });
+      poller.wait();
+    }
+  }
+
+ private:
+  // Only the host may give orders: a command that reached this port could ask to be root.
+  void accept() {
+    sockaddr_vm peer{};
+    socklen_t size = sizeof peer;
+    UniqueFd socket{::accept4(listener_.get(), reinterpret_cast<sockaddr*>(&peer), &size, SOCK_CLOEXEC)};
+    if (socket && peer.svm_cid == VMADDR_CID_HOST) connections_.emplace_back(std::move(socket), cgroups_);
+  }
+
+  // Orphans come here too.
+  void reap() {
+    signalfd_siginfo signal{};
+    retry_interrupted([&] { return ::read(child_signals_.get(), &signal, sizeof signal); });
+    int status = 0;
+    for (pid_t pid = 0; (pid = ::waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
+      for (auto& connection : connections_) connection.on_child_exit(pid, status);
+    }
+  }
+
+  UniqueFd child_signals_ = take_child_signals();
+  UniqueFd listener_ = vsock_socket(SOCK_NONBLOCK);
+  Cgroups cgroups_;
+  std::list<Connection> connections_;
+};
+
+}  // namespace
+}  // namespace thaw::init
+
+int main() {
+  if (::getpid() != 1) {
+    std::fputs("thaw-init: this is a guest's first process, and cannot be run by hand\n", stderr);
+    return 125;
+  }
+  try {
+    thaw::init::set_up_system();
+    thaw::fill_standard_streams();
+    thaw::init::Server{}.run();
+  } catch (const std::exception& error) {
+    // Through the kernel's log, which reaches the console at once; the terminal driver would still be buffering.
+    const auto line = thaw::concat("<0>thaw-init: ", error.what(), '\n');
+    if (std::FILE* log = std::fopen("/dev/kmsg", "we")) {
+      std::fputs(line.c_str(), log);
+      std::fclose(log);
+    }
+  }
+  ::reboot(RB_AUTOBOOT);
+}

@@ -1,0 +1,110 @@
+#include "guest/init/system.h"
+
+#include <fcntl.h>
+#include <linux/random.h>
+#include <net/if.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include <ctime>
+
+#include "base/io.h"
+
+namespace thaw::init {
+namespace {
+
+constexpr std::string_view kHostName = "sandbox";
+constexpr rlim_t kOpenFiles = 65536;
+constexpr unsigned long kInert = MS_NOSUID | MS_NODEV | MS_NOEXEC;
+
+void make_folder(const char* path, mode_t mode = 0755) {
+  if (::mkdir(path, mode) < 0 && errno != EEXIST) throw_errno("making ", path);
+}
+
+void mount_at(const char* path, const char* type, unsigned long flags, const char* options = nullptr,
+              const char* source = nullptr) {
+  make_folder(path);
+  check(::mount(source == nullptr ? type : source, path, type, flags, options), "mounting ", type, " at ", path);
+}
+
+// The initramfs cannot be unmounted, so the new root is moved over it.
+void enter_image() {
+  mount_at("/dev", "devtmpfs", MS_NOSUID);
+  mount_at("/image", "erofs", MS_RDONLY, nullptr, "/dev/vda");
+  mount_at("/scratch", "tmpfs", MS_NOATIME, "mode=755,size=256m");
+  make_folder("/scratch/upper");
+  make_folder("/scratch/work");
+  mount_at("/merged", "overlay", MS_NOATIME,
+           "lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on");
+  make_folder("/merged/dev");
+  check(::mount("/dev", "/merged/dev", nullptr, MS_MOVE, nullptr), "moving /dev");
+  check(::chdir("/merged"), "entering the image");
+  check(::mount(".", "/", nullptr, MS_MOVE, nullptr), "moving the root");
+  check(::chroot("."), "chroot");
+}
+
+void mount_kernel_file_systems() {
+  mount_at("/proc", "proc", kInert);
+  mount_at("/sys", "sysfs", kInert);
+  mount_at("/sys/fs/cgroup", "cgroup2", kInert);
+  mount_at("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666");
+  mount_at("/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777");
+  mount_at("/dev/mqueue", "mqueue", kInert);
+}
+
+// Whatever the image has there, such as a link that leads nowhere, gives way.
+void replace_file(const char* path, const std::string& text) {
+  ::unlink(path);
+  write_file(path, text, 0644);
+}
+
+void make_standard_files() {
+  check(::symlink("/proc/self/fd", "/dev/fd"), "linking /dev/fd");
+  check(::symlink("fd/0", "/dev/stdin"), "linking /dev/stdin");
+  check(::symlink("fd/1", "/dev/stdout"), "linking /dev/stdout");
+  check(::symlink("fd/2", "/dev/stderr"), "linking /dev/stderr");
+  make_folder("/tmp");
+  check(::chmod("/tmp", 01777), "opening /tmp to all");
+  make_folder("/etc");
+  replace_file("/etc/hostname", concat(kHostName, '\n'));
+  replace_file("/etc/hosts", concat("127.0.0.1 localhost\n127.0.1.1 ", kHostName, "\n::1 localhost ip6-localhost\n"));
+  check(::sethostname(kHostName.data(), kHostName.size()), "sethostname");
+}
+
+void raise_loopback() {
+  const UniqueFd socket{check(::socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0), "making a socket")};
+  ifreq request{};
+  std::string_view{"lo"}.copy(request.ifr_name, IFNAMSIZ);
+  request.ifr_flags = IFF_UP | IFF_LOOPBACK;
+  check(::ioctl(socket.get(), SIOCSIFFLAGS, &request), "raising the loopback interface");
+}
+
+}  // namespace
+
+void set_up_system() {
+  enter_image();
+  mount_kernel_file_systems();
+  make_standard_files();
+  raise_loopback();
+  const rlimit files{.rlim_cur = kOpenFiles, .rlim_max = kOpenFiles};
+  check(::setrlimit(RLIMIT_NOFILE, &files), "raising the limit on open files");
+}
+
+void wake(const exec::Wake& request) {
+  constexpr std::int64_t kNanosecondsPerSecond = 1'000'000'000;
+  const timespec now{.tv_sec = request.unix_ns / kNanosecondsPerSecond,
+                     .tv_nsec = request.unix_ns % kNanosecondsPerSecond};
+  check(::clock_settime(CLOCK_REALTIME, &now), "setting the clock");
+
+  // Entropy alone would wait in the pool for the next periodic reseed, and until then all clones would agree.
+  const auto random = open_file("/dev/urandom", O_WRONLY);
+  constexpr int kSeedBytes = sizeof request.seed;
+  const auto entropy = encode(8 * kSeedBytes, kSeedBytes, request.seed);  // A rand_pool_info.
+  check(::ioctl(random.get(), RNDADDENTROPY, entropy.data()), "adding entropy");
+  check(::ioctl(random.get(), RNDRESEEDCRNG), "reseeding");
+}
+
+}  // namespace thaw::init

@@ -1,0 +1,61 @@
+#include "thaw/doctor.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/kvm_host.h"
+#include "sandbox/installation.h"
+
+namespace thaw {
+namespace {
+
+using Verdict = Finding::Verdict;
+
+Finding examine(std::string subject, const auto& look) {
+  try {
+    return {.verdict = Verdict::kGood, .subject = subject, .detail = look()};
+  } catch (const std::runtime_error& error) {
+    return {.verdict = Verdict::kBlocking, .subject = std::move(subject), .detail = error.what()};
+  }
+}
+
+std::string look_at_kvm() {
+  const HostCpu cpu;
+  open_kvm(cpu);
+  return cpu.has_vmx() ? "usable, with Intel VT-x" : "usable, with AMD-V";
+}
+
+std::string try_a_sandbox(const SandboxOptions& options) {
+  const auto result = Sandbox{options}.run({.argv = {"true"}});
+  if (result.shell_code() != 0) {
+    throw BadInput{"`true` ended with code ", result.shell_code(), ": ", printable(result.failure + result.err.data)};
+  }
+  return concat("ran a command in ", std::lround(result.metrics.start_ms + result.metrics.wall_ms), " ms");
+}
+
+}  // namespace
+
+std::vector<Finding> examine_host(const SandboxOptions& options) {
+  const auto installation = [&] { return Installation{options.locations}; };
+  std::vector findings{
+      examine("KVM", look_at_kvm),
+      examine("monitor", [&] { return printable(installation().monitor()); }),
+      examine("kernel", [&] { return printable(installation().kernel().path); }),
+      examine("init", [&] { return printable(installation().initrd().path); }),
+      examine("image", [&] { return printable(installation().image(options.image).path); }),
+      examine("state", [&] { return printable(installation().make_state_folder("templates")); }),
+  };
+  if (std::ranges::count(findings, Verdict::kBlocking, &Finding::verdict) == 0) {
+    findings.push_back(examine("sandbox", [&] { return try_a_sandbox(options); }));
+  }
+  if (std::getenv("THAW_EMULATED_CLOCK") != nullptr) {  // NOLINT(concurrency-mt-unsafe): we never change it.
+    findings.push_back({Verdict::kWarning, "host", "emulated: slow, and no security boundary; use hardware KVM for real work"});
+  }
+  findings.push_back({Verdict::kGood, "isolation", "a VM for each sandbox, with no network device; code runs as uid 1000"});
+  findings.push_back({Verdict::kWarning, "jail", "none: the monitor has your rights; run it as a user that owns nothing else"});
+  return findings;
+}
+
+}  // namespace thaw

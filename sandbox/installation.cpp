@@ -1,0 +1,113 @@
+#include "sandbox/installation.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+#include <array>
+#include <climits>
+#include <cstdlib>
+#include <memory>
+#include <vector>
+
+#include "base/error.h"
+#include "base/io.h"
+#include "base/units.h"
+
+namespace thaw {
+namespace {
+
+constexpr std::string_view kRemedy = "; run scripts/setup, or point THAW_PREFIX at an installation";
+constexpr std::size_t kSha256Digits = 64;
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never change the environment.
+  return value == nullptr ? "" : value;
+}
+
+std::string default_prefix() {
+  if (auto given = variable("THAW_PREFIX"); !given.empty()) return given;
+  std::array<char, PATH_MAX> buffer;  // NOLINT(*-member-init): filled by the call.
+  const auto size = check(::readlink("/proc/self/exe", buffer.data(), buffer.size()), "finding this program");
+  std::string_view path{buffer.data(), static_cast<std::size_t>(size)};
+  for (int level = 0; level < 2; ++level) path = path.substr(0, path.rfind('/'));
+  return std::string{path};
+}
+
+std::string default_home() {
+  if (auto given = variable("THAW_HOME"); !given.empty()) return given;
+  if (const auto data = variable("XDG_DATA_HOME"); !data.empty()) return data + "/thaw";
+  if (const auto home = variable("HOME"); !home.empty()) return home + "/.local/share/thaw";
+  throw BadInput{"there is no place for thaw's state, as HOME is not set; set THAW_HOME"};
+}
+
+struct stat status_of(int fd) {
+  struct stat status {};
+  check(::fstat(fd, &status), "fstat");
+  return status;
+}
+
+std::string hash_contents(int file) {
+  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state{XXH3_createState(), XXH3_freeState};
+  XXH3_128bits_reset(state.get());
+  std::vector<std::byte> buffer(kMiB);
+  for (std::uint64_t offset = 0, size = file_size(file); offset < size; offset += buffer.size()) {
+    const auto part = std::span{buffer}.first(std::min<std::uint64_t>(buffer.size(), size - offset));
+    read_at(file, part, offset);
+    XXH3_128bits_update(state.get(), part.data(), part.size());
+  }
+  const auto hash = XXH3_128bits_digest(state.get());
+  return concat("xxh3:", hex(hash.high64), '-', hex(hash.low64));
+}
+
+}  // namespace
+
+std::string Asset::digest() const {
+  const UniqueFd stated{::open((path + ".sha256").c_str(), O_RDONLY | O_CLOEXEC)};
+  if (stated && status_of(stated.get()).st_mtime >= status_of(file.get()).st_mtime) {
+    std::array<char, kSha256Digits> digits{};
+    if (read_some(stated.get(), digits) == digits.size()) return "sha256:" + std::string{digits.data(), digits.size()};
+  }
+  return hash_contents(file.get());
+}
+
+Installation::Installation(const Locations& locations)
+    : prefix_{locations.prefix.empty() ? default_prefix() : locations.prefix},
+      home_{locations.home.empty() ? default_home() : locations.home} {}
+
+std::string Installation::monitor() const {
+  auto path = prefix_ + "/bin/thaw-vmm";
+  if (::access(path.c_str(), X_OK) < 0) {
+    throw BadInput{"cannot run the monitor, ", quote(path), ": ", describe_errno(errno), kRemedy};
+  }
+  return path;
+}
+
+Asset Installation::shared(const std::string& name, std::string_view what) const {
+  Asset asset{.path = concat(prefix_, "/share/thaw/", name), .file = {}};
+  asset.file.reset(::open(asset.path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!asset.file) throw BadInput{"cannot open ", what, ", ", quote(asset.path), ": ", describe_errno(errno), kRemedy};
+  return asset;
+}
+
+Asset Installation::image(const std::string& name) const {
+  if (name != "default") throw BadInput{"--image: there is no image ", quote(name), "; use 'default'"};
+  return shared("default.erofs", "the default image");
+}
+
+std::string Installation::make_state_folder(const std::string& name) const {
+  auto path = concat(home_, '/', name);
+  for (auto end = path.find('/', 1);; end = path.find('/', end + 1)) {
+    const auto folder = path.substr(0, end);
+    if (::mkdir(folder.c_str(), 0700) < 0 && errno != EEXIST) {
+      throw BadInput{"cannot make ", quote(folder), ": ", describe_errno(errno), "; set THAW_HOME to a writable folder"};
+    }
+    if (end == std::string::npos) break;
+  }
+  if (::access(path.c_str(), W_OK | X_OK) < 0) {
+    throw BadInput{"cannot write to ", quote(path), ": ", describe_errno(errno), "; set THAW_HOME to a writable folder"};
+  }
+  return path;
+}
+
+}  // namespace thaw

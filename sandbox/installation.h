@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+
+#include "base/unique_fd.h"
+#include "thaw/sandbox.h"
+
+namespace thaw {
+
+// A file that guests are made from.
+struct Asset {
+  std::string path;
+  UniqueFd file;
+
+  // Names the contents: by the digest in `<path>.sha256`, or, if that is missing or older, by reading them all.
+  std::string digest() const;
+};
+
+// Finds thaw's programs, its guest files and its state. Each call throws BadInput, with the remedy.
+class Installation {
+ public:
+  explicit Installation(const Locations& locations);
+
+  std::string monitor() const;
+  Asset kernel() const { return shared("vmlinux", "the guest kernel"); }
+  Asset initrd() const { return shared("initrd", "the guest's init"); }
+  Asset image(const std::string& name) const;
+
+  const std::string& home() const { return home_; }
+  // Makes a folder in the home, private to this user, and returns its path.
+  std::string make_state_folder(const std::string& name) const;
+
+ private:
+  Asset shared(const std::string& name, std::string_view what) const;
+
+  std::string prefix_, home_;
+};
+
+}  // namespace thaw

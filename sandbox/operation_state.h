@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <optional>
+
+#include "guest/protocol.h"
+#include "thaw/process.h"
+
+namespace thaw {
+
+using Clock = std::chrono::steady_clock;
+
+// All that the host knows of one operation. Its session's lock guards it.
+struct OperationState {
+  // Takes a frame from the guest. Throws BadInput for one that does not belong, or that goes past the credit.
+  void accept(const exec::Frame& frame);
+
+  // Ends it from the host's side, because the VM has ended.
+  void fail(const std::string& reason, const std::string& console);
+
+  std::uint32_t id = 0;
+  exec::Type request{};
+  Clock::time_point requested;
+  std::optional<Clock::time_point> started;
+  // When the host stops waiting and kills the VM. The guest enforces a command's timeout; this is for one that cannot.
+  Clock::time_point deadline;
+  std::chrono::milliseconds timeout{};
+  bool overdue = false;
+
+  std::size_t input_credit = exec::kInputWindow;
+  bool input_closed = false;
+
+  std::deque<Output> output;
+  std::size_t output_charged = 0;  // Received, and not yet given back as credit.
+  std::size_t output_consumed = 0;  // The part of that which has been read.
+
+  std::optional<Outcome> outcome;  // Set when it is over.
+  int error = 0;                   // From Done.
+  std::condition_variable changed;
+};
+
+}  // namespace thaw

@@ -1,0 +1,123 @@
+#include "sandbox/session.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/timerfd.h>
+
+#include <array>
+
+#include "base/socket.h"
+#include "sandbox/quiet_thread.h"
+
+namespace thaw {
+
+Session::Session(Peer peer, std::shared_ptr<OperationState> hello)
+    : peer_{std::move(peer)}, timer_{check(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "making a timer")} {
+  if (hello) operations_.emplace(0, std::move(hello));
+  set_timer();
+  listener_ = start_quiet_thread([this] { listen(); });
+}
+
+void Session::close() {
+  {
+    const auto held = lock();
+    if (std::exchange(closing_, true)) return;
+  }
+  peer_.kill();
+  ::shutdown(peer_.socket, SHUT_RDWR);
+  listener_.join();
+  const std::lock_guard held{sending_};
+  can_send_ = false;
+}
+
+void Session::add(const std::shared_ptr<OperationState>& operation) {
+  const auto held = lock();
+  if (ended_) {
+    operation->fail(ended_->reason, ended_->console);
+    return;
+  }
+  operation->id = ++last_id_;
+  operations_.emplace(operation->id, operation);
+  set_timer();
+}
+
+void Session::send(std::string_view frames) {
+  const std::lock_guard held{sending_};
+  can_send_ = can_send_ && send_all(peer_.socket, frames);
+}
+
+// The timer only moves closer. Ringing early is harmless, and saves a system call for most changes.
+void Session::set_timer() {
+  auto due = timer_due_;
+  for (const auto& [id, operation] : operations_) due = std::min(due, operation->deadline);
+  if (std::exchange(timer_due_, due) == due) return;
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(due.time_since_epoch());
+  const itimerspec time{.it_interval = {},
+                        .it_value = {.tv_sec = seconds.count(), .tv_nsec = (due.time_since_epoch() - seconds).count()}};
+  check(::timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &time, nullptr), "setting a timer");
+}
+
+void Session::listen() {
+  monitor::Stopped ending;
+  try {
+    ending = converse();
+  } catch (const BadInput& error) {
+    ending.reason = concat("the guest broke the protocol: ", error.what());
+  } catch (const std::exception& error) {
+    ending.reason = error.what();
+  }
+  peer_.kill();
+  ::shutdown(peer_.socket, SHUT_RDWR);  // Frees a caller that is blocked in `send`.
+
+  const auto held = lock();
+  ended_ = closing_ ? monitor::Stopped{.reason = "the sandbox was closed", .console = {}} : ending;
+  for (const auto& [id, operation] : std::exchange(operations_, {})) {
+    operation->fail(ended_->reason, ended_->console);
+    operation->changed.notify_all();
+  }
+}
+
+monitor::Stopped Session::converse() {
+  ByteQueue received;
+  std::array<char, exec::kMaxData + sizeof(exec::Header)> buffer;  // NOLINT(*-member-init): filled by each read.
+  while (true) {
+    std::array waits{pollfd{peer_.socket, POLLIN, 0}, pollfd{timer_.get(), POLLIN, 0}};
+    check(retry_interrupted([&] { return ::poll(waits.data(), waits.size(), -1); }), "poll");
+    if (waits[0].revents != 0) {
+      const auto count = ::recv(peer_.socket, buffer.data(), buffer.size(), 0);
+      if (count <= 0) return peer_.last_words();
+      received.push({buffer.data(), static_cast<std::size_t>(count)});
+      deliver(received);
+    }
+    if (waits[1].revents != 0 && !check_deadlines()) return {.reason = "the guest stopped answering", .console = {}};
+  }
+}
+
+void Session::deliver(ByteQueue& received) {
+  const auto held = lock();
+  while (const auto frame = exec::take_frame(received, exec::kMaxData)) {
+    const auto found = operations_.find(frame->operation);
+    if (found == operations_.end()) throw BadInput{"a frame for no operation"};
+    auto& operation = *found->second;
+    operation.accept(*frame);
+    if (frame->type != exec::Type::kStarted) operation.changed.notify_all();
+    if (operation.outcome) operations_.erase(found);
+  }
+  set_timer();
+}
+
+bool Session::check_deadlines() {
+  const auto held = lock();
+  const itimerspec never{};
+  ::timerfd_settime(timer_.get(), 0, &never, nullptr);
+  timer_due_ = Clock::time_point::max();
+  bool all_in_time = true;
+  for (const auto& [id, operation] : operations_) {
+    operation->overdue = operation->deadline <= Clock::now();
+    all_in_time = all_in_time && !operation->overdue;
+  }
+  set_timer();
+  return all_in_time;
+}
+
+}  // namespace thaw

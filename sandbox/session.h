@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "base/unique_fd.h"
+#include "sandbox/operation_state.h"
+#include "vmm/protocol.h"
+
+namespace thaw {
+
+// The host's side of the exec protocol, towards a guest that may be hostile.
+//
+// A thread of its own takes in frames and watches deadlines. It never writes, and credit bounds what it has to keep,
+// so it never blocks the guest or a caller. Any breach of the protocol ends the VM.
+class Session {
+ public:
+  // The VM behind the socket.
+  struct Peer {
+    int socket;
+    std::function<void()> kill;
+    std::function<monitor::Stopped()> last_words;
+  };
+
+  // A guest that is booting greets us: `hello` is then the operation that awaits that, under number zero.
+  Session(Peer peer, std::shared_ptr<OperationState> hello);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { close(); }
+
+  // Ends the VM and every operation. After this, the peer is not used again.
+  void close();
+
+  // Numbers the operation, and watches its deadline. If the VM has ended, it fails at once.
+  void add(const std::shared_ptr<OperationState>& operation);
+
+  // Frames for a VM that has ended are dropped.
+  void send(std::string_view frames);
+
+  [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock{mutex_}; }
+
+ private:
+  void listen();
+  monitor::Stopped converse();
+  void deliver(ByteQueue& received);
+  bool check_deadlines();
+  void set_timer();
+
+  Peer peer_;
+  UniqueFd timer_;
+
+  std::mutex sending_;  // Keeps frames whole. Never taken under `mutex_`.
+  bool can_send_ = true;
+
+  std::mutex mutex_;
+  std::map<std::uint32_t, std::shared_ptr<OperationState>> operations_;
+  std::uint32_t last_id_ = 0;
+  Clock::time_point timer_due_ = Clock::time_point::max();
+  bool closing_ = false;
+  std::optional<monitor::Stopped> ended_;
+
+  std::thread listener_;
+};
+
+}  // namespace thaw

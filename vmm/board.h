@@ -1,0 +1,81 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "devices/block.h"
+#include "devices/ioapic.h"
+#include "devices/serial.h"
+#include "devices/virtio_mmio.h"
+#include "devices/vsock.h"
+
+namespace thaw {
+
+struct DiskFile {
+  UniqueFd file;
+  bool read_only = false;
+};
+
+// What the devices are joined to on the host. A snapshot holds none of this.
+struct Attachments {
+  std::vector<DiskFile> disks;
+  VsockHost vsock;
+  std::function<void(char)> console;
+};
+
+struct BoardState {
+  struct Disk {
+    std::uint64_t sectors = 0;
+    bool read_only = false;
+    TransportState transport;
+    void fields(auto& codec) { codec(sectors, read_only, transport); }
+  };
+
+  IoApicState ioapic;
+  SerialState serial;
+  VsockState vsock;
+  TransportState vsock_transport;
+  std::vector<Disk> disks;
+  void fields(auto& codec) { codec(ioapic, serial, vsock, vsock_transport, disks); }
+};
+
+// The devices, at their addresses and on their interrupt pins. Every call holds the event loop's lock.
+class Board {
+ public:
+  static constexpr std::size_t kMaxDisks = 16;
+
+  static BoardState power_on_state(const Attachments& attachments);
+
+  // Throws BadInput unless the disks match the state.
+  Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Message)> deliver, Attachments attachments,
+        const BoardState& state);
+  Board(const Board&) = delete;
+  Board& operator=(const Board&) = delete;
+
+  BoardState state() const;
+
+  // Linux has no other way to find the virtio devices.
+  std::string with_device_arguments(const std::string& command_line) const;
+
+  // Lets each device look at its queues, so that no kick is lost over a snapshot.
+  void kick_all();
+
+  void access_memory(std::uint64_t address, std::span<std::byte> data, bool is_write);
+  // Returns false if the guest pulled the reset line.
+  [[nodiscard]] bool access_port(std::uint64_t port, std::span<std::byte> data, bool is_write);
+
+  Serial& serial() { return serial_; }
+  Vsock& vsock() { return vsock_; }
+
+ private:
+  IoApic ioapic_;
+  Serial serial_;
+  Vsock vsock_;
+  std::vector<std::unique_ptr<Block>> disks_;
+  std::vector<std::unique_ptr<VirtioMmio>> transports_;  // The vsock's, then the disks'.
+};
+
+}  // namespace thaw

@@ -1,0 +1,151 @@
+#include "vmm/kvm/vcpu.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "vmm/kvm/ioctl.h"
+
+namespace thaw {
+namespace {
+
+constexpr std::size_t kMsrsPerCall = 255;
+
+// Each boot of a host calibrates a slightly different rate. KVM itself scales nothing within this margin.
+constexpr std::uint64_t kTscTolerancePpm = 250;
+
+}  // namespace
+
+Vcpu::Vcpu(const Kvm& kvm, const Vm& vm, std::uint32_t index, const Cpuid& cpuid, std::uint32_t tsc_khz)
+    : fd_{vm.create_vcpu(index)}, run_area_{kvm.run_area_size(), MAP_SHARED, fd_.get()}, xsave_size_{vm.xsave_size()} {
+  if (tsc_khz != 0) adopt_tsc_khz(kvm, tsc_khz);
+  CountedArray<kvm_cpuid_entry2> entries{std::span{cpuid}};
+  THAW_IOCTL(fd_.get(), KVM_SET_CPUID2, entries.data());
+}
+
+std::uint32_t Vcpu::tsc_khz() const { return static_cast<std::uint32_t>(THAW_IOCTL(fd_.get(), KVM_GET_TSC_KHZ, 0)); }
+
+void Vcpu::adopt_tsc_khz(const Kvm& kvm, std::uint32_t wanted) const {
+  const auto host = tsc_khz();
+  const std::uint64_t difference = std::max(host, wanted) - std::min(host, wanted);
+  if (difference * 1'000'000 <= host * kTscTolerancePpm) return;
+  if (kvm.capability(KVM_CAP_TSC_CONTROL) == 0) {
+    throw BadInput{"the snapshot's CPU counts time at ", wanted, " kHz, and this one, which cannot scale, at ", host};
+  }
+  THAW_IOCTL(fd_.get(), KVM_SET_TSC_KHZ, std::uintptr_t{wanted});
+}
+
+kvm_sregs Vcpu::special_registers() const {
+  kvm_sregs special{};
+  THAW_IOCTL(fd_.get(), KVM_GET_SREGS, &special);
+  return special;
+}
+
+void Vcpu::set_registers(const kvm_regs& registers, const kvm_sregs& special) const {
+  THAW_IOCTL(fd_.get(), KVM_SET_REGS, &registers);
+  THAW_IOCTL(fd_.get(), KVM_SET_SREGS, &special);
+}
+
+// Both MSR calls stop at the first failure, and return how many went before it.
+std::vector<kvm_msr_entry> Vcpu::get_msrs(std::span<const std::uint32_t> indices) const {
+  std::vector<kvm_msr_entry> found;
+  while (!indices.empty()) {
+    std::vector<kvm_msr_entry> batch(std::min(indices.size(), kMsrsPerCall));
+    for (std::size_t i = 0; i < batch.size(); ++i) batch[i].index = indices[i];
+    CountedArray<kvm_msr_entry> array{std::span<const kvm_msr_entry>{batch}};
+    const auto count = THAW_IOCTL(fd_.get(), KVM_GET_MSRS, array.data());
+    std::copy_n(array.entries().begin(), count, std::back_inserter(found));
+    indices = indices.subspan(std::min(static_cast<std::size_t>(count) + 1, batch.size()));
+  }
+  return found;
+}
+
+void Vcpu::set_msrs(std::span<const kvm_msr_entry> msrs) const {
+  while (!msrs.empty()) {
+    const auto batch = msrs.first(std::min(msrs.size(), kMsrsPerCall));
+    CountedArray<kvm_msr_entry> array{batch};
+    auto count = static_cast<std::size_t>(THAW_IOCTL(fd_.get(), KVM_SET_MSRS, array.data()));
+    if (count < batch.size()) {
+      // Some that belong to a hidden feature can be read but not written. That is harmless if nothing would change.
+      const auto& refused = batch[count++];
+      const auto current = get_msrs({&refused.index, 1});
+      if (refused.data != (current.empty() ? 0 : current.front().data)) {
+        throw BadInput{"this host refuses the value 0x", hex(refused.data), " for MSR 0x", hex(refused.index)};
+      }
+    }
+    msrs = msrs.subspan(count);
+  }
+}
+
+// Reading the run state makes the vCPU accept pending INIT and start-up signals, which changes the rest. Events
+// come last because other reads may change them. MSRs precede the local APIC, so that a timer that expires in
+// between is seen twice rather than never.
+VcpuState Vcpu::save(std::span<const std::uint32_t> msrs) const {
+  VcpuState state;
+  THAW_IOCTL(fd_.get(), KVM_GET_MP_STATE, &state.run_state);
+  THAW_IOCTL(fd_.get(), KVM_GET_REGS, &state.registers);
+  state.special = special_registers();
+  state.xsave.resize(xsave_size_);
+  if (xsave_size_ > sizeof(kvm_xsave)) {
+    THAW_IOCTL(fd_.get(), KVM_GET_XSAVE2, state.xsave.data());
+  } else {
+    THAW_IOCTL(fd_.get(), KVM_GET_XSAVE, state.xsave.data());
+  }
+  THAW_IOCTL(fd_.get(), KVM_GET_XCRS, &state.xcrs);
+  THAW_IOCTL(fd_.get(), KVM_GET_DEBUGREGS, &state.debug);
+  state.msrs = get_msrs(msrs);
+  THAW_IOCTL(fd_.get(), KVM_GET_LAPIC, &state.lapic);
+  THAW_IOCTL(fd_.get(), KVM_GET_VCPU_EVENTS, &state.events);
+  return state;
+}
+
+// The special registers hold the local APIC's mode, which its registers depend on; those hold the timer's mode,
+// without which the deadline among the MSRs is dropped. Setting registers clears pending events, so they come last.
+void Vcpu::restore(const VcpuState& state) const {
+  THAW_IOCTL(fd_.get(), KVM_SET_MP_STATE, &state.run_state);
+  set_registers(state.registers, state.special);
+  auto xsave = state.xsave;
+  xsave.resize(std::max(xsave.size(), xsave_size_));  // KVM reads its own size, whatever we have.
+  THAW_IOCTL(fd_.get(), KVM_SET_XSAVE, xsave.data());
+  THAW_IOCTL(fd_.get(), KVM_SET_XCRS, &state.xcrs);
+  THAW_IOCTL(fd_.get(), KVM_SET_DEBUGREGS, &state.debug);
+  THAW_IOCTL(fd_.get(), KVM_SET_LAPIC, &state.lapic);
+  set_msrs(state.msrs);
+  THAW_IOCTL(fd_.get(), KVM_SET_VCPU_EVENTS, &state.events);
+  // Tells the guest's watchdogs that it was paused. EINVAL means that it has no kvmclock to tell.
+  if (::ioctl(fd_.get(), KVM_KVMCLOCK_CTRL, 0) < 0 && errno != EINVAL) throw_errno("KVM_KVMCLOCK_CTRL");
+}
+
+void Vcpu::request_exit(bool requested) { std::atomic_ref{run_area().immediate_exit}.store(requested ? 1 : 0); }
+
+VcpuExit Vcpu::run() {
+  using Kind = VcpuExit::Kind;
+  while (::ioctl(fd_.get(), KVM_RUN, 0) < 0) {
+    if (errno == EINTR) return {};
+    if (errno != EAGAIN) throw_errno("KVM_RUN");  // EAGAIN: a waiting CPU has been woken.
+  }
+  auto& area = run_area();
+  const auto failure = [](const auto&... parts) { return VcpuExit{.kind = Kind::kFailure, .failure = concat(parts...)}; };
+  switch (area.exit_reason) {
+    case KVM_EXIT_IO:
+      return {.kind = Kind::kPort,
+              .is_write = area.io.direction == KVM_EXIT_IO_OUT,
+              .address = area.io.port,
+              .data = run_area_.bytes().subspan(area.io.data_offset, std::size_t{area.io.size} * area.io.count),
+              .unit = area.io.size};
+    case KVM_EXIT_MMIO:
+      return {.kind = Kind::kMemory,
+              .is_write = area.mmio.is_write != 0,
+              .address = area.mmio.phys_addr,
+              .data = std::as_writable_bytes(std::span{area.mmio.data}).first(area.mmio.len)};
+    case KVM_EXIT_INTR: return {};
+    case KVM_EXIT_SHUTDOWN:
+    case KVM_EXIT_SYSTEM_EVENT: return {.kind = Kind::kReset};
+    case KVM_EXIT_FAIL_ENTRY:
+      return failure("the CPU refused to enter the guest, with reason 0x",
+                     hex(area.fail_entry.hardware_entry_failure_reason));
+    case KVM_EXIT_INTERNAL_ERROR: return failure("KVM's internal error ", area.internal.suberror);
+    default: return failure("KVM's exit reason ", area.exit_reason);
+  }
+}
+
+}  // namespace thaw

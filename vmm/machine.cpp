@@ -1,0 +1,121 @@
+#include "vmm/machine.h"
+
+#include "vmm/x86/cpuid.h"
+#include "vmm/x86/msrs.h"
+
+namespace thaw {
+namespace {
+
+std::vector<Vcpu> create_vcpus(const Kvm& kvm, const Vm& vm, std::uint32_t count, const MachineState& state) {
+  std::vector<Vcpu> vcpus;
+  vcpus.reserve(count);
+  for (std::uint32_t index = 0; index < count; ++index) {
+    vcpus.emplace_back(kvm, vm, index, cpuid_for_vcpu(state.cpuid, index, count), state.tsc_khz);
+  }
+  return vcpus;
+}
+
+const MachineState& fit_for_this_host(const Kvm& kvm, const MachineState& state) {
+  require_same_cpu(state.cpuid, guest_cpuid(kvm.supported_cpuid()));
+  return state;
+}
+
+Ram fresh_ram(std::uint32_t cpus, std::uint64_t memory_bytes) {
+  check_shape(cpus, memory_bytes);
+  return Ram{memory_bytes};
+}
+
+}  // namespace
+
+Machine::Machine(const Kvm& kvm, Attachments& attachments, Ram ram, std::uint64_t cpus, const MachineState& state)
+    : kvm_{kvm},
+      ram_{std::move(ram)},
+      vm_{kvm, GuestMemory{ram_.bytes()}},
+      cpuid_{state.cpuid},
+      tsc_khz_{state.tsc_khz},
+      vcpus_{create_vcpus(kvm, vm_, static_cast<std::uint32_t>(cpus), state)},
+      board_{loop_, GuestMemory{ram_.bytes()}, [this](IoApic::Message message) { vm_.deliver(message); },
+             std::move(attachments), state.board} {}
+
+Machine::Machine(const Kvm& kvm, Attachments attachments, BootSource source, std::uint32_t cpus,
+                 std::uint64_t memory_bytes)
+    : Machine{kvm, attachments, fresh_ram(cpus, memory_bytes), cpus,
+              {.cpuid = guest_cpuid(kvm.supported_cpuid()), .board = Board::power_on_state(attachments)}} {
+  source.command_line = board_.with_device_arguments(source.command_line);
+  const auto registers = prepare_boot(source, GuestMemory{ram_.bytes()}, cpus);
+  for (const auto& vcpu : vcpus_) vcpu.set_msrs(boot_msrs());
+  const auto& first = vcpus_.front();
+  first.set_registers(registers, enter_long_mode(first.special_registers()));
+  tsc_khz_ = first.tsc_khz();
+}
+
+Machine::Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, int memory_file)
+    : Machine{kvm, attachments, Ram{state.memory_bytes, memory_file, state.extents}, state.vcpus.size(),
+              fit_for_this_host(kvm, state)} {
+  for (std::size_t i = 0; i < vcpus_.size(); ++i) vcpus_[i].restore(state.vcpus[i]);
+  vm_.set_clock_ns(state.clock_ns);
+}
+
+Machine::~Machine() {
+  vcpu_threads_.reset();
+  loop_.stop();
+  if (loop_thread_.joinable()) loop_thread_.join();
+}
+
+void Machine::start() {
+  {
+    const auto held = loop_.lock();
+    board_.kick_all();
+  }
+  loop_thread_ = std::thread{[this] { loop_.run(); }};
+  vcpu_threads_.emplace(vcpus_, [this](const VcpuExit& exit) { return handle(exit); });
+}
+
+bool Machine::handle(const VcpuExit& exit) {
+  const auto held = loop_.lock();
+  switch (exit.kind) {
+    case VcpuExit::Kind::kMemory: board_.access_memory(exit.address, exit.data, exit.is_write); return true;
+    case VcpuExit::Kind::kPort:
+      for (auto rest = exit.data; !rest.empty(); rest = rest.subspan(exit.unit)) {
+        if (!board_.access_port(exit.address, rest.first(exit.unit), exit.is_write)) return end(true, "the guest reset");
+      }
+      return true;
+    case VcpuExit::Kind::kReset: return end(true, "the guest reset");
+    default: return end(false, exit.failure);
+  }
+}
+
+bool Machine::end(bool by_guest, std::string reason) {
+  if (!ending_) ending_ = {.by_guest = by_guest, .reason = std::move(reason), .console = board_.serial().tail()};
+  ended_.raise();
+  return false;
+}
+
+std::optional<Machine::Ending> Machine::ending() {
+  const auto held = loop_.lock();
+  return ending_;
+}
+
+// The lock keeps the devices still, so that they raise no interrupt after the vCPUs are saved.
+MachineState Machine::save(int memory_file) {
+  const auto held = loop_.lock();
+  if (ending_) throw BadInput{"the machine has ended: ", ending_->reason};
+  MachineState state{.memory_bytes = ram_.bytes().size(), .cpuid = cpuid_, .tsc_khz = tsc_khz_, .board = board_.state()};
+  const auto msrs = msrs_to_save(kvm_.listed_msrs());
+  for (const auto& vcpu : vcpus_) state.vcpus.push_back(vcpu.save(msrs));
+  settle_timers(state.vcpus);
+  state.clock_ns = vm_.clock_ns();
+  state.extents = ram_.save(memory_file);
+  return state;
+}
+
+void Machine::snapshot(int state_file, int memory_file) {
+  if (vcpu_threads_) vcpu_threads_->pause();
+  write_state(state_file, save(memory_file));
+}
+
+void Machine::resume() {
+  if (vcpu_threads_) vcpu_threads_->resume();
+}
+
+}  // namespace thaw

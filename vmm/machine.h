@@ -1,0 +1,65 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "base/io.h"
+#include "vmm/snapshot.h"
+#include "vmm/vcpu_threads.h"
+#include "vmm/x86/boot.h"
+
+namespace thaw {
+
+// Wires memory, vCPUs and devices together. One thread makes these calls; the vCPUs and the event loop have their own.
+class Machine {
+ public:
+  struct Ending {
+    bool by_guest = false;  // It shut down, rebooted or panicked, as opposed to failing in KVM.
+    std::string reason, console;
+  };
+
+  // Boots. Both constructors throw BadInput.
+  Machine(const Kvm& kvm, Attachments attachments, BootSource source, std::uint32_t cpus, std::uint64_t memory_bytes);
+  // Restores.
+  Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, int memory_file);
+  Machine(const Machine&) = delete;
+  Machine& operator=(const Machine&) = delete;
+  ~Machine();
+
+  const Ram& ram() const { return ram_; }
+  EventLoop& loop() { return loop_; }
+  Board& board() { return board_; }  // Hold the loop's lock.
+
+  void start();
+
+  // Pauses the guest, and writes it to two empty files. Whatever the outcome, it stays paused until `resume`.
+  void snapshot(int state_file, int memory_file);
+  void resume();
+
+  // Readable once the machine has ended.
+  int ended_fd() const { return ended_.fd(); }
+  std::optional<Ending> ending();
+
+ private:
+  Machine(const Kvm& kvm, Attachments& attachments, Ram ram, std::uint64_t cpus, const MachineState& state);
+  MachineState save(int memory_file);
+  bool handle(const VcpuExit& exit);
+  bool end(bool by_guest, std::string reason);
+
+  const Kvm& kvm_;
+  Ram ram_;
+  Vm vm_;
+  Cpuid cpuid_;
+  std::uint32_t tsc_khz_;
+  std::vector<Vcpu> vcpus_;
+  EventLoop loop_;
+  Board board_;
+  Event ended_;
+  std::optional<Ending> ending_;  // Under the loop's lock.
+  std::thread loop_thread_;
+  std::optional<VcpuThreads> vcpu_threads_;
+};
+
+}  // namespace thaw

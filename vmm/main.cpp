@@ -1,0 +1,110 @@
+#include <fcntl.h>
+
+#include <csignal>
+#include <cstdio>
+#include <memory>
+
+#include "base/kvm_host.h"
+#include "base/socket.h"
+#include "vmm/console.h"
+#include "vmm/control.h"
+#include "vmm/options.h"
+#include "vmm/standalone.h"
+
+namespace thaw {
+namespace {
+
+constexpr int kFailed = 125;
+
+// Growing the descriptor table takes tens of milliseconds once there are threads.
+void grow_descriptor_table() {
+  const UniqueFd highest{::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, static_cast<int>(Vsock::kMaxConnections) + 128)};
+}
+
+UniqueFd open_if_named(std::string_view option, const std::string& name) {
+  return name.empty() ? UniqueFd{} : open_named(option, name, O_RDONLY);
+}
+
+Attachments attach(const MonitorOptions& options) {
+  Attachments attachments;
+  for (const auto& disk : options.disks) {
+    auto file = disk.read_only ? open_named("--ro-disk", disk.file, O_RDONLY) : open_named("--disk", disk.file, O_RDWR);
+    attachments.disks.push_back({.file = std::move(file), .read_only = disk.read_only});
+  }
+  attachments.vsock.channel = open_if_named("--channel", options.channel);
+  attachments.vsock.channel_port = options.channel_port;
+  if (!options.vsock.empty()) {
+    attachments.vsock.dial = [path = options.vsock](std::uint32_t port) { return connect_unix(concat(path, '_', port)); };
+  }
+  if (options.console) attachments.console = print_console;
+  return attachments;
+}
+
+UniqueFd open_kvm_named(const std::string& name) {
+  if (name.starts_with("fd:")) return open_named("--kvm", name, O_RDWR);
+  return name.empty() ? open_kvm(HostCpu{}) : open_kvm(HostCpu{}, name);
+}
+
+[[noreturn]] void run_to_the_end(Machine& machine, const MonitorOptions& options, int control) {
+  int code = 0;
+  if (control >= 0) {
+    run_controlled(machine, control);
+  } else {
+    code = run_standalone(machine, options);
+  }
+  // No destructor waits for a vCPU, which a hostile guest could keep busy in a device.
+  ::_exit(code);
+}
+
+// Files are checked before KVM is, so that a mistake in them is named on any host.
+[[noreturn]] void boot(const MonitorOptions& options, int control) {
+  check_shape(options.cpus, options.memory_bytes);
+  BootSource source{.kernel = open_named("--kernel", options.kernel, O_RDONLY),
+                    .initrd = open_if_named("--initrd", options.initrd),
+                    .command_line = options.command_line};
+  auto attachments = attach(options);
+  const Kvm kvm{open_kvm_named(options.kvm)};
+  Machine machine{kvm, std::move(attachments), std::move(source), options.cpus, options.memory_bytes};
+  run_to_the_end(machine, options, control);
+}
+
+[[noreturn]] void restore(const MonitorOptions& options, int control) {
+  const auto state = read_state(open_named("--restore", options.state, O_RDONLY).get());
+  auto memory = open_named("--restore", options.memory_file, O_RDONLY);
+  WorkingSet pages;
+  if (const auto file = open_if_named("--working-set", options.working_set)) pages = read_working_set(file.get());
+  auto attachments = attach(options);
+  const Kvm kvm{open_kvm_named(options.kvm)};
+  Machine machine{kvm, std::move(attachments), state, memory.get()};
+  memory.reset();
+  machine.ram().populate(pages);
+  run_to_the_end(machine, options, control);
+}
+
+}  // namespace
+}  // namespace thaw
+
+int main(int argc, char** argv) {
+  using namespace thaw;
+  UniqueFd control;
+  try {
+    fill_standard_streams();
+    std::signal(SIGPIPE, SIG_IGN);
+    std::signal(SIGXFSZ, SIG_IGN);
+    const auto options = parse_monitor_options({argv, static_cast<std::size_t>(argc)});
+    if (options.help) {
+      write_all(STDOUT_FILENO, kMonitorUsage);
+      return 0;
+    }
+    control = open_if_named("--control", options.control);
+    grow_descriptor_table();
+    options.kernel.empty() ? restore(options, control.get()) : boot(options, control.get());
+  } catch (const std::exception& error) {
+    try {
+      if (control && report_failure(control.get(), error)) return kFailed;
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is no socket, so standard error has to do.
+    }
+    std::fprintf(stderr, "thaw-vmm: %s\n", error.what());
+  }
+  return kFailed;
+}

@@ -1,0 +1,151 @@
+#include "vmm/options.h"
+
+#include <fcntl.h>
+#include <getopt.h>
+#include <sys/stat.h>
+
+#include <array>
+#include <limits>
+
+#include "base/error.h"
+
+namespace thaw {
+
+const std::string_view kMonitorUsage = R"(usage: thaw-vmm --kernel FILE [OPTION...]
+       thaw-vmm --restore FOLDER [OPTION...]
+
+Runs one virtual machine, until its guest reboots or a signal ends it.
+
+Booting:
+  --kernel FILE        an uncompressed x86-64 vmlinux
+  --initrd FILE
+  --cmdline TEXT       default: console=ttyS0 reboot=t panic=-1
+  --cpus N             default: 1
+  --memory SIZE        default: 512M
+
+Restoring:
+  --restore FOLDER     a snapshot; give the same disks again
+  --working-set FILE   pages to map ahead of their first use
+
+Devices:
+  --disk FILE          a writable disk; disks are vda, vdb, ... in the order given
+  --ro-disk FILE       a read-only disk
+  --vsock PATH         a Unix socket. Write "CONNECT <port>\n" to it to reach the guest;
+                       the guest's connections to port P go to PATH_P
+  --no-console         leave the serial port off standard input and output
+  --snapshot FOLDER    on SIGUSR1, write a snapshot there, and end
+
+For a program that owns the monitor (any FILE may be fd:N, an inherited descriptor):
+  --control FILE       a SOCK_SEQPACKET socket for requests; the machine ends when it closes
+  --channel PORT=FILE  a stream socket for the guest's first connection to PORT, which survives snapshots
+  --state FILE, --memory-file FILE
+                       a snapshot's two files, in place of --restore
+  --kvm FILE           default: /dev/kvm
+)";
+
+namespace {
+
+using Options = MonitorOptions;
+
+struct Flag {
+  const char* name;
+  enum Use { kSwitch, kAlways, kBootOnly } use;
+  void (*apply)(Options&, const std::string& value);
+};
+
+template <std::string Options::*Field>
+void store(Options& options, const std::string& value) {
+  options.*Field = value;
+}
+
+void store_channel(Options& options, const std::string& value) {
+  const auto equals = value.find('=');
+  if (equals == std::string::npos) throw BadInput{"--channel: ", quote(value), " is not PORT=FILE"};
+  options.channel_port = parse_count("--channel", value.substr(0, equals));
+  options.channel = value.substr(equals + 1);
+}
+
+void store_snapshot_files(Options& options, const std::string& folder) {
+  options.state = folder + "/state";
+  options.memory_file = folder + "/memory";
+}
+
+constexpr auto kFlags = std::to_array<Flag>({
+    {"help", Flag::kSwitch, [](Options& o, const std::string&) { o.help = true; }},
+    {"kernel", Flag::kBootOnly, store<&Options::kernel>},
+    {"initrd", Flag::kBootOnly, store<&Options::initrd>},
+    {"cmdline", Flag::kBootOnly, store<&Options::command_line>},
+    {"cpus", Flag::kBootOnly, [](Options& o, const std::string& v) { o.cpus = parse_count("--cpus", v); }},
+    {"memory", Flag::kBootOnly, [](Options& o, const std::string& v) { o.memory_bytes = parse_size("--memory", v); }},
+    {"restore", Flag::kAlways, store_snapshot_files},
+    {"state", Flag::kAlways, store<&Options::state>},
+    {"memory-file", Flag::kAlways, store<&Options::memory_file>},
+    {"working-set", Flag::kAlways, store<&Options::working_set>},
+    {"disk", Flag::kAlways, [](Options& o, const std::string& v) { o.disks.push_back({v, false}); }},
+    {"ro-disk", Flag::kAlways, [](Options& o, const std::string& v) { o.disks.push_back({v, true}); }},
+    {"vsock", Flag::kAlways, store<&Options::vsock>},
+    {"no-console", Flag::kSwitch, [](Options& o, const std::string&) { o.console = false; }},
+    {"snapshot", Flag::kAlways, store<&Options::snapshot_folder>},
+    {"control", Flag::kAlways, store<&Options::control>},
+    {"channel", Flag::kAlways, store_channel},
+    {"kvm", Flag::kAlways, store<&Options::kvm>},
+});
+
+template <typename... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  throw BadInput{concat(parts...), "; see thaw-vmm --help"};
+}
+
+}  // namespace
+
+MonitorOptions parse_monitor_options(std::span<char*> arguments) {
+  std::array<option, kFlags.size() + 1> table{};
+  for (std::size_t i = 0; i < kFlags.size(); ++i) {
+    table.at(i) = {kFlags.at(i).name, kFlags.at(i).use == Flag::kSwitch ? no_argument : required_argument, nullptr, 0};
+  }
+
+  Options options;
+  const char* boot_flag = nullptr;
+  for (std::size_t at = 1; at < arguments.size(); at = static_cast<std::size_t>(optind)) {
+    optind = at == 1 ? 0 : optind;  // Zero starts afresh.
+    const std::string_view word = arguments[at];
+    int index = 0;
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread yet.
+    const int found = ::getopt_long(static_cast<int>(arguments.size()), arguments.data(), "+:", table.data(), &index);
+    if (found == ':') refuse(word, " needs a value");
+    // An abbreviation that works today could turn ambiguous with the next flag.
+    const auto& flag = kFlags.at(static_cast<std::size_t>(index));
+    if (found != 0 || word.substr(0, word.find('=')) != concat("--", flag.name)) refuse("unknown option ", quote(word));
+    flag.apply(options, optarg == nullptr ? "" : optarg);
+    if (flag.use == Flag::kBootOnly) boot_flag = flag.name;
+  }
+
+  const bool restoring = !options.state.empty() || !options.memory_file.empty() || !options.working_set.empty();
+  if (options.help) return options;
+  if (!restoring && options.kernel.empty()) refuse("give --kernel or --restore");
+  if (restoring && boot_flag != nullptr) refuse("--", boot_flag, " is for booting, and a snapshot has its own");
+  if (restoring && (options.state.empty() || options.memory_file.empty())) refuse("give --restore");
+  return options;
+}
+
+UniqueFd open_named(std::string_view option, const std::string& name, int flags) {
+  if (name.starts_with("fd:")) {
+    const auto number = parse_number(name.substr(3)).value_or(0);
+    if (number <= STDERR_FILENO || number > std::numeric_limits<int>::max() ||
+        ::fcntl(static_cast<int>(number), F_GETFD) < 0) {
+      throw BadInput{option, ": ", quote(name), " is no open descriptor above 2"};
+    }
+    return UniqueFd{static_cast<int>(number)};
+  }
+  // Without O_NONBLOCK a named pipe would hold us here.
+  UniqueFd file{::open(name.c_str(), flags | O_CLOEXEC | O_NONBLOCK)};
+  if (!file) throw BadInput{option, ": cannot open ", quote(name), ": ", describe_errno(errno), "; check the path"};
+  struct stat status {};
+  check(::fstat(file.get(), &status), "fstat");
+  if (!S_ISREG(status.st_mode) && !S_ISBLK(status.st_mode)) {
+    throw BadInput{option, ": ", quote(name), " is not a file; check the path"};
+  }
+  return file;
+}
+
+}  // namespace thaw

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/codec.h"
+
+// What `thaw-vmm` and its owner say over `--control`, a SOCK_SEQPACKET socket. A message is a type and its fields.
+// The monitor sends Started or Failed first, and then answers each request, in order, with Done or Failed.
+// It ends after Stopped, or when the owner closes the socket.
+namespace thaw::monitor {
+
+constexpr std::uint32_t kVersion = 1;
+
+constexpr std::uint32_t kMaxCpus = 32;
+constexpr std::uint64_t kMinMemory = 32ULL << 20, kMaxMemory = 256ULL << 30;
+constexpr std::uint64_t kMemoryStep = 1ULL << 20;
+
+enum class Type : std::uint8_t {
+  kStarted = 1,
+  kDone = 2,
+  kFailed = 3,
+  kStopped = 4,
+  kSnapshot = 16,
+  kRecordWorkingSet = 17,
+  kConnect = 18,
+};
+
+// The machine is about to run its first instruction.
+struct Started {
+  static constexpr Type kType = Type::kStarted;
+  std::uint32_t version = kVersion;
+  void fields(auto& codec) { codec(version); }
+};
+
+struct Done {
+  static constexpr Type kType = Type::kDone;
+  void fields(auto& /*codec*/) {}
+};
+
+struct Failed {
+  static constexpr Type kType = Type::kFailed;
+  bool bad_input = false;  // As opposed to a failure of the host's.
+  std::string message;
+  void fields(auto& codec) { codec(bad_input, message); }
+};
+
+struct Stopped {
+  static constexpr Type kType = Type::kStopped;
+  std::string reason;
+  std::string console;  // Its last lines.
+  void fields(auto& codec) { codec(reason, console); }
+};
+
+// Comes with two empty files: for the state, and for the memory. The machine goes on afterwards.
+struct Snapshot {
+  static constexpr Type kType = Type::kSnapshot;
+  void fields(auto& /*codec*/) {}
+};
+
+// Comes with an empty file, for the list of pages that the guest has touched since it was restored.
+struct RecordWorkingSet {
+  static constexpr Type kType = Type::kRecordWorkingSet;
+  void fields(auto& /*codec*/) {}
+};
+
+// Comes with a stream socket, which is joined to a vsock port in the guest, or closed if the guest refuses.
+struct Connect {
+  static constexpr Type kType = Type::kConnect;
+  std::uint32_t port = 0;
+  void fields(auto& codec) { codec(port); }
+};
+
+template <typename Message>
+std::string pack(const Message& message) {
+  return encode(Message::kType, message);
+}
+
+inline Type type_of(std::string_view packed) { return decode<Type>(packed.substr(0, 1)); }
+
+template <typename Message>
+Message unpack(std::string_view packed) {
+  if (type_of(packed) != Message::kType) throw BadInput{"an unexpected message on the monitor's control socket"};
+  return decode<Message>(packed.substr(1));
+}
+
+}  // namespace thaw::monitor

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+// The envelope of what the monitor stores: 8 bytes that name the kind, a 32-bit format version, the contents' 64-bit
+// length and XXH3 checksum, and the contents.
+namespace thaw {
+
+struct FileFormat {
+  std::string_view magic;
+  std::string_view name;  // For messages.
+  std::uint32_t version;  // The newest.
+};
+
+void write_sealed(int file, const FileFormat& format, std::string_view contents);
+
+// Throws BadInput for another kind of file, a newer format, or any damage.
+std::string read_sealed(int file, const FileFormat& format);
+
+}  // namespace thaw

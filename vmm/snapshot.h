@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "vmm/board.h"
+#include "vmm/kvm/vcpu_state.h"
+#include "vmm/kvm/vm.h"
+#include "vmm/ram.h"
+
+namespace thaw {
+
+// All of a machine but its memory. A change to these fields, at any depth, is a new format.
+struct MachineState {
+  std::uint64_t memory_bytes = 0;
+  PageRuns extents;
+  Cpuid cpuid;
+  std::uint32_t tsc_khz = 0;
+  std::uint64_t clock_ns = 0;
+  std::vector<VcpuState> vcpus;
+  BoardState board;
+  void fields(auto& codec) { codec(memory_bytes, extents, cpuid, tsc_khz, clock_ns, vcpus, board); }
+};
+
+// Throws BadInput for a machine that we do not build.
+void check_shape(std::uint64_t cpus, std::uint64_t memory_bytes);
+
+// The readers throw BadInput.
+void write_state(int file, const MachineState& state);
+MachineState read_state(int file);
+void write_working_set(int file, const WorkingSet& pages);
+WorkingSet read_working_set(int file);
+
+}  // namespace thaw

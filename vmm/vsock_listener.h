@@ -1,0 +1,35 @@
+#pragma once
+
+#include <list>
+#include <string>
+
+#include "devices/event_loop.h"
+#include "devices/vsock.h"
+
+namespace thaw {
+
+// Lets any program reach the guest through a Unix socket, in the way that Firecracker's users know: the client writes
+// "CONNECT <port>\n", and reads "OK <number>\n" once the guest has accepted. Every call holds the event loop's lock.
+class VsockListener {
+ public:
+  VsockListener(EventLoop& loop, Vsock& vsock, std::string path);
+  ~VsockListener();
+
+ private:
+  struct Client {
+    Client(EventLoop& loop, UniqueFd fd) : socket{loop, std::move(fd)} {}
+    Watched socket;
+    std::string line;
+  };
+
+  void accept_clients();
+  void read_request(std::list<Client>::iterator client);
+
+  EventLoop& loop_;
+  Vsock& vsock_;
+  std::string path_;
+  Watched listener_;
+  std::list<Client> clients_;
+};
+
+}  // namespace thaw

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <linux/kvm.h>
+
+#include <cstdint>
+#include <string>
+
+#include "base/unique_fd.h"
+#include "devices/guest_memory.h"
+
+// Linux's 64-bit boot protocol.
+namespace thaw {
+
+struct BootSource {
+  UniqueFd kernel;
+  UniqueFd initrd;  // Optional.
+  std::string command_line;
+};
+
+// Puts all that the kernel expects into RAM, and returns the first CPU's registers. Throws BadInput.
+kvm_regs prepare_boot(const BootSource& source, GuestMemory memory, std::uint32_t cpus);
+
+// Turns the state after reset into long mode, on the tables that `prepare_boot` wrote.
+kvm_sregs enter_long_mode(kvm_sregs special);
+
+}  // namespace thaw
