@@ -1,6 +1,5 @@
 #pragma once
 
-#include <linux/kvm.h>
 #include <sys/ioctl.h>
 
 #include <cstddef>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "vmm/kvm/api.h"
 
 // Throws std::system_error, naming the request.
 #define THAW_IOCTL(fd, request, argument) \

@@ -1,10 +1,11 @@
 #pragma once
 
-#include <linux/kvm.h>
 
 #include <cstdint>
 #include <string>
 #include <vector>
+
+#include "vmm/kvm/api.h"
 
 namespace thaw {
 

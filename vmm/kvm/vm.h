@@ -1,6 +1,5 @@
 #pragma once
 
-#include <linux/kvm.h>
 
 #include <cstdint>
 #include <vector>
@@ -8,6 +7,7 @@
 #include "base/unique_fd.h"
 #include "devices/guest_memory.h"
 #include "devices/ioapic.h"
+#include "vmm/kvm/api.h"
 
 namespace thaw {
 

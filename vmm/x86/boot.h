@@ -1,12 +1,12 @@
 #pragma once
 
-#include <linux/kvm.h>
 
 #include <cstdint>
 #include <string>
 
 #include "base/unique_fd.h"
 #include "devices/guest_memory.h"
+#include "vmm/kvm/api.h"
 
 // Linux's 64-bit boot protocol.
 namespace thaw {
