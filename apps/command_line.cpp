@@ -49,7 +49,9 @@ std::optional<std::string> CommandLine::value(const char* option) const {
   return has(option) ? std::optional{values(option).back()} : std::nullopt;
 }
 
-po::value_semantic* takes(const char* value_name) { return po::value<std::vector<std::string>>()->value_name(value_name); }
+po::value_semantic* takes(const char* value_name) {
+  return po::value<std::vector<std::string>>()->value_name(value_name);
+}
 
 void print_help(std::string_view usage, const po::options_description& options) {
   std::ostringstream text;

@@ -26,7 +26,8 @@ RunRequest::Script read_script(const std::string& path) {
     throw BadInput{"cannot read ", quote(path), ": ", error.code().message(),
                    "; check the path, or put -- before a command that is in the sandbox"};
   } catch (const BadInput& error) {
-    throw BadInput{"cannot run ", quote(path), ": ", error.what(), "; give source code, and send data on standard input"};
+    throw BadInput{"cannot run ", quote(path), ": ", error.what(),
+                   "; give source code, and send data on standard input"};
   }
 }
 
@@ -76,7 +77,8 @@ RunRequest parse_run(const CommandLine& line) {
   if (const auto text = line.value("timeout")) request.command.timeout = parse_duration("--timeout", *text);
   for (const auto& text : line.values("env")) {
     const auto equals = text.find('=');
-    if (equals == 0 || equals == std::string::npos) throw BadInput{"--env: ", quote(text), " is not NAME=VALUE; give both"};
+    if (equals == 0 || equals == std::string::npos)
+      throw BadInput{"--env: ", quote(text), " is not NAME=VALUE; give both"};
     request.command.env[text.substr(0, equals)] = text.substr(equals + 1);
   }
   choose_program(line, request);

@@ -33,10 +33,14 @@ class Encoder {
  private:
   // `fields` serves both directions, so it cannot be const.
   template <HasFields T>
-  void put(const T& value) { const_cast<T&>(value).fields(*this); }
+  void put(const T& value) {
+    const_cast<T&>(value).fields(*this);
+  }
 
   template <PlainBytes T>
-  void put(const T& value) { out_.append(reinterpret_cast<const char*>(&value), sizeof value); }
+  void put(const T& value) {
+    out_.append(reinterpret_cast<const char*>(&value), sizeof value);
+  }
 
   void put(const std::string& text) {
     put(static_cast<std::uint32_t>(text.size()));
@@ -81,10 +85,14 @@ class Decoder {
   }
 
   template <HasFields T>
-  void get(T& value) { value.fields(*this); }
+  void get(T& value) {
+    value.fields(*this);
+  }
 
   template <PlainBytes T>
-  void get(T& value) { std::memcpy(&value, take(sizeof value).data(), sizeof value); }
+  void get(T& value) {
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+  }
 
   void get(bool& value) { value = next<std::uint8_t>() != 0; }
   void get(std::string& text) { text = take(next<std::uint32_t>()); }

@@ -45,9 +45,8 @@ void write_all(int fd, std::string_view data) {
 
 void read_at(int fd, std::span<std::byte> buffer, std::uint64_t offset) {
   while (!buffer.empty()) {
-    const auto count = transfer(fd, POLLIN, "reading", [&] {
-      return ::pread(fd, buffer.data(), buffer.size(), static_cast<off_t>(offset));
-    });
+    const auto count = transfer(fd, POLLIN, "reading",
+                                [&] { return ::pread(fd, buffer.data(), buffer.size(), static_cast<off_t>(offset)); });
     if (count == 0) throw BadInput{"the file ends early, at byte ", offset};
     buffer = buffer.subspan(count);
     offset += count;
@@ -56,9 +55,8 @@ void read_at(int fd, std::span<std::byte> buffer, std::uint64_t offset) {
 
 void write_at(int fd, std::span<const std::byte> data, std::uint64_t offset) {
   while (!data.empty()) {
-    const auto count = transfer(fd, POLLOUT, "writing", [&] {
-      return ::pwrite(fd, data.data(), data.size(), static_cast<off_t>(offset));
-    });
+    const auto count = transfer(fd, POLLOUT, "writing",
+                                [&] { return ::pwrite(fd, data.data(), data.size(), static_cast<off_t>(offset)); });
     data = data.subspan(count);
     offset += count;
   }

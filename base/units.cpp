@@ -21,20 +21,29 @@ struct Unit {
 constexpr std::uint64_t kTiB = 1024 * kGiB;
 constexpr auto kSizeUnits = std::to_array<Unit>({
     {"b", 1},
-    {"k", kKiB}, {"kb", kKiB}, {"kib", kKiB},
-    {"m", kMiB}, {"mb", kMiB}, {"mib", kMiB},
-    {"g", kGiB}, {"gb", kGiB}, {"gib", kGiB},
-    {"t", kTiB}, {"tb", kTiB}, {"tib", kTiB},
+    {"k", kKiB},
+    {"kb", kKiB},
+    {"kib", kKiB},
+    {"m", kMiB},
+    {"mb", kMiB},
+    {"mib", kMiB},
+    {"g", kGiB},
+    {"gb", kGiB},
+    {"gib", kGiB},
+    {"t", kTiB},
+    {"tb", kTiB},
+    {"tib", kTiB},
 });
-constexpr auto kTimeUnits = std::to_array<Unit>(
-    {{"ms", 1}, {"", 1000}, {"s", 1000}, {"m", 60'000}, {"h", 3'600'000}, {"d", 86'400'000}});
+constexpr auto kTimeUnits =
+    std::to_array<Unit>({{"ms", 1}, {"", 1000}, {"s", 1000}, {"m", 60'000}, {"h", 3'600'000}, {"d", 86'400'000}});
 
 // Low enough that a double is exact, and that milliseconds added to a clock's nanoseconds cannot overflow.
 constexpr double kMaxBytes = 0x1p50;
 constexpr double kMaxMilliseconds = 0x1p40;
 
 bool equal_ignoring_case(std::string_view lower, std::string_view text) {
-  return std::ranges::equal(lower, text, [](char a, char b) { return a == (b >= 'A' && b <= 'Z' ? b - 'A' + 'a' : b); });
+  return std::ranges::equal(lower, text,
+                            [](char a, char b) { return a == (b >= 'A' && b <= 'Z' ? b - 'A' + 'a' : b); });
 }
 
 std::optional<std::uint64_t> parse_quantity(std::string_view text, std::span<const Unit> units, double limit) {

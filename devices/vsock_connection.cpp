@@ -136,7 +136,8 @@ std::optional<VsockHeader> VsockConnection::next_packet(Writer& payload) {
 }
 
 std::optional<VsockHeader> VsockConnection::next_open_packet(Writer& payload) {
-  if (const auto length = may_read() ? read_from_host(payload) : 0) return VsockHeader{.length = length, .op = Op::kData};
+  if (const auto length = may_read() ? read_from_host(payload) : 0)
+    return VsockHeader{.length = length, .op = Op::kData};
   if (shutdown_ != shutdown_as_told_) {
     shutdown_as_told_ = shutdown_;
     return VsockHeader{.op = Op::kShutdown, .flags = shutdown_};

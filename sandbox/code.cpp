@@ -11,11 +11,16 @@ using Named = std::pair<std::string_view, Language>;
 
 constexpr auto kNames =
     std::to_array<Named>({{"python", Language::kPython}, {"bash", Language::kBash}, {"js", Language::kJavaScript}});
-constexpr auto kExtensions = std::to_array<Named>({{".py", Language::kPython}, {".sh", Language::kBash},
-                                                   {".bash", Language::kBash}, {".js", Language::kJavaScript},
-                                                   {".mjs", Language::kJavaScript}, {".cjs", Language::kJavaScript}});
-constexpr auto kInterpreters = std::to_array<Named>({{"python", Language::kPython}, {"bash", Language::kBash},
-                                                     {"sh", Language::kBash}, {"node", Language::kJavaScript},
+constexpr auto kExtensions = std::to_array<Named>({{".py", Language::kPython},
+                                                   {".sh", Language::kBash},
+                                                   {".bash", Language::kBash},
+                                                   {".js", Language::kJavaScript},
+                                                   {".mjs", Language::kJavaScript},
+                                                   {".cjs", Language::kJavaScript}});
+constexpr auto kInterpreters = std::to_array<Named>({{"python", Language::kPython},
+                                                     {"bash", Language::kBash},
+                                                     {"sh", Language::kBash},
+                                                     {"node", Language::kJavaScript},
                                                      {"nodejs", Language::kJavaScript}});
 
 std::optional<Language> look_up(const auto& table, std::string_view name) {

@@ -51,10 +51,13 @@ std::vector<Finding> examine_host(const SandboxOptions& options) {
     findings.push_back(examine("sandbox", [&] { return try_a_sandbox(options); }));
   }
   if (std::getenv("THAW_EMULATED_CLOCK") != nullptr) {  // NOLINT(concurrency-mt-unsafe): we never change it.
-    findings.push_back({Verdict::kWarning, "host", "emulated: slow, and no security boundary; use hardware KVM for real work"});
+    findings.push_back(
+        {Verdict::kWarning, "host", "emulated: slow, and no security boundary; use hardware KVM for real work"});
   }
-  findings.push_back({Verdict::kGood, "isolation", "a VM for each sandbox, with no network device; code runs as uid 1000"});
-  findings.push_back({Verdict::kWarning, "jail", "none: the monitor has your rights; run it as a user that owns nothing else"});
+  findings.push_back(
+      {Verdict::kGood, "isolation", "a VM for each sandbox, with no network device; code runs as uid 1000"});
+  findings.push_back(
+      {Verdict::kWarning, "jail", "none: the monitor has your rights; run it as a user that owns nothing else"});
   return findings;
 }
 

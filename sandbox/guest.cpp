@@ -64,7 +64,8 @@ std::string absolute(const std::string& path) {
 
 exec::Exec request_for(const Command& command) {
   if (command.argv.empty()) throw BadInput{"a command needs at least a program's name"};
-  if (command.timeout <= 0ms || command.timeout > kMaxTimeout) throw BadInput{"--timeout: give a time from 1ms to 50 years"};
+  if (command.timeout <= 0ms || command.timeout > kMaxTimeout)
+    throw BadInput{"--timeout: give a time from 1ms to 50 years"};
   exec::Exec request{.workdir = absolute(command.workdir),
                      .user = kUser,
                      .timeout_ms = static_cast<std::uint64_t>(command.timeout.count()),

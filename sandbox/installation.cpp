@@ -42,7 +42,7 @@ std::string default_home() {
 }
 
 struct stat status_of(int fd) {
-  struct stat status {};
+  struct stat status{};
   check(::fstat(fd, &status), "fstat");
   return status;
 }
@@ -100,12 +100,14 @@ std::string Installation::make_state_folder(const std::string& name) const {
   for (auto end = path.find('/', 1);; end = path.find('/', end + 1)) {
     const auto folder = path.substr(0, end);
     if (::mkdir(folder.c_str(), 0700) < 0 && errno != EEXIST) {
-      throw BadInput{"cannot make ", quote(folder), ": ", describe_errno(errno), "; set THAW_HOME to a writable folder"};
+      throw BadInput{"cannot make ", quote(folder), ": ", describe_errno(errno),
+                     "; set THAW_HOME to a writable folder"};
     }
     if (end == std::string::npos) break;
   }
   if (::access(path.c_str(), W_OK | X_OK) < 0) {
-    throw BadInput{"cannot write to ", quote(path), ": ", describe_errno(errno), "; set THAW_HOME to a writable folder"};
+    throw BadInput{"cannot write to ", quote(path), ": ", describe_errno(errno),
+                   "; set THAW_HOME to a writable folder"};
   }
   return path;
 }

@@ -79,7 +79,8 @@ void OperationState::accept(const exec::Frame& frame) {
       if (request != Type::kExec) break;
       // As a shell reports a failed fork.
       outcome->exit_code = 126;
-      output.push_back({Output::Stream::kStderr, concat("thaw: cannot start the command: ", describe_errno(error), '\n')});
+      output.push_back(
+          {Output::Stream::kStderr, concat("thaw: cannot start the command: ", describe_errno(error), '\n')});
       break;
     default: throw BadInput{"an unknown frame"};
   }

@@ -33,7 +33,7 @@ struct OperationState {
   bool input_closed = false;
 
   std::deque<Output> output;
-  std::size_t output_charged = 0;  // Received, and not yet given back as credit.
+  std::size_t output_charged = 0;   // Received, and not yet given back as credit.
   std::size_t output_consumed = 0;  // The part of that which has been read.
 
   std::optional<Outcome> outcome;  // Set when it is over.

@@ -1,0 +1,31 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+# Optimising the tests would take longer than running them.
+add_compile_options(-O0)
+
+add_library(test_support STATIC support/fake_driver.cpp support/files.cpp support/program.cpp)
+set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
+  "THAW_BUILD_DIR=\"${CMAKE_BINARY_DIR}\";THAW_SOURCE_DIR=\"${CMAKE_SOURCE_DIR}\"")
+target_link_libraries(test_support PUBLIC thaw_devices GTest::gmock GTest::gtest_main)
+
+add_executable(native-tests
+  apps/bad_input_test.cpp
+  base/base_test.cpp
+  devices/block_test.cpp devices/legacy_test.cpp devices/virtio_test.cpp devices/vsock_test.cpp
+  project/layers_test.cpp
+  sandbox/library_test.cpp sandbox/session_test.cpp
+  vmm/snapshot_test.cpp vmm/x86_test.cpp)
+target_link_libraries(native-tests PRIVATE test_support thaw_monitor libthaw)
+gtest_discover_tests(native-tests PROPERTIES LABELS native TIMEOUT 120)
+
+add_executable(script-tests project/with_kvm_test.cpp)
+target_link_libraries(script-tests PRIVATE test_support)
+gtest_discover_tests(script-tests PROPERTIES LABELS scripts RUN_SERIAL ON TIMEOUT 600)
+
+# One test to ctest, so that the emulated host starts once.
+add_executable(kvm-tests kvm/guest_test.cpp kvm/monitor_test.cpp kvm/restore_test.cpp kvm/run_test.cpp)
+target_link_libraries(kvm-tests PRIVATE test_support libthaw nlohmann_json::nlohmann_json)
+add_test(NAME kvm-tests COMMAND ${CMAKE_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)
+set_tests_properties(kvm-tests PROPERTIES
+  LABELS kvm RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT THAW_HOME=${CMAKE_CURRENT_BINARY_DIR}/home)

@@ -49,8 +49,12 @@ Board::Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Mes
     auto& disk =
         *disks_.emplace_back(std::make_unique<Block>(std::move(given.file), given.read_only, concat("disk", index)));
     if (disk.sectors() != saved.sectors || disk.read_only() != saved.read_only) {
-      throw BadInput{"disk ", index + 1, " was ", describe_disk(saved.sectors, saved.read_only),
-                     " at the snapshot, and is now ", describe_disk(disk.sectors(), disk.read_only())};
+      throw BadInput{"disk ",
+                     index + 1,
+                     " was ",
+                     describe_disk(saved.sectors, saved.read_only),
+                     " at the snapshot, and is now ",
+                     describe_disk(disk.sectors(), disk.read_only())};
     }
     plug(disk, saved.transport);
   }

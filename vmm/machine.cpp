@@ -39,7 +39,10 @@ Machine::Machine(const Kvm& kvm, Attachments& attachments, Ram ram, std::uint64_
 
 Machine::Machine(const Kvm& kvm, Attachments attachments, BootSource source, std::uint32_t cpus,
                  std::uint64_t memory_bytes)
-    : Machine{kvm, attachments, fresh_ram(cpus, memory_bytes), cpus,
+    : Machine{kvm,
+              attachments,
+              fresh_ram(cpus, memory_bytes),
+              cpus,
               {.cpuid = guest_cpuid(kvm.supported_cpuid()), .board = Board::power_on_state(attachments)}} {
   source.command_line = board_.with_device_arguments(source.command_line);
   const auto registers = prepare_boot(source, GuestMemory{ram_.bytes()}, cpus);
@@ -77,7 +80,8 @@ bool Machine::handle(const VcpuExit& exit) {
     case VcpuExit::Kind::kMemory: board_.access_memory(exit.address, exit.data, exit.is_write); return true;
     case VcpuExit::Kind::kPort:
       for (auto rest = exit.data; !rest.empty(); rest = rest.subspan(exit.unit)) {
-        if (!board_.access_port(exit.address, rest.first(exit.unit), exit.is_write)) return end(true, "the guest reset");
+        if (!board_.access_port(exit.address, rest.first(exit.unit), exit.is_write))
+          return end(true, "the guest reset");
       }
       return true;
     case VcpuExit::Kind::kReset: return end(true, "the guest reset");
@@ -100,7 +104,8 @@ std::optional<Machine::Ending> Machine::ending() {
 MachineState Machine::save(int memory_file) {
   const auto held = loop_.lock();
   if (ending_) throw BadInput{"the machine has ended: ", ending_->reason};
-  MachineState state{.memory_bytes = ram_.bytes().size(), .cpuid = cpuid_, .tsc_khz = tsc_khz_, .board = board_.state()};
+  MachineState state{
+      .memory_bytes = ram_.bytes().size(), .cpuid = cpuid_, .tsc_khz = tsc_khz_, .board = board_.state()};
   const auto msrs = msrs_to_save(kvm_.listed_msrs());
   for (const auto& vcpu : vcpus_) state.vcpus.push_back(vcpu.save(msrs));
   settle_timers(state.vcpus);

@@ -34,7 +34,9 @@ Attachments attach(const MonitorOptions& options) {
   attachments.vsock.channel = open_if_named("--channel", options.channel);
   attachments.vsock.channel_port = options.channel_port;
   if (!options.vsock.empty()) {
-    attachments.vsock.dial = [path = options.vsock](std::uint32_t port) { return connect_unix(concat(path, '_', port)); };
+    attachments.vsock.dial = [path = options.vsock](std::uint32_t port) {
+      return connect_unix(concat(path, '_', port));
+    };
   }
   if (options.console) attachments.console = print_console;
   return attachments;

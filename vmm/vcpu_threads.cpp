@@ -23,7 +23,7 @@ VcpuExit run_once(Vcpu& vcpu) {
 }  // namespace
 
 VcpuThreads::VcpuThreads(std::span<Vcpu> vcpus, Handler handler) : vcpus_{vcpus}, handler_{std::move(handler)} {
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_handler = [](int) {};
   check(::sigaction(kKickSignal, &action, nullptr), "sigaction");
   sigset_t kick;

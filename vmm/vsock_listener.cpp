@@ -18,7 +18,7 @@ constexpr std::size_t kMaxWaitingClients = 64;
 
 // A monitor that was killed leaves its socket behind.
 UniqueFd listen_in_place_of_stale(const std::string& path) {
-  struct stat status {};
+  struct stat status{};
   if (::lstat(path.c_str(), &status) == 0 && S_ISSOCK(status.st_mode) && !connect_unix(path) && errno == ECONNREFUSED) {
     ::unlink(path.c_str());
   }

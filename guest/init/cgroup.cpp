@@ -52,9 +52,10 @@ Cgroups::Cgroups() {
   write_file(concat(kRoot, "/cgroup.subtree_control"), kControllers);
   make_cgroup(std::string{kParent});
   write_file(concat(kParent, "/cgroup.subtree_control"), kControllers);
-  struct sysinfo system {};
+  struct sysinfo system{};
   check(::sysinfo(&system), "sysinfo");
-  write_file(concat(kParent, "/memory.max"), concat(std::max(system.freeram * system.mem_unit, 2 * kReserve) - kReserve));
+  write_file(concat(kParent, "/memory.max"),
+             concat(std::max(system.freeram * system.mem_unit, 2 * kReserve) - kReserve));
 }
 
 Cgroup Cgroups::make() {

@@ -81,7 +81,9 @@ void Connection::begin(const exec::Frame& frame) {
   const auto add = [&](auto operation) { operations_.emplace(frame.operation, std::move(operation)); };
   try {
     switch (frame.type) {
-      case exec::Type::kExec: add(std::make_unique<Command>(decode<exec::Exec>(frame.payload), replies, cgroups_)); break;
+      case exec::Type::kExec:
+        add(std::make_unique<Command>(decode<exec::Exec>(frame.payload), replies, cgroups_));
+        break;
       case exec::Type::kWriteFile:
         add(std::make_unique<FileWriter>(decode<exec::WriteFile>(frame.payload), replies));
         break;

@@ -36,7 +36,7 @@ UniqueFd create(const exec::WriteFile& request) {
   make_parents(request.path);
   // A pipe or a device could block the init.
   auto file = open_file(request.path, O_WRONLY | O_CREAT | O_TRUNC | O_NONBLOCK | O_NOCTTY, request.mode & 0777);
-  struct stat status {};
+  struct stat status{};
   check(::fstat(file.get(), &status), "fstat");
   if (!S_ISREG(status.st_mode)) throw std::system_error{EINVAL, std::generic_category()};
   return file;

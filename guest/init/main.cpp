@@ -49,7 +49,8 @@ class Server {
     auto socket = vsock_socket(0);
     const timeval patience{.tv_sec = 60, .tv_usec = 0};
     ::setsockopt(socket.get(), AF_VSOCK, SO_VM_SOCKETS_CONNECT_TIMEOUT, &patience, sizeof patience);
-    if (call_with_address(::connect, socket, VMADDR_CID_HOST) == 0) connections_.emplace_back(std::move(socket), cgroups_);
+    if (call_with_address(::connect, socket, VMADDR_CID_HOST) == 0)
+      connections_.emplace_back(std::move(socket), cgroups_);
   }
 
   [[noreturn]] void run() {

@@ -124,7 +124,9 @@ VcpuExit Vcpu::run() {
     if (errno != EAGAIN) throw_errno("KVM_RUN");  // EAGAIN: a waiting CPU has been woken.
   }
   auto& area = run_area();
-  const auto failure = [](const auto&... parts) { return VcpuExit{.kind = Kind::kFailure, .failure = concat(parts...)}; };
+  const auto failure = [](const auto&... parts) {
+    return VcpuExit{.kind = Kind::kFailure, .failure = concat(parts...)};
+  };
   switch (area.exit_reason) {
     case KVM_EXIT_IO:
       return {.kind = Kind::kPort,

@@ -14,7 +14,7 @@ using Entry = kvm_cpuid_entry2;
 
 struct Word {
   std::uint32_t leaf, subleaf;
-  std::uint32_t Entry::*reg;
+  std::uint32_t Entry::* reg;
 };
 
 constexpr std::uint32_t bits(auto... numbers) { return ((1U << numbers) | ...); }
@@ -32,27 +32,39 @@ struct Hidden {
 };
 
 constexpr std::array kHiddenFeatures{
-    Hidden{kBasicEcx, bits(2, 3, 4, 5, 15)},        // Debug store, MONITOR, VMX, performance capabilities.
-    Hidden{kBasicEdx, bits(21)},                    // Debug store.
-    Hidden{kStructuredEbx, bits(2, 25)},            // SGX, processor trace.
-    Hidden{kStructuredEcx, bits(5, 7, 30)},         // UMWAIT, shadow stacks, SGX launch control.
+    Hidden{kBasicEcx, bits(2, 3, 4, 5, 15)},           // Debug store, MONITOR, VMX, performance capabilities.
+    Hidden{kBasicEdx, bits(21)},                       // Debug store.
+    Hidden{kStructuredEbx, bits(2, 25)},               // SGX, processor trace.
+    Hidden{kStructuredEcx, bits(5, 7, 30)},            // UMWAIT, shadow stacks, SGX launch control.
     Hidden{kStructuredEdx, bits(19, 20, 22, 24, 25)},  // Branch records, branch tracking, AMX.
-    Hidden{kStructuredMore, bits(17, 21)},          // FRED, AMX.
-    Hidden{kExtendedEcx, bits(2, 10, 22, 23)},      // SVM, sampling, AMD's own topology, performance counters.
+    Hidden{kStructuredMore, bits(17, 21)},             // FRED, AMX.
+    Hidden{kExtendedEcx, bits(2, 10, 22, 23)},         // SVM, sampling, AMD's own topology, performance counters.
     // Kept: kvmclock and its stability, no I/O delay, and the paravirtual EOI, wake-up, IPI and yield.
     Hidden{kParavirtual, ~bits(1, 3, 6, 7, 11, 13, 24)},
 };
 
 // Performance counters, topology, SGX, processor trace, AMX, SVM, AMD's topology, and memory encryption.
-constexpr auto kHiddenLeaves = std::to_array<std::uint32_t>({0xa, 0xb, 0x12, 0x14, 0x1d, 0x1e, 0x1f, kExtended + 0xa,
-                                                             kExtended + 0x1d, kExtended + 0x1e, kExtended + 0x1f,
-                                                             kExtended + 0x22});
+constexpr auto kHiddenLeaves =
+    std::to_array<std::uint32_t>({0xa, 0xb, 0x12, 0x14, 0x1d, 0x1e, 0x1f, kExtended + 0xa, kExtended + 0x1d,
+                                  kExtended + 0x1e, kExtended + 0x1f, kExtended + 0x22});
 
 // A guest may have come to rely on any of these bits.
 constexpr auto kFeatureWords = std::to_array<Word>({
-    kBasicEcx, kBasicEdx, kStructuredEbx, kStructuredEcx, kStructuredEdx, kStructuredMore, kExtendedEcx, kParavirtual,
-    {7, 1, &Entry::edx}, {0xd, 0, &Entry::eax}, {0xd, 0, &Entry::edx}, {0xd, 1, &Entry::eax},
-    {kExtended + 1, 0, &Entry::edx}, {kExtended + 7, 0, &Entry::edx}, {kExtended + 8, 0, &Entry::ebx},
+    kBasicEcx,
+    kBasicEdx,
+    kStructuredEbx,
+    kStructuredEcx,
+    kStructuredEdx,
+    kStructuredMore,
+    kExtendedEcx,
+    kParavirtual,
+    {7, 1, &Entry::edx},
+    {0xd, 0, &Entry::eax},
+    {0xd, 0, &Entry::edx},
+    {0xd, 1, &Entry::eax},
+    {kExtended + 1, 0, &Entry::edx},
+    {kExtended + 7, 0, &Entry::edx},
+    {kExtended + 8, 0, &Entry::ebx},
 });
 
 auto find(auto& cpuid, const Word& word) {
@@ -129,8 +141,13 @@ void require_same_cpu(const Cpuid& saved, const Cpuid& offered) {
   }
   for (const auto& word : kFeatureWords) {
     if (const auto missing = get(saved, word) & ~get(offered, word)) {
-      throw BadInput{"the snapshot was taken on a CPU with features that this one lacks (CPUID leaf 0x", hex(word.leaf),
-                     '.', word.subleaf, ", bits 0x", hex(missing), ")"};
+      throw BadInput{"the snapshot was taken on a CPU with features that this one lacks (CPUID leaf 0x",
+                     hex(word.leaf),
+                     '.',
+                     word.subleaf,
+                     ", bits 0x",
+                     hex(missing),
+                     ")"};
     }
   }
 }

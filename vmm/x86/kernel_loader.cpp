@@ -39,7 +39,8 @@ void load_segment(int file, std::uint64_t size, const Elf64_Phdr& segment, std::
   if (segment.p_filesz > segment.p_memsz || !lies_within(segment.p_offset, segment.p_filesz, size)) {
     throw BadInput{"the kernel file is truncated or damaged; build or copy it again"};
   }
-  if (segment.p_paddr < layout::kHighRamStart) throw BadInput{"the kernel asks to be loaded below 1M; it is no vmlinux"};
+  if (segment.p_paddr < layout::kHighRamStart)
+    throw BadInput{"the kernel asks to be loaded below 1M; it is no vmlinux"};
   if (!lies_within(segment.p_paddr, segment.p_memsz, ram.size())) {
     throw BadInput{"the kernel does not fit in ", format_size(ram.size()), " of memory; raise --memory"};
   }

@@ -1,0 +1,101 @@
+#include <sys/stat.h>
+
+#include "tests/support/files.h"
+#include "tests/support/matchers.h"
+
+// Each of these is refused before KVM is needed.
+namespace thaw::test {
+namespace {
+
+using Cases = std::vector<std::pair<Argv, std::string>>;
+
+void expect_refusals(const Argv& head, const Cases& cases) {
+  for (const auto& [words, cause] : cases) {
+    auto argv = head;
+    argv.insert(argv.end(), words.begin(), words.end());
+    SCOPED_TRACE(::testing::PrintToString(argv));
+    expect_refusal(run_program(argv), cause);
+  }
+}
+
+TEST(BadInput, ToThaw) {
+  expect_refusals({built("bin/thaw")}, {
+                                           {{}, "--help"},
+                                           {{"walk"}, "'walk'"},
+                                           {{"run"}, "nothing to run"},
+                                           {{"run", "--"}, "nothing to run"},
+                                           {{"run", "--frob", "--", "true"}, "--frob"},
+                                           {{"run", "--mem", "1G", "--", "true"}, "--mem"},
+                                           {{"run", "--timeout"}, "--timeout"},
+                                           {{"run", "--timeout", "soon", "--", "true"}, "--timeout"},
+                                           {{"run", "--memory", "12parsecs", "--", "true"}, "--memory"},
+                                           {{"run", "--memory", "512", "--", "true"}, "--memory"},
+                                           {{"run", "--memory", "1M", "--", "true"}, "--memory"},
+                                           {{"run", "--cpus", "0", "--", "true"}, "--cpus"},
+                                           {{"run", "--cpus", "999", "--", "true"}, "--cpus"},
+                                           {{"run", "--env", "NAME", "--", "true"}, "--env"},
+                                           {{"run", "--lang", "cobol", "-c", "x"}, "cobol"},
+                                           {{"run", "--image", "../nowhere", "--", "true"}, "../nowhere"},
+                                           {{"run", "-c", "x", "file.py"}, "file.py"},
+                                           {{"run", "nowhere.py"}, "nowhere.py"},
+                                           {{"run", "two\nlines.py"}, "two\\nlines.py"},
+                                           {{"run", "/"}, "directory"},
+                                           {{"run", "/dev/zero"}, "larger than"},
+                                           {{"doctor", "who"}, "who"},
+                                       });
+}
+
+TEST(BadInput, AMissingPartOfTheInstallationIsNamed) {
+  const TempFolder prefix;
+  for (const char* part : {"share/thaw/default.erofs", "share/thaw/vmlinux", "share/thaw/initrd", "bin/thaw-vmm"}) {
+    const auto ran = run_program({"env", "THAW_PREFIX=" + prefix.path(), built("bin/thaw"), "run", "--", "true"});
+    expect_refusal(ran, part);
+    EXPECT_THAT(ran.err, HasSubstr("scripts/setup"));
+    prefix.add(part, "");
+  }
+}
+
+TEST(BadInput, DoctorListsAllThatIsMissing) {
+  const TempFolder folder;
+  const auto ran = run_program({"env", "THAW_PREFIX=" + folder.path(), "THAW_HOME=" + folder.add("file", "") + "/home",
+                                built("bin/thaw"), "doctor"});
+  EXPECT_EQ(ran.code, 125);
+  for (const char* line : {"FAIL  kernel", "FAIL  image", "FAIL  state", "THAW_HOME"})
+    EXPECT_THAT(ran.out, HasSubstr(line));
+}
+
+TEST(BadInput, ToTheMonitor) {
+  const TempFolder folder;
+  const auto file = folder.add("state", "no snapshot, though long enough for one");
+  ::mkfifo((folder / "pipe").c_str(), 0600);
+  expect_refusals({built("bin/thaw-vmm")}, {
+                                               {{}, "--kernel"},
+                                               {{"--frob"}, "--frob"},
+                                               {{"--kern", file}, "--kern"},
+                                               {{"vmlinux"}, "vmlinux"},
+                                               {{"--kernel"}, "needs a value"},
+                                               {{"--kernel", "nowhere"}, "nowhere"},
+                                               {{"--kernel", "fd:99"}, "fd:99"},
+                                               {{"--kernel", folder.path()}, "not a file"},
+                                               {{"--kernel", folder / "pipe"}, "not a file"},
+                                               {{"--kernel", file, "--disk", "nowhere"}, "--disk"},
+                                               {{"--kernel", file, "--memory", "4K"}, "--memory"},
+                                               {{"--kernel", file, "--cpus", "33"}, "--cpus"},
+                                               {{"--restore", "nowhere"}, "nowhere/state"},
+                                               {{"--restore", folder.path()}, "no snapshot state"},
+                                               {{"--restore", folder.path(), "--cpus", "2"}, "--cpus"},
+                                           });
+}
+
+TEST(Help, IsNoError) {
+  const auto thaw = built("bin/thaw");
+  for (const Argv& argv :
+       {Argv{thaw, "--help"}, {thaw, "run", "-h"}, {thaw, "doctor", "--help"}, {thaw + "-vmm", "--help"}}) {
+    const auto ran = run_program(argv);
+    EXPECT_EQ(ran.code, 0);
+    EXPECT_THAT(ran.out, HasSubstr("usage: thaw"));
+  }
+}
+
+}  // namespace
+}  // namespace thaw::test

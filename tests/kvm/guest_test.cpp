@@ -1,0 +1,161 @@
+#include <csignal>
+
+#include "base/units.h"
+#include "tests/kvm/support.h"
+
+// What a command finds in the guest, and how it ends. These share one sandbox, which each must leave usable.
+namespace thaw::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+class InGuest : public ::testing::Test {
+ protected:
+  static void SetUpTestSuite() { shared() = std::make_unique<Sandbox>(test_options()); }
+  static void TearDownTestSuite() { shared().reset(); }
+  static Sandbox& sandbox() { return *shared(); }
+
+  static std::string output_of(const Command& command, std::string_view input = {}) {
+    const auto result = sandbox().run(command, input);
+    EXPECT_EQ(result.shell_code(), 0) << result.json();
+    return result.out.data;
+  }
+
+ private:
+  static std::unique_ptr<Sandbox>& shared() {
+    static std::unique_ptr<Sandbox> instance;
+    return instance;
+  }
+};
+
+TEST_F(InGuest, AnExitIsToldFromASignal) {
+  const auto exited = sandbox().run(shell("exit 139"));
+  EXPECT_EQ(exited.status, Status::kExited);
+  EXPECT_EQ(exited.exit_code, 139);
+  EXPECT_EQ(exited.signal, std::nullopt);
+  const auto killed = sandbox().run(shell("kill -SEGV $$"));
+  EXPECT_EQ(killed.status, Status::kSignaled);
+  EXPECT_EQ(killed.exit_code, std::nullopt);
+  EXPECT_EQ(killed.signal, SIGSEGV);
+}
+
+TEST_F(InGuest, WhatCannotRunEndsAsInAShell) {
+  const auto missing = sandbox().run({.argv = {"absent-program"}});
+  EXPECT_EQ(missing.exit_code, 127);
+  EXPECT_THAT(missing.err.data, HasSubstr("absent-program"));
+  EXPECT_EQ(sandbox().run({.argv = {"/etc/hosts"}}).exit_code, 126);
+  EXPECT_THAT(sandbox().run({.argv = {"true"}, .workdir = "/absent"}).err.data, HasSubstr("/absent"));
+}
+
+TEST_F(InGuest, TheUserHasNoPrivilege) {
+  EXPECT_EQ(output_of(shell("id -u; id -G; pwd; grep -E 'CapPrm|CapEff|NoNewPrivs' /proc/self/status")),
+            "1000\n1000\n/home/user\nCapPrm:\t0000000000000000\nCapEff:\t0000000000000000\nNoNewPrivs:\t1\n");
+  EXPECT_EQ(output_of(shell("exec 2>/dev/null; touch /usr/x || echo a; kill 1 || echo b; head -c 1 /dev/vda || echo c;"
+                            "echo $$ >/sys/fs/cgroup/cgroup.procs || echo d")),
+            "a\nb\nc\nd\n");
+}
+
+TEST_F(InGuest, ACommandInheritsNothingFromTheInit) {
+  EXPECT_EQ(output_of({.argv = {"ls", "/proc/self/fd"}}), "0\n1\n2\n3\n");
+  EXPECT_EQ(output_of({.argv = {"grep", "-E", "SigBlk|SigIgn", "/proc/self/status"}}),
+            "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n");
+}
+
+TEST_F(InGuest, TheLocaleIsUtf8) { EXPECT_EQ(output_of({.argv = {"wc", "-m"}}, "żółw"), "4\n"); }
+
+TEST_F(InGuest, TheUsualDeviceFilesWork) {
+  const auto result =
+      sandbox().run(shell("cat <(echo a) /dev/stdin >/dev/stdout; echo c >/dev/stderr; : >/tmp/d"), "b\n");
+  EXPECT_EQ(result.out.data + result.err.data, "a\nb\nc\n");
+}
+
+TEST_F(InGuest, PythonFindsPoolsTerminalsAndLoopback) {
+  const auto* code = R"(
+import multiprocessing, os, socket
+with multiprocessing.Pool(2) as pool:
+    print(pool.map(len, ["a", "bc"]))
+print(os.ttyname(os.openpty()[1]))
+for host, family in [("localhost", socket.AF_INET), (socket.gethostname(), socket.AF_INET), ("::1", socket.AF_INET6)]:
+    with socket.create_server((host, 0), family=family) as server:
+        socket.create_connection((host, server.getsockname()[1])).close()
+print(os.listdir("/sys/class/net"))
+)";
+  EXPECT_EQ(output_of({.argv = {"python3", "-c", code}}), "[1, 2]\n/dev/pts/0\n['lo']\n");
+}
+
+TEST_F(InGuest, OrphansAreReaped) {
+  const auto* script = "pid=$(sleep 0.1 >/dev/null & echo $!); while [ -e /proc/$pid ]; do sleep 0.1; done; echo gone";
+  EXPECT_EQ(output_of(shell(script)), "gone\n");
+}
+
+TEST_F(InGuest, InputAndOutputFlowAtOnceAndWhole) {
+  const auto data = random_bytes(static_cast<std::size_t>(soak(3, 9)) * kMiB, 5);
+  EXPECT_TRUE(output_of({.argv = {"cat"}}, data) == data);
+  EXPECT_EQ(output_of({.argv = {"cat"}}), "");
+}
+
+TEST_F(InGuest, InputThatIsNotWantedIsRefused) {
+  auto process = sandbox().start({.argv = {"bash", "-c", "exec <&-; sleep 1000"}, .has_input = true});
+  EXPECT_FALSE(process.write(std::string(4 * kMiB, 'x')));
+}
+
+TEST_F(InGuest, TheExitFollowsAllOutputAndWaitsForNoChild) {
+  const auto out = output_of(shell("sleep 1000 & head -c 1500000 /dev/zero; echo end"));
+  EXPECT_EQ(out.size(), 1'500'004U);
+  EXPECT_TRUE(out.ends_with("end\n"));
+}
+
+TEST_F(InGuest, AChildThatNeverStopsWritingDoesNotHoldTheExit) {
+  EXPECT_EQ(sandbox().start(shell("timeout 5 yes & sleep 0.2; exit 4")).wait().exit_code, 4);
+  sandbox().run({.argv = {"pkill", "yes"}});
+}
+
+TEST_F(InGuest, ATimeoutKillsEveryProcessAndKeepsTheOutput) {
+  auto command = shell("trap '' TERM; (setsid sleep 4242 &); echo before; sleep 1000");
+  command.timeout = 3s;
+  const auto result = sandbox().run(command);
+  EXPECT_EQ(result.status, Status::kTimeout);
+  EXPECT_EQ(result.out.data, "before\n");
+  EXPECT_GE(result.metrics.wall_ms, 3000);
+  EXPECT_EQ(output_of(shell("while pgrep -fx 'sleep 4242'; do sleep 0.1; done >/dev/null; echo none")), "none\n");
+}
+
+TEST_F(InGuest, ASignalReachesTheCommand) {
+  auto process = sandbox().start(shell("trap 'exit 9' INT; echo ready; while :; do sleep 0.1; done"));
+  EXPECT_EQ(process.read().value().data, "ready\n");
+  process.signal(SIGINT);
+  EXPECT_EQ(process.wait().exit_code, 9);
+}
+
+TEST_F(InGuest, AStalledCommandHoldsUpNoOther) {
+  auto stalled = sandbox().start(shell("head -c 3000000 /dev/zero; touch /tmp/wrote"));
+  EXPECT_EQ(output_of(shell("sleep 2; test -e /tmp/wrote || echo held")), "held\n");
+  EXPECT_EQ(stalled.collect().out.data.size(), 3'000'000U);
+}
+
+TEST_F(InGuest, OutputPastALimitIsDroppedAndFlagged) {
+  const auto result = sandbox().start(shell("seq 1000; echo fin >&2")).collect(4);
+  EXPECT_EQ(result.out.data + result.err.data, "1\n2\nfin\n");
+  EXPECT_TRUE(result.out.truncated);
+  EXPECT_FALSE(result.err.truncated);
+}
+
+TEST_F(InGuest, FilesAreWrittenWithTheUsersRights) {
+  const auto data = random_bytes(kMiB + 1, 6);
+  sandbox().write_file("new/a b\n.bin", data);
+  EXPECT_TRUE(output_of({.argv = {"cat", "new/a b\n.bin"}}) == data);
+  output_of(shell("ln -s /etc/passwd planted; mkfifo pipe"));
+  EXPECT_THAT(error_of([] { sandbox().write_file("planted", "x"); }), HasSubstr("Permission denied"));
+  EXPECT_THAT(error_of([] { sandbox().write_file("pipe", "x"); }), HasSubstr("'pipe'"));
+}
+
+TEST_F(InGuest, ABadCommandIsRefusedAndCostsNothing) {
+  EXPECT_THROW(sandbox().start({}), std::runtime_error);
+  EXPECT_THROW(sandbox().start({.argv = {std::string{"a\0b", 3}}}), std::runtime_error);
+  EXPECT_THROW(sandbox().start({.argv = {"env"}, .env = {{"A=B", "c"}}}), std::runtime_error);
+  EXPECT_THROW(sandbox().start({.argv = {"echo", std::string(5 * kMiB, 'x')}}), std::runtime_error);
+  EXPECT_EQ(output_of(shell("echo fine")), "fine\n");
+}
+
+}  // namespace
+}  // namespace thaw::test

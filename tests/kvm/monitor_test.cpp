@@ -1,0 +1,93 @@
+#include <fcntl.h>
+#include <sys/socket.h>
+
+#include <csignal>
+
+#include "base/socket.h"
+#include "base/units.h"
+#include "guest/protocol.h"
+#include "sandbox/operation.h"
+#include "tests/kvm/support.h"
+
+// `thaw-vmm` by itself, as a researcher uses it.
+namespace thaw::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+Argv monitor(const Argv& words) {
+  Argv argv{built("bin/thaw-vmm"), "--ro-disk", built("share/thaw/default.erofs")};
+  argv.insert(argv.end(), words.begin(), words.end());
+  return argv;
+}
+
+TEST(Monitor, BootsToAShellThatSurvivesASnapshot) {
+  const TempFolder folder;
+  const auto disk = folder.add("disk", std::string(kMiB, '\0'));
+  const auto snapshot = folder / "snapshot";
+  Program first{monitor({"--kernel", built("share/thaw/vmlinux"), "--memory", "64M", "--disk", disk, "--snapshot",
+                         snapshot, "--cmdline", "console=ttyS0 quiet reboot=t panic=-1 root=/dev/vda init=/bin/sh"})};
+  ASSERT_TRUE(first.await_output("# "));
+  first.type("mount -t devtmpfs none /dev; kept=remembered; echo $((6 * 7))\n");
+  ASSERT_TRUE(first.await_output("42\r\n"));
+  ::kill(first.pid(), SIGUSR1);
+  EXPECT_EQ(first.finish().code, 0);
+
+  expect_refusal(run_program(monitor({"--restore", snapshot})), "2 disks");
+  expect_refusal(run_program(monitor({"--restore", snapshot, "--ro-disk", disk})), "was writable");
+  expect_refusal(run_program(monitor({"--restore", snapshot, "--disk", disk, "--snapshot", snapshot})), "exists");
+
+  const auto second =
+      run_program(monitor({"--restore", snapshot, "--disk", disk}), "echo $kept >/dev/vdb; sync; exit\n");
+  EXPECT_EQ(second.code, 0) << second.err;
+  EXPECT_STREQ(read_file(disk, kMiB).c_str(), "remembered\n");
+}
+
+std::string echo_through(const UniqueFd& socket, const std::string& text) {
+  const auto hello = std::make_shared<OperationState>();
+  hello->request = exec::Type::kHello;
+  hello->deadline = Clock::time_point::max();
+  const auto session =
+      std::make_shared<Session>(Session::Peer{socket.get(), [] {}, [] { return monitor::Stopped{}; }}, hello);
+  Operation command{session, exec::Exec{.argv = {"/bin/echo", text}, .workdir = "/", .timeout_ms = 60'000}, 60s};
+  return command.read().value_or(Output{}).data;
+}
+
+UniqueFd connect_to_init(const std::string& path) {
+  UniqueFd socket;
+  EXPECT_TRUE(eventually([&] { return static_cast<bool>(socket = connect_unix(path)); }));
+  ::fcntl(socket.get(), F_SETFL, 0);
+  write_all(socket.get(), concat("CONNECT ", exec::kPort, '\n'));
+  std::string line;
+  for (std::array<char, 1> byte{}; !line.ends_with('\n') && read_some(socket.get(), byte) == 1;) line += byte[0];
+  EXPECT_THAT(line, ::testing::StartsWith("OK "));
+  return socket;
+}
+
+TEST(Monitor, JoinsVsockToUnixSocketsInBothDirections) {
+  const TempFolder folder;
+  const auto path = folder / "vsock", snapshot = folder / "snapshot";
+  const auto listener = listen_unix(concat(path, '_', exec::kPort));
+  Program first{monitor({"--kernel", built("share/thaw/vmlinux"), "--initrd", built("share/thaw/initrd"), "--memory",
+                         "64M", "--cmdline", "panic=-1", "--vsock", path, "--snapshot", snapshot})};
+  UniqueFd dialled;
+  ASSERT_TRUE(
+      eventually([&] { return static_cast<bool>(dialled = UniqueFd{::accept(listener.get(), nullptr, nullptr)}); }));
+  EXPECT_EQ(echo_through(dialled, "outward"), "outward\n");
+  const auto open_at_snapshot = connect_to_init(path);
+  ::kill(first.pid(), SIGUSR1);
+  EXPECT_EQ(first.finish().code, 0);
+
+  Program second{monitor({"--restore", snapshot, "--vsock", path})};
+  EXPECT_EQ(echo_through(connect_to_init(path), "inward"), "inward\n");
+  ::kill(second.pid(), SIGTERM);
+  EXPECT_EQ(second.finish().code, 128 + SIGTERM);
+  EXPECT_NE(::access(path.c_str(), F_OK), 0);
+}
+
+TEST(Monitor, RefusesWhatIsNoKernel) {
+  expect_refusal(run_program(monitor({"--kernel", built("share/thaw/initrd")})), "not an ELF file");
+}
+
+}  // namespace
+}  // namespace thaw::test

@@ -1,0 +1,129 @@
+#include <csignal>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "tests/kvm/support.h"
+
+// `thaw run`, as a user types it.
+namespace thaw::test {
+namespace {
+
+using nlohmann::json;
+
+pid_t child_of(pid_t pid) { return std::stoi(read_file(concat("/proc/", pid, "/task/", pid, "/children"), 100)); }
+
+bool has_ended(pid_t pid) {
+  try {
+    return read_file(concat("/proc/", pid, "/stat"), 1000).find(") Z ") != std::string::npos;
+  } catch (const std::system_error&) {
+    return true;
+  }
+}
+
+TEST(Run, StreamsStayApartAndTheCodeComesBack) {
+  const auto ran = run_program(thaw_run({"--lang", "bash", "-c", "cat; printf '\\xff\\0' >&2; exit 42"}), "typed");
+  EXPECT_EQ(ran.out, "typed");
+  EXPECT_EQ(ran.err, std::string("\xff\0", 2));
+  EXPECT_EQ(ran.code, 42);
+}
+
+TEST(Run, WordsReachTheCommandUntouched) {
+  EXPECT_EQ(run_program(thaw_run({"--", "printf", "<%s>", "", "*", "`id`", "--cold", "--", "a\"\nb"})).out,
+            "<><*><`id`><--cold><--><a\"\nb>");
+}
+
+TEST(Run, EachLanguageRunsCodeThatLooksLikeAnOption) {
+  EXPECT_EQ(run_program(thaw_run({"-c", "-1; print(6 * 7)"})).out, "42\n");
+  EXPECT_EQ(run_program(thaw_run({"-c", "-x 2>/dev/null; echo 42", "--lang=bash"})).out, "42\n");
+  EXPECT_EQ(run_program(thaw_run({"--lang", "js", "-c", "-1; console.log(6 * 7)"})).out, "42\n");
+}
+
+TEST(Run, AFileGetsTheWordsAfterIt) {
+  const TempFolder folder;
+  const auto python = folder.add("my job.py", "import sys; print(sys.argv)");
+  EXPECT_EQ(run_program(thaw_run({python, "--json", "x"})).out, "['my job.py', '--json', 'x']\n");
+  EXPECT_EQ(run_program(thaw_run({folder.add("job", "#!/usr/bin/env bash\necho $1"), "y"})).out, "y\n");
+  EXPECT_EQ(run_program(thaw_run({folder.add("show", "#!/bin/cat\n")})).out, "#!/bin/cat\n");
+}
+
+TEST(Run, OnlyTheGivenVariablesAreSet) {
+  EXPECT_EQ(
+      run_program(thaw_run({"--env", "A=1=2 3", "--env", "USER=", "--", "env"})).out,
+      "A=1=2 3\nHOME=/home/user\nLANG=C.UTF-8\nPATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n"
+      "USER=\n");
+}
+
+TEST(Run, JsonJoinsSplitCharactersAndKeepsBinaryWhole) {
+  const auto* script = R"(printf '\xf0\x9f'; sleep 0.2; printf '\x8e\x89'; printf '\0\x80' >&2; kill -TERM $$)";
+  const auto ran = run_program(thaw_run({"--json", "--lang", "bash", "-c", script}));
+  const auto result = json::parse(ran.out);
+  EXPECT_EQ(result["stdout"], "🎉");
+  EXPECT_FALSE(result.contains("stdout_base64"));
+  EXPECT_EQ(result["stderr_base64"], "AIA=");
+  EXPECT_EQ(result["status"], "signaled");
+  EXPECT_EQ(ran.code, 128 + SIGTERM);
+  EXPECT_EQ(ran.err, "");
+  for (const auto& [name, value] : result["metrics"].items()) EXPECT_GT(value, 0) << name;
+}
+
+TEST(Run, ATimeoutExitsWith124) {
+  const auto ran = run_program(thaw_run({"--timeout", "300ms", "--", "sleep", "100"}));
+  EXPECT_EQ(ran.code, 124);
+  EXPECT_THAT(ran.err, HasSubstr("--timeout"));
+}
+
+TEST(Run, InputThatNeverEndsDoesNotHoldIt) {
+  EXPECT_EQ(Program{thaw_run({"--", "echo", "hi"})}.finish_with_input_open().out, "hi\n");
+}
+
+TEST(Run, MuchInputArrivesWhole) {
+  const std::string input(static_cast<std::size_t>(soak(4, 48)) << 20, 'x');
+  EXPECT_EQ(run_program(thaw_run({"--timeout", "10m", "--", "wc", "-c"}), input).out, concat(input.size(), '\n'));
+}
+
+TEST(Run, AColdBootNeedsNoTemplate) {
+  const TempFolder home;
+  EXPECT_EQ(run_program(thaw_run({"--cold", "--", "id", "-un"}, home.path())).out, "user\n");
+  EXPECT_TRUE(std::filesystem::is_empty(home.path()));
+}
+
+TEST(Run, NoVmOutlivesIt) {
+  for (const int signal : {SIGINT, SIGKILL}) {
+    Program thaw{thaw_run({"--", "sh", "-c", "echo started; while :; do :; done"})};
+    ASSERT_TRUE(thaw.await_output("started"));
+    const auto monitor = child_of(thaw.pid());
+    ::kill(thaw.pid(), signal);
+    EXPECT_EQ(thaw.finish().code, 128 + signal);
+    EXPECT_TRUE(eventually([&] { return has_ended(monitor); }));
+  }
+}
+
+TEST(Run, AKilledMonitorIsAVmFailure) {
+  Program thaw{thaw_run({"--", "sh", "-c", "echo started; sleep 100"})};
+  ASSERT_TRUE(thaw.await_output("started"));
+  ::kill(child_of(thaw.pid()), SIGKILL);
+  const auto ran = thaw.finish();
+  EXPECT_EQ(ran.code, 125);
+  EXPECT_THAT(ran.err, HasSubstr("killed by signal 9"));
+}
+
+TEST(Run, AnImageThatDoesNotMountIsExplained) {
+  const TempFolder prefix;
+  prefix.add("share/thaw/default.erofs", std::string(8192, 'x'));
+  std::filesystem::create_directory_symlink(built("bin"), prefix / "bin");
+  for (const char* name : {"share/thaw/vmlinux", "share/thaw/initrd"})
+    std::filesystem::create_symlink(built(name), prefix / name);
+  auto argv = thaw_run({"--cold", "--", "true"});
+  argv.insert(argv.begin() + 1, "THAW_PREFIX=" + prefix.path());
+  expect_refusal(run_program(argv), "mounting erofs");
+}
+
+TEST(Doctor, RunsASandbox) {
+  const auto ran = run_program({"env", "THAW_HOME=" + suite_home(), built("bin/thaw"), "doctor"});
+  EXPECT_EQ(ran.code, 0) << ran.out;
+  EXPECT_THAT(ran.out, HasSubstr("ran a command in"));
+}
+
+}  // namespace
+}  // namespace thaw::test

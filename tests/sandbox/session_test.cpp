@@ -1,0 +1,106 @@
+#include <sys/socket.h>
+
+#include <atomic>
+
+#include "base/io.h"
+#include "base/socket.h"
+#include "sandbox/operation.h"
+#include "tests/support/matchers.h"
+
+namespace thaw::test {
+namespace {
+
+using namespace std::chrono_literals;
+using exec::Type;
+
+constexpr std::uint32_t kId = 1;
+
+// The test plays a guest, often a hostile one.
+class SessionTest : public ::testing::Test {
+ protected:
+  void say(const std::string& bytes) const { send_all(sockets_.theirs.get(), bytes); }
+  Operation start(std::chrono::milliseconds timeout = 1h) { return {session_, exec::Exec{}, timeout}; }
+
+  SocketPair sockets_{SOCK_STREAM};
+  std::atomic<bool> killed_ = false;
+  std::shared_ptr<Session> session_ = std::make_shared<Session>(
+      Session::Peer{sockets_.ours.get(), [this] { killed_ = true; },
+                    [] { return monitor::Stopped{"the guest reset", "[1.0] Kernel panic - oops\r\ntrace"}; }},
+      nullptr);
+};
+
+TEST_F(SessionTest, FramesMayArriveAByteAtATime) {
+  auto command = start();
+  const auto bytes = exec::pack(kId, exec::Started{}) + exec::pack({Type::kStderr, kId, "text"}) +
+                     exec::pack(kId, exec::Exited{.number = 3, .wall_us = 1500});
+  for (const char byte : bytes) say({byte});
+  const auto output = command.read().value();
+  EXPECT_EQ(output.stream, Output::Stream::kStderr);
+  EXPECT_EQ(output.data, "text");
+  const auto outcome = command.wait();
+  EXPECT_EQ(outcome.exit_code, 3);
+  EXPECT_EQ(outcome.metrics.wall_ms, 1.5);
+  EXPECT_FALSE(killed_);
+}
+
+TEST_F(SessionTest, ADeadVmFailsThisCommandAndTheNext) {
+  auto command = start();
+  sockets_.theirs.reset();
+  const auto outcome = command.wait();
+  EXPECT_EQ(outcome.status, Status::kVmFailure);
+  EXPECT_EQ(describe_failure(outcome), "the guest reset (Kernel panic - oops)");
+  EXPECT_FALSE(command.write("input"));
+  EXPECT_EQ(start().wait().status, Status::kVmFailure);
+}
+
+TEST_F(SessionTest, AGuestThatFallsSilentTimesOutFromOutside) {
+  auto command = start(1ms);
+  say(exec::pack(kId, exec::Started{}) + exec::pack({Type::kStdout, kId, "kept"}));
+  EXPECT_EQ(command.read().value().data, "kept");
+  EXPECT_EQ(command.wait().status, Status::kTimeout);
+  EXPECT_TRUE(killed_);
+}
+
+TEST_F(SessionTest, OutputBeyondItsCreditEndsTheVm) {
+  auto command = start();
+  say(exec::pack(kId, exec::Started{}));
+  const auto frame = exec::pack({Type::kStdout, kId, std::string(exec::kMaxData, 'x')});
+  for (int i = 0; i < 1000; ++i) say(frame);
+  EXPECT_THAT(command.wait().failure, HasSubstr("credit"));
+}
+
+TEST_F(SessionTest, ClosingFreesAWriterThatWaitsForCredit) {
+  auto command = start();
+  std::thread closer{[this] {
+    std::array<char, 4096> buffer{};
+    for (std::size_t total = 0; total < exec::kInputWindow;) total += read_some(sockets_.theirs.get(), buffer);
+    session_->close();
+  }};
+  EXPECT_FALSE(command.write(std::string(2 * exec::kInputWindow, 'x')));
+  closer.join();
+  EXPECT_EQ(command.wait().failure, "the sandbox was closed");
+}
+
+class FalseFrames : public SessionTest, public ::testing::WithParamInterface<std::string> {};
+
+TEST_P(FalseFrames, EndTheVm) {
+  auto command = start();
+  say(exec::pack(kId, exec::Started{}) + GetParam());
+  const auto outcome = command.wait();
+  EXPECT_EQ(outcome.status, Status::kVmFailure);
+  EXPECT_THAT(outcome.failure, HasSubstr("broke the protocol"));
+  EXPECT_TRUE(killed_);
+}
+
+INSTANTIATE_TEST_SUITE_P(Session, FalseFrames,
+                         ::testing::Values(encode(exec::Header{~0U, kId, Type::kStdout}),
+                                           exec::pack({Type{200}, kId, ""}), exec::pack(kId + 1, exec::Started{}),
+                                           exec::pack(kId, exec::Started{}), exec::pack(kId, exec::Hello{}),
+                                           exec::pack(kId, exec::Done{}), exec::pack(kId, exec::InputCredit{1}),
+                                           exec::pack({Type::kExited, kId, "short"}),
+                                           exec::pack(kId, exec::Exited{.reason = exec::Exited::Reason{9}}),
+                                           exec::pack(kId, exec::Exited{exec::Exited::Reason::kSignal, 200})),
+                         [](const auto& value) { return concat(value.index); });
+
+}  // namespace
+}  // namespace thaw::test

@@ -1,0 +1,48 @@
+#include "tests/support/files.h"
+
+#include <sys/mman.h>
+
+#include <filesystem>
+#include <random>
+
+#include "base/error.h"
+#include "base/io.h"
+
+namespace thaw::test {
+
+UniqueFd memory_file(std::string_view contents) {
+  UniqueFd file{check(::memfd_create("test", MFD_CLOEXEC), "memfd_create")};
+  write_all(file.get(), contents);
+  return file;
+}
+
+std::string contents_of(int fd) {
+  std::string contents(file_size(fd), '\0');
+  read_at(fd, std::as_writable_bytes(std::span{contents}), 0);
+  return contents;
+}
+
+std::string random_bytes(std::size_t size, std::uint32_t seed) {
+  std::minstd_rand generator{seed};
+  std::string bytes(size, '\0');
+  for (auto& byte : bytes) byte = static_cast<char>(generator() >> 8);
+  return bytes;
+}
+
+TempFolder::TempFolder() : path_{"/tmp/thaw-test-XXXXXX"} {
+  if (::mkdtemp(path_.data()) == nullptr) throw_errno("mkdtemp");
+}
+
+TempFolder::~TempFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+std::string TempFolder::add(std::string_view name, std::string_view contents) const {
+  auto file = *this / name;
+  std::filesystem::create_directories(std::filesystem::path{file}.parent_path());
+  write_file(file, contents, 0755);
+  return file;
+}
+
+}  // namespace thaw::test

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <string>
+
+#include "tests/support/program.h"
+
+namespace thaw::test {
+
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+// The text of what `call` throws.
+std::string error_of(const auto& call) {
+  try {
+    call();
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+  return "(nothing was thrown)";
+}
+
+// How every program refuses: exit code 125, and one line on standard error alone.
+inline void expect_refusal(const Ran& ran, const std::string& cause) {
+  EXPECT_EQ(ran.code, 125);
+  EXPECT_EQ(ran.out, "");
+  EXPECT_THAT(ran.err, HasSubstr(cause));
+  EXPECT_EQ(std::ranges::count(ran.err, '\n'), 1) << ran.err;
+}
+
+}  // namespace thaw::test

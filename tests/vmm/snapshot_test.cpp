@@ -1,0 +1,104 @@
+#include "vmm/snapshot.h"
+
+#include <sys/stat.h>
+
+#include "base/codec.h"
+#include "tests/support/files.h"
+#include "tests/support/matchers.h"
+
+namespace thaw::test {
+namespace {
+
+constexpr std::uint64_t kSize = 64 * kMiB;
+
+std::string state_file() {
+  const auto file = memory_file();
+  write_state(file.get(), {.memory_bytes = kSize, .tsc_khz = 2'000'000, .vcpus = {VcpuState{}}});
+  return contents_of(file.get());
+}
+
+std::string refusal(const std::string& bytes) {
+  return error_of([&] { read_state(memory_file(bytes).get()); });
+}
+
+TEST(State, ComesBackAsWritten) { EXPECT_EQ(read_state(memory_file(state_file()).get()).tsc_khz, 2'000'000U); }
+
+TEST(State, AnyChangedByteIsNoticed) {
+  const auto bytes = state_file();
+  for (std::size_t at = 0; at < bytes.size(); ++at) {
+    auto changed = bytes;
+    changed[at] ^= 1;
+    EXPECT_THROW(read_state(memory_file(changed).get()), BadInput) << at;
+  }
+}
+
+TEST(State, EachRefusalNamesItsCause) {
+  auto bytes = state_file();
+  EXPECT_THAT(refusal(""), HasSubstr("truncated"));
+  EXPECT_THAT(refusal(bytes.substr(0, 100)), HasSubstr("truncated"));
+  EXPECT_THAT(refusal(std::string(100, 'x')), HasSubstr("no snapshot state"));
+  EXPECT_THAT(refusal(bytes + 'x'), HasSubstr("damaged"));
+  bytes[8] = 99;
+  EXPECT_THAT(refusal(bytes), HasSubstr("format 99"));
+}
+
+class SavedRam : public ::testing::Test {
+ protected:
+  SavedRam() {
+    const Ram original{kSize};
+    original.bytes()[kPageSize + 7] = std::byte{1};
+    original.bytes()[3 * kPageSize] = std::byte{0};
+    original.bytes().back() = std::byte{2};
+    extents_ = original.save(file_.get());
+  }
+
+  UniqueFd file_ = memory_file();
+  PageRuns extents_;
+};
+
+TEST_F(SavedRam, PagesOfZerosTakeNoSpace) {
+  struct stat status{};
+  ASSERT_EQ(::fstat(file_.get(), &status), 0);
+  EXPECT_EQ(status.st_size, kSize);
+  EXPECT_EQ(status.st_blocks * 512, 2 * kPageSize);
+  EXPECT_EQ(extents_, (PageRuns{{1, 1}, {kSize / kPageSize - 1, 1}}));
+}
+
+TEST_F(SavedRam, ClonesSeeNothingOfEachOther) {
+  const Ram one{kSize, file_.get(), extents_}, other{kSize, file_.get(), extents_};
+  one.bytes()[kPageSize + 7] = one.bytes()[kMiB] = std::byte{9};
+  EXPECT_EQ(other.bytes()[kPageSize + 7], std::byte{1});
+  EXPECT_EQ(other.bytes()[kMiB], std::byte{0});
+  EXPECT_EQ(contents_of(file_.get())[kPageSize + 7], 1);
+}
+
+TEST_F(SavedRam, ACloneSavesWhatItNeverTouched) {
+  const Ram clone{kSize, file_.get(), extents_};
+  clone.bytes()[kMiB] = std::byte{3};
+  const auto second = memory_file();
+  const Ram again{kSize, second.get(), clone.save(second.get())};
+  EXPECT_EQ(again.bytes()[kPageSize + 7], std::byte{1});
+  EXPECT_EQ(again.bytes()[kMiB], std::byte{3});
+  EXPECT_EQ(again.bytes().back(), std::byte{2});
+}
+
+TEST_F(SavedRam, AWorkingSetIsPopulatedAsRecorded) {
+  const Ram probe{kSize, file_.get(), extents_}, clone{kSize, file_.get(), extents_};
+  EXPECT_EQ(probe.bytes().back(), std::byte{2});
+  probe.bytes()[kPageSize] = std::byte{5};
+  const auto list = memory_file();
+  write_working_set(list.get(), probe.touched());
+  clone.populate(read_working_set(list.get()));
+  EXPECT_EQ(clone.touched().written, (PageRuns{{1, 1}}));
+  EXPECT_EQ(clone.touched().read, (PageRuns{{kSize / kPageSize - 1, 1}}));
+}
+
+TEST_F(SavedRam, NothingIsMappedOutsideRamOrTheFile) {
+  EXPECT_THROW(Ram(kSize, file_.get(), {{kSize / kPageSize, 1}}), BadInput);
+  EXPECT_THROW(Ram(kSize, file_.get(), {{~0U, 2}}), BadInput);
+  EXPECT_THROW(Ram(2 * kSize, file_.get(), extents_), BadInput);
+  EXPECT_THROW(Ram(kSize, file_.get(), extents_).populate({.read = {{0, ~0U}}}), BadInput);
+}
+
+}  // namespace
+}  // namespace thaw::test
