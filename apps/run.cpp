@@ -42,7 +42,7 @@ void print(int stream, std::string_view data) {
 }
 
 Outcome print_result(Process& process) {
-  const auto result = process.collect();
+  auto result = process.collect();
   print(STDOUT_FILENO, result.json() + '\n');
   return result;  // NOLINT(*-slicing): the output is dealt with.
 }

@@ -91,7 +91,7 @@ class Decoder {
 
   template <PlainBytes T>
   void get(T& value) {
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   }
 
   void get(bool& value) { value = next<std::uint8_t>() != 0; }

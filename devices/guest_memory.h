@@ -54,7 +54,7 @@ class GuestMemory {
   template <typename T>
     requires std::is_trivially_copyable_v<T>
   T load(GuestAddr addr) const {
-    T value;
+    T value{};
     copy_once(&value, slice(addr, sizeof value).data(), sizeof value);
     return value;
   }

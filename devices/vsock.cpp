@@ -57,8 +57,8 @@ void Vsock::reset() {
   to_reset_.clear();
 }
 
-void Vsock::add(VsockPorts ports, UniqueFd socket, Phase phase, const VsockCredit& credit, std::string greeting) {
-  connections_.try_emplace(ports, loop_, std::move(socket), phase, credit, [this] { wake(); }, std::move(greeting));
+void Vsock::add(VsockPorts ports, UniqueFd socket, Phase phase, const VsockCredit& credit, const std::string& greeting) {
+  connections_.try_emplace(ports, loop_, std::move(socket), phase, credit, [this] { wake(); }, greeting);
 }
 
 void Vsock::connect(UniqueFd socket, std::uint32_t guest_port, bool greet) {

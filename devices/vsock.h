@@ -59,7 +59,7 @@ class Vsock final : public VirtioDevice {
   void route(const VsockHeader& header, Reader& payload);
   bool accept(VsockPorts ports, const VsockHeader& request);
   void add(VsockPorts ports, UniqueFd socket, VsockConnection::Phase phase, const VsockCredit& credit,
-           std::string greeting = {});
+           const std::string& greeting = {});
   Connections::iterator next_sender();
 
   EventLoop& loop_;

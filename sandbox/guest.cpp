@@ -53,7 +53,7 @@ std::vector<Argument> restore_arguments(const GuestSpec& spec, const SnapshotFil
   return arguments;
 }
 
-const std::string& without_nul(const std::string& text, std::string_view what) {
+std::string without_nul(std::string text, std::string_view what) {
   if (text.find('\0') != std::string::npos) throw BadInput{what, " cannot hold a NUL character"};
   return text;
 }

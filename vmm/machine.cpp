@@ -15,9 +15,9 @@ std::vector<Vcpu> create_vcpus(const Kvm& kvm, const Vm& vm, std::uint32_t count
   return vcpus;
 }
 
-const MachineState& fit_for_this_host(const Kvm& kvm, const MachineState& state) {
+Ram saved_ram(const Kvm& kvm, const MachineState& state, int memory_file) {
   require_same_cpu(state.cpuid, guest_cpuid(kvm.supported_cpuid()));
-  return state;
+  return {state.memory_bytes, memory_file, state.extents};
 }
 
 Ram fresh_ram(std::uint32_t cpus, std::uint64_t memory_bytes) {
@@ -53,8 +53,7 @@ Machine::Machine(const Kvm& kvm, Attachments attachments, BootSource source, std
 }
 
 Machine::Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, int memory_file)
-    : Machine{kvm, attachments, Ram{state.memory_bytes, memory_file, state.extents}, state.vcpus.size(),
-              fit_for_this_host(kvm, state)} {
+    : Machine{kvm, attachments, saved_ram(kvm, state, memory_file), state.vcpus.size(), state} {
   for (std::size_t i = 0; i < vcpus_.size(); ++i) vcpus_[i].restore(state.vcpus[i]);
   vm_.set_clock_ns(state.clock_ns);
 }

@@ -30,7 +30,7 @@ void Connection::on_child_exit(pid_t pid, int status) {
 void Connection::flush() {
   if (closed() || outgoing_.empty()) return;
   const auto count = ::send(socket_.get(), outgoing_.view().data(), outgoing_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
-  if (count > 0) {
+  if (count >= 0) {
     outgoing_.pop(static_cast<std::size_t>(count));
   } else if (errno != EAGAIN && errno != ENOMEM) {
     socket_.reset();

@@ -26,9 +26,9 @@ TEST(Monitor, BootsToAShellThatSurvivesASnapshot) {
   const auto disk = folder.add("disk", std::string(kMiB, '\0'));
   const auto snapshot = folder / "snapshot";
   Program first{monitor({"--kernel", built("share/thaw/vmlinux"), "--memory", "64M", "--disk", disk, "--snapshot",
-                         snapshot, "--cmdline", "console=ttyS0 quiet reboot=t panic=-1 root=/dev/vda init=/bin/sh"})};
+                         snapshot, "--cmdline", "console=ttyS0 quiet reboot=t panic=-1 root=/dev/vda devtmpfs.mount=1 init=/bin/sh"})};
   ASSERT_TRUE(first.await_output("# "));
-  first.type("mount -t devtmpfs none /dev; kept=remembered; echo $((6 * 7))\n");
+  first.type("kept=remembered; echo $((6 * 7))\n");
   ASSERT_TRUE(first.await_output("42\r\n"));
   ::kill(first.pid(), SIGUSR1);
   EXPECT_EQ(first.finish().code, 0);
