@@ -57,7 +57,8 @@ void Vsock::reset() {
   to_reset_.clear();
 }
 
-void Vsock::add(VsockPorts ports, UniqueFd socket, Phase phase, const VsockCredit& credit, const std::string& greeting) {
+void Vsock::add(VsockPorts ports, UniqueFd socket, Phase phase, const VsockCredit& credit,
+                const std::string& greeting) {
   connections_.try_emplace(ports, loop_, std::move(socket), phase, credit, [this] { wake(); }, greeting);
 }
 

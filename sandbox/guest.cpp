@@ -19,7 +19,8 @@ constexpr auto kMaxTimeout = 24h * 365 * 50;
 // For a boot, and for each step of an operation that is no command. Only a broken guest comes near it.
 constexpr auto kPatience = 120s;
 
-constexpr std::string_view kKernelArguments = "console=ttyS0 quiet reboot=t panic=-1";
+// A restore sets the TSC and kvmclock one after the other, which the clock watchdog would take for a fault.
+constexpr std::string_view kKernelArguments = "console=ttyS0 quiet reboot=t panic=-1 tsc=nowatchdog";
 
 std::uint32_t checked_cpus(std::uint32_t cpus) {
   if (cpus == 0 || cpus > monitor::kMaxCpus) throw BadInput{"--cpus: give a number from 1 to ", monitor::kMaxCpus};

@@ -25,8 +25,9 @@ TEST(Monitor, BootsToAShellThatSurvivesASnapshot) {
   const TempFolder folder;
   const auto disk = folder.add("disk", std::string(kMiB, '\0'));
   const auto snapshot = folder / "snapshot";
-  Program first{monitor({"--kernel", built("share/thaw/vmlinux"), "--memory", "64M", "--disk", disk, "--snapshot",
-                         snapshot, "--cmdline", "console=ttyS0 quiet reboot=t panic=-1 root=/dev/vda devtmpfs.mount=1 init=/bin/sh"})};
+  Program first{
+      monitor({"--kernel", built("share/thaw/vmlinux"), "--memory", "64M", "--disk", disk, "--snapshot", snapshot,
+               "--cmdline", "console=ttyS0 quiet reboot=t panic=-1 root=/dev/vda devtmpfs.mount=1 init=/bin/sh"})};
   ASSERT_TRUE(first.await_output("# "));
   first.type("kept=remembered; echo $((6 * 7))\n");
   ASSERT_TRUE(first.await_output("42\r\n"));
