@@ -14,28 +14,38 @@ namespace {
 // No abbreviations: one that works today could turn ambiguous with the next option.
 constexpr int kStyle = po::command_line_style::default_style & ~po::command_line_style::allow_guessing;
 
-bool takes_next_word(const po::options_description& options, const std::string& word) {
-  const auto* option = options.find_nothrow(word.starts_with("--") ? word.substr(2) : word, false);
-  return option != nullptr && option->semantic()->min_tokens() > 0;
-}
-
-std::size_t count_option_words(const po::options_description& options, Words words) {
-  std::size_t count = 0;
-  while (count < words.size() && words[count].size() > 1 && words[count].starts_with('-') && words[count] != "--") {
-    count += takes_next_word(options, words[count]) ? 2U : 1U;
+// Takes the options off the front of `words`. Each value is joined to its option, lest Boost take it for another one.
+std::vector<std::string> take_options(const po::options_description& options, Words& words) {
+  std::vector<std::string> taken;
+  while (!words.empty() && words[0].size() > 1 && words[0].starts_with('-') && words[0] != "--") {
+    const auto word = words[0];
+    words = words.subspan(1);
+    const bool is_long = word.starts_with("--");
+    const auto head = is_long ? word.substr(0, word.find('=')) : word.substr(0, 2);
+    const auto* option = options.find_nothrow(is_long ? head.substr(2) : head, false);
+    if (option == nullptr || (is_long && head.substr(2) != option->long_name())) throw po::unknown_option{head};
+    if (head != word || option->semantic()->min_tokens() == 0 || words.empty()) {
+      taken.push_back(word);
+      continue;
+    }
+    if (words[0].empty()) {
+      taken.insert(taken.end(), {word, ""});  // Boost refuses `--name=`.
+    } else {
+      taken.push_back(concat("--", option->long_name(), '=', words[0]));
+    }
+    words = words.subspan(1);
   }
-  return std::min(count, words.size());
+  return taken;
 }
 
 }  // namespace
 
-CommandLine::CommandLine(std::string_view name, const po::options_description& options, Words words) {
+CommandLine::CommandLine(std::string_view name, const po::options_description& options, Words words)
+    : operands_{words} {
   try {
-    const auto head = words.first(count_option_words(options, words));
-    operands_ = words.subspan(head.size());
-    po::store(po::command_line_parser{{head.begin(), head.end()}}.options(options).style(kStyle).run(), values_);
+    po::store(po::command_line_parser{take_options(options, operands_)}.options(options).style(kStyle).run(), values_);
   } catch (const po::error& error) {
-    throw BadInput{printable(error.what()), "; see thaw ", name, " --help"};
+    throw BadInput{printable(error.what()), "; see ", name, " --help"};
   }
   after_separator_ = !operands_.empty() && operands_.front() == "--";
   if (after_separator_) operands_ = operands_.subspan(1);

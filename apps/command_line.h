@@ -19,7 +19,7 @@ constexpr int kFailed = 125;
 // A subcommand's words. Options end at the first operand, so that what follows belongs to the user's program.
 class CommandLine {
  public:
-  // Throws BadInput. `name` is the subcommand's, for messages.
+  // Throws BadInput. `name` is what the user typed, for messages.
   CommandLine(std::string_view name, const po::options_description& options, Words words);
 
   bool has(const char* option) const { return values_.count(option) != 0; }

@@ -34,7 +34,7 @@ std::string row(const Finding& finding) {
 int doctor(Words words) {
   po::options_description options{"Options"};
   options.add_options()("help,h", "print this");
-  const CommandLine line{"doctor", options, words};
+  const CommandLine line{"thaw doctor", options, words};
   if (line.has("help")) {
     print_help(kUsage, options);
     return 0;

@@ -57,9 +57,15 @@ Outcome stream_output(Process& process) {
   return outcome;
 }
 
-int attend(Process& process, bool json) {
+void write_trace(int file, std::vector<Phase> phases, const Outcome& outcome) {
+  phases.insert(phases.end(), outcome.phases.begin(), outcome.phases.end());
+  print(file, trace_json(phases) + '\n');
+}
+
+int attend(const Sandbox& sandbox, Process& process, const RunRequest& request) {
   try {
-    const auto outcome = json ? print_result(process) : stream_output(process);
+    const auto outcome = request.json ? print_result(process) : stream_output(process);
+    if (request.trace) write_trace(request.trace.get(), sandbox.phases(), outcome);
     if (outcome.status == Status::kVmFailure) say("the virtual machine failed: " + outcome.failure);
     return outcome.shell_code();
   } catch (const std::exception& error) {
@@ -72,7 +78,7 @@ int attend(Process& process, bool json) {
 
 int run(Words words) {
   const auto options = run_options();
-  const CommandLine line{"run", options, words};
+  const CommandLine line{"thaw run", options, words};
   if (line.has("help")) {
     print_help(kUsage, options);
     return 0;
@@ -88,7 +94,7 @@ int run(Words words) {
   auto process = sandbox.start(request.command);
   if (request.command.has_input) std::thread{forward_input, std::ref(process)}.detach();
   // The answer does not wait for the VM's teardown, nor for standard input. The monitor ends when our sockets close.
-  ::_exit(attend(process, request.json));
+  ::_exit(attend(sandbox, process, request));
 }
 
 }  // namespace thaw::cli

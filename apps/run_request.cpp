@@ -1,5 +1,7 @@
 #include "apps/run_request.h"
 
+#include <fcntl.h>
+
 #include "base/error.h"
 #include "base/io.h"
 #include "base/units.h"
@@ -44,7 +46,7 @@ void choose_program(const CommandLine& line, RunRequest& request) {
     argv.assign(operands.begin(), operands.end());
   } else {
     const auto& script = request.script.emplace(read_script(operands.front()));
-    argv = argv_for_file(language ? language : detect_language(script.name, script.source), script.name);
+    argv = argv_for_file(language ? language : detect_language(script.name, script.source), script.name, script.source);
     argv.insert(argv.end(), operands.begin() + 1, operands.end());
   }
 }
@@ -63,6 +65,7 @@ po::options_description run_options() {
   add("image", takes("NAME"), "default: default");
   add("json", "print one JSON result instead of the output");
   add("cold", "boot instead of restoring");
+  add("trace", takes("FILE"), "write the run's phases there, for Perfetto");
   add("help,h", "print this");
   return options;
 }
@@ -82,6 +85,11 @@ RunRequest parse_run(const CommandLine& line) {
     request.command.env[text.substr(0, equals)] = text.substr(equals + 1);
   }
   choose_program(line, request);
+  if (const auto path = line.value("trace")) {
+    request.trace.reset(::open(path->c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+    if (!request.trace)
+      throw BadInput{"--trace: cannot write ", quote(*path), ": ", describe_errno(errno), "; check the path"};
+  }
   return request;
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "apps/command_line.h"
+#include "base/unique_fd.h"
 #include "thaw/sandbox.h"
 
 namespace thaw::cli {
@@ -18,6 +19,7 @@ struct RunRequest {
   Command command;
   std::optional<Script> script;  // To be copied into the working folder first.
   bool json = false;
+  UniqueFd trace;  // Optional.
 };
 
 po::options_description run_options();

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace thaw {
 
@@ -35,6 +36,9 @@ std::string quote(std::string_view text);
 bool is_utf8(std::string_view text);
 
 std::string base64(std::string_view bytes);
+
+// As `execve` takes them, with a null at the end.
+std::vector<char*> pointers_to(const std::vector<std::string>& strings);
 
 // Decimal digits and nothing else.
 std::optional<std::uint64_t> parse_number(std::string_view text);

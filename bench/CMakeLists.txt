@@ -1,0 +1,13 @@
+add_library(thaw_bench_results STATIC plot.cpp results.cpp)
+target_link_libraries(thaw_bench_results PUBLIC thaw_base PRIVATE nlohmann_json::nlohmann_json)
+
+thaw_program(thaw-bench firecracker.cpp main.cpp measures.cpp peer.cpp probes.cpp qemu.cpp scenarios.cpp system.cpp)
+set_source_files_properties(system.cpp PROPERTIES COMPILE_DEFINITIONS THAW_VERSION="${PROJECT_VERSION}")
+target_link_libraries(thaw-bench PRIVATE thaw_bench_results thaw_command_line libthaw nlohmann_json::nlohmann_json)
+
+if(THAW_TESTS)
+  find_package(benchmark REQUIRED)
+  add_executable(thaw-microbench micro.cpp ../tests/support/fake_driver.cpp ../tests/support/files.cpp)
+  set_target_properties(thaw-microbench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(thaw-microbench PRIVATE thaw_monitor benchmark::benchmark)
+endif()

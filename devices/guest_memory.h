@@ -40,6 +40,10 @@ class GuestMemory {
   explicit GuestMemory(std::span<std::byte> ram)
       : low_{ram.first(std::min<std::size_t>(ram.size(), kHoleStart))}, high_{ram.subspan(low_.size())} {}
 
+  static GuestAddr address_of(std::uint64_t offset) {
+    return GuestAddr{offset < kHoleStart ? offset : offset - kHoleStart + kHoleEnd};
+  }
+
   std::span<std::byte> below_hole() const { return low_; }
   std::span<std::byte> above_hole() const { return high_; }
 

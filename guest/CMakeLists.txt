@@ -3,7 +3,7 @@ thaw_program(thaw-init
   init/spawn.cpp init/system.cpp)
 target_link_libraries(thaw-init PRIVATE thaw_base)
 
-set(initrd ${CMAKE_BINARY_DIR}/share/thaw/initrd)
+set(initrd ${PROJECT_BINARY_DIR}/share/thaw/initrd)
 add_custom_command(
   OUTPUT ${initrd} ${initrd}.sha256
   COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/init/pack $<TARGET_FILE:thaw-init> ${initrd}

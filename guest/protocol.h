@@ -19,7 +19,8 @@ namespace thaw::exec {
 
 constexpr std::uint32_t kVersion = 1;
 
-// The init dials this port on the host once, at boot, and also listens on it. It opens each connection with Hello.
+// The init dials this port on the host at boot, and again if that connection is lost, as it is when another monitor
+// restores the guest. It also listens on it. It opens each connection with Hello.
 constexpr std::uint32_t kPort = 1024;
 
 constexpr std::size_t kMaxData = 64 * 1024UL;
@@ -27,6 +28,7 @@ constexpr std::size_t kMaxRequest = 4 * 1024 * 1024UL;
 
 // The credit that an operation starts with. Input costs its size.
 constexpr std::size_t kInputWindow = 512 * 1024UL, kOutputWindow = 512 * 1024UL;
+constexpr std::size_t kCreditStep = 128 * 1024UL;  // The least that is given back, since each frame costs VM exits.
 constexpr std::size_t output_cost(std::size_t size) { return size + 64; }
 
 // Once a command has ended, what its pipes still hold is sent without credit, up to this much for each.
@@ -136,7 +138,8 @@ struct Exited {
   Reason reason = Reason::kExit;
   std::uint8_t number = 0;  // The exit code, or else the signal.
   std::uint64_t wall_us = 0, cpu_us = 0, max_memory_bytes = 0;
-  void fields(auto& codec) { codec(reason, number, wall_us, cpu_us, max_memory_bytes); }
+  std::uint64_t begun_tsc = 0, ended_tsc = 0;  // By which the host places the command on its own clock.
+  void fields(auto& codec) { codec(reason, number, wall_us, cpu_us, max_memory_bytes, begun_tsc, ended_tsc); }
 };
 
 // Ends an operation that is no command, or a command that could not be started.

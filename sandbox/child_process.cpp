@@ -22,13 +22,14 @@ void require(int error, std::string_view operation) {
 
 class SpawnPlan {
  public:
-  SpawnPlan() {
+  explicit SpawnPlan(ChildProcess::Group group) {
     ::posix_spawn_file_actions_init(&actions_);
     ::posix_spawnattr_init(&attributes_);
     sigset_t signals;
     ::sigemptyset(&signals);
     ::posix_spawnattr_setsigmask(&attributes_, &signals);
-    ::posix_spawnattr_setflags(&attributes_, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
+    ::posix_spawnattr_setflags(
+        &attributes_, POSIX_SPAWN_SETSIGMASK | (group == ChildProcess::Group::kItsOwn ? POSIX_SPAWN_SETSID : 0));
   }
   SpawnPlan(const SpawnPlan&) = delete;
   SpawnPlan& operator=(const SpawnPlan&) = delete;
@@ -51,7 +52,7 @@ class SpawnPlan {
     int next = kFirstFreeFd;
     for (auto* argument : with_fd) {
       require(::posix_spawn_file_actions_adddup2(&actions_, argument->fd, next), "passing a descriptor");
-      argument->text += concat("fd:", next++);
+      argument->text += concat(next++);
     }
     require(::posix_spawn_file_actions_addclosefrom_np(&actions_, next), "closing descriptors");
     require(::posix_spawn_file_actions_addopen(&actions_, STDIN_FILENO, "/dev/null", O_RDWR, 0), "/dev/null");
@@ -86,15 +87,15 @@ siginfo_t wait_for(const UniqueFd& pidfd, int flags) {
 }  // namespace
 
 // By descriptor, since an embedder that reaps its children could free the number for another process.
-ChildProcess::ChildProcess(const std::string& program, std::vector<Argument> arguments) {
-  SpawnPlan plan;
+ChildProcess::ChildProcess(const std::string& program, std::vector<Argument> arguments, Group group) {
+  SpawnPlan plan{group};
   plan.hand_over(arguments);
-  const pid_t pid = plan.spawn(program, arguments);
-  pidfd_.reset(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
+  pid_ = plan.spawn(program, arguments);
+  pidfd_.reset(static_cast<int>(::syscall(SYS_pidfd_open, pid_, 0)));
   if (pidfd_ || errno == ESRCH) return;
   const int error = errno;
-  ::kill(pid, SIGKILL);
-  ::waitpid(pid, nullptr, 0);
+  ::kill(pid_, SIGKILL);
+  ::waitpid(pid_, nullptr, 0);
   require(error, "watching the monitor");
 }
 

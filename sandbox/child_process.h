@@ -7,27 +7,33 @@
 
 namespace thaw {
 
-// A word of a command line. If it has a descriptor, the child inherits that, and "fd:N" is appended to the text.
+// A word of a command line. If it has a descriptor, the child inherits that, and its number is appended to the text.
 struct Argument {
   std::string text;
   int fd = -1;
 };
 
-// A program in a session of its own, with no environment, no blocked signal, /dev/null for its standard streams,
+// A program with no environment, no blocked signal, /dev/null for its standard streams,
 // and no descriptor but its arguments'. Destroying this kills it, and waits.
 class ChildProcess {
  public:
-  ChildProcess(const std::string& program, std::vector<Argument> arguments);
+  // In a session of its own, it gets no signal from our terminal.
+  enum class Group { kItsOwn, kOurs };
+
+  ChildProcess(const std::string& program, std::vector<Argument> arguments, Group group = Group::kItsOwn);
   ChildProcess(const ChildProcess&) = delete;
   ChildProcess& operator=(const ChildProcess&) = delete;
   ~ChildProcess();
 
+  pid_t pid() const { return pid_; }
+  int ended_fd() const { return pidfd_.get(); }  // Readable once it has ended.
   void kill() const;
 
   // Waits for its end, and puts that in words.
   std::string describe_end() const;
 
  private:
+  pid_t pid_;
   UniqueFd pidfd_;
 };
 

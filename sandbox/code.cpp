@@ -28,22 +28,33 @@ std::optional<Language> look_up(const auto& table, std::string_view name) {
   return found == table.end() ? std::nullopt : std::optional{found->second};
 }
 
-// The program's name without folder or version, looking past `env` and its options.
-std::string_view interpreter_of(std::string_view line) {
+struct FirstLine {
+  std::optional<Language> language;
+  std::vector<std::string> options;
+};
+
+// Looks past `env` and its own options, and past the interpreter's folder and version.
+FirstLine read_first_line(std::string_view source) {
   constexpr std::string_view kBlanks = " \t\r";
-  while (true) {
-    line.remove_prefix(std::min(line.find_first_not_of(kBlanks), line.size()));
+  FirstLine found;
+  if (!source.starts_with("#!")) return found;
+  for (auto line = source.substr(0, source.find('\n')).substr(2); !line.empty();) {
     auto word = line.substr(0, line.find_first_of(kBlanks));
-    line.remove_prefix(word.size());
-    if (word.starts_with('-') || word.find('=') != std::string_view::npos) continue;
+    line.remove_prefix(std::min(word.size() + 1, line.size()));
+    if (found.language && !word.empty()) found.options.emplace_back(word);
+    if (found.language || word.empty() || word.starts_with('-') || word.find('=') != std::string_view::npos) continue;
     word.remove_prefix(word.rfind('/') + 1);
-    if (word != "env") return word.substr(0, word.find_last_not_of("0123456789.") + 1);
+    if (word == "env") continue;
+    found.language = look_up(kInterpreters, word.substr(0, word.find_last_not_of("0123456789.") + 1));
+    if (!found.language) break;
   }
+  return found;
 }
 
-std::string program_for(Language language) {
-  if (language == Language::kPython) return "python3";
-  return language == Language::kBash ? "bash" : "node";
+// Into a pipe Python would hold its output back, and lose it when it is killed.
+std::vector<std::string> interpreter(Language language) {
+  if (language == Language::kPython) return {"python3", "-u"};
+  return {language == Language::kBash ? "bash" : "node"};
 }
 
 }  // namespace
@@ -54,21 +65,30 @@ std::optional<Language> detect_language(std::string_view file_name, std::string_
   const auto extension = file_name.substr(std::min(file_name.rfind('.'), file_name.size()));
   if (const auto language = look_up(kExtensions, extension)) return language;
   if (!source.starts_with("#!")) return Language::kPython;
-  return look_up(kInterpreters, interpreter_of(source.substr(0, source.find('\n')).substr(2)));
+  return read_first_line(source).language;
 }
 
 // Code that starts with a dash must not be taken for an option.
 std::vector<std::string> argv_for_code(Language language, const std::string& code) {
-  if (language == Language::kPython) return {program_for(language), "-c", code};
-  if (language == Language::kBash) return {program_for(language), "-c", "--", code};
-  return {program_for(language), "-e", code.empty() || code.starts_with('-') ? ' ' + code : code};
+  auto argv = interpreter(language);
+  if (language == Language::kPython) argv.insert(argv.end(), {"-c", code});
+  if (language == Language::kBash) argv.insert(argv.end(), {"-c", "--", code});
+  if (language == Language::kJavaScript)
+    argv.insert(argv.end(), {"-e", code.empty() || code.starts_with('-') ? ' ' + code : code});
+  return argv;
 }
 
-std::vector<std::string> argv_for_file(std::optional<Language> language, const std::string& name) {
+std::vector<std::string> argv_for_file(std::optional<Language> language, const std::string& name,
+                                       std::string_view source) {
   if (!language) return {"./" + name};
+  auto argv = interpreter(*language);
+  if (const auto line = read_first_line(source); line.language == language) {
+    argv.insert(argv.end(), line.options.begin(), line.options.end());
+  }
   // Node.js has a subcommand called `inspect`.
   const bool ambiguous = name.starts_with('-') || name.starts_with('+') || *language == Language::kJavaScript;
-  return {program_for(*language), ambiguous ? "./" + name : name};
+  argv.push_back(ambiguous ? "./" + name : name);
+  return argv;
 }
 
 }  // namespace thaw

@@ -1,14 +1,14 @@
 #pragma once
 
-#include <atomic>
-#include <memory>
-
 #include "base/kvm_host.h"
+#include "sandbox/init_client.h"
 #include "sandbox/installation.h"
 #include "sandbox/monitor.h"
-#include "sandbox/operation.h"
 
 namespace thaw {
+
+// A restore sets the TSC and kvmclock one after the other, which the clock watchdog would take for a fault.
+constexpr std::string_view kKernelArguments = "console=ttyS0 quiet reboot=t panic=-1 tsc=nowatchdog";
 
 // All that a guest is made from, checked and opened. Throws BadInput.
 struct GuestSpec {
@@ -16,6 +16,7 @@ struct GuestSpec {
 
   std::uint32_t cpus;
   std::uint64_t memory_bytes;
+  Tuning tuning;
   Installation installation;
   Asset image, kernel, initrd;
   std::string monitor;
@@ -25,35 +26,29 @@ struct GuestSpec {
 
 struct SnapshotFiles {
   UniqueFd state, memory;
-  UniqueFd working_set;  // Optional.
+  UniqueFd working_set;  // Without one, the clone is a probe, to record one from.
 };
 
-// A monitor, and a session with the init inside it. The guest has its own entropy and the right time.
+// A monitor, and a client of the init inside it. The guest has its own entropy and the right time.
 class Guest {
  public:
   // Boots. `requested` is when the caller's wait began.
   Guest(const GuestSpec& spec, Clock::time_point requested);
   // Restores. Throws BadInput if the monitor refuses the snapshot.
   Guest(const GuestSpec& spec, const SnapshotFiles& snapshot, Clock::time_point requested);
-  Guest(const Guest&) = delete;
-  Guest& operator=(const Guest&) = delete;
-  ~Guest() { session_->close(); }
 
-  Process start(const Command& command);
-  void write_file(const std::string& path, std::string_view contents, std::uint32_t mode);
-
-  // No operation may be under way.
-  void snapshot(const SnapshotFiles& files);
-  void record_working_set(int file) { monitor_.record_working_set(file); }
+  InitClient& init() { return init_; }
+  Monitor& monitor() { return monitor_; }
+  const std::vector<Phase>& phases() const { return phases_; }
 
  private:
-  std::shared_ptr<Session> open_session(std::shared_ptr<OperationState> hello);
-  void wake();
+  Guest(const GuestSpec& spec, std::vector<Argument> arguments, InitClient::Connection connection,
+        Clock::time_point requested);
 
+  Clock::time_point spawned_ = Clock::now();
   Monitor monitor_;
-  std::shared_ptr<Session> session_;
-  Clock::duration start_up_{};
-  std::atomic<bool> used_ = false;
+  InitClient init_;
+  std::vector<Phase> phases_;
 };
 
 }  // namespace thaw

@@ -18,8 +18,8 @@ constexpr auto kAnswerPatience = 10min;
 constexpr auto kLastWordsPatience = 2s;
 
 std::vector<Argument> with_sockets(std::vector<Argument> arguments, int control, int channel) {
-  arguments.push_back({"--control=", control});
-  arguments.push_back({concat("--channel=", exec::kPort, '='), channel});
+  arguments.push_back({"--control=fd:", control});
+  arguments.push_back({concat("--channel=", exec::kPort, "=fd:"), channel});
   arguments.push_back({"--no-console"});
   return arguments;
 }
@@ -32,8 +32,8 @@ Monitor::Monitor(const std::string& program, std::vector<Argument> arguments)
       process_{program, with_sockets(std::move(arguments), control_.theirs.get(), channel_.theirs.get())} {
   control_.theirs.reset();
   channel_.theirs.reset();
-  const auto version = monitor::unpack<monitor::Started>(await_answer()).version;
-  if (version != monitor::kVersion) {
+  started_ = monitor::unpack<monitor::Started>(await_answer());
+  if (const auto version = started_.version; version != monitor::kVersion) {
     throw std::runtime_error{concat(quote(program), " speaks version ", version, " instead of ", monitor::kVersion,
                                     "; install it together with this library")};
   }

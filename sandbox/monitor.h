@@ -20,6 +20,10 @@ class Monitor {
   // A stream socket to the guest's init.
   int channel() const { return channel_.ours.get(); }
 
+  pid_t pid() const { return process_.pid(); }
+  const monitor::Started& started() const { return started_; }
+
+  // The channel must be idle.
   void snapshot(int state_file, int memory_file);
   void record_working_set(int file);
 
@@ -36,6 +40,7 @@ class Monitor {
 
   SocketPair control_, channel_;
   ChildProcess process_;
+  monitor::Started started_;
   std::mutex mutex_;  // For the control socket, and what follows.
   std::optional<monitor::Stopped> stopped_;
 };

@@ -7,21 +7,22 @@
 namespace thaw {
 namespace {
 
-// How long a guest may take to begin, on top of the operation's own timeout.
-constexpr std::chrono::seconds kStartPatience{20};
+// How long a guest may take to start a command, before its timeout begins.
+constexpr std::chrono::milliseconds kStartPatience = std::chrono::seconds{30};
 
 }  // namespace
 
 Operation::Operation(std::shared_ptr<Session> session, exec::Type type, const std::string& request,
-                     std::chrono::milliseconds timeout, Clock::time_point requested)
+                     std::chrono::milliseconds timeout, Clock::duration start_up)
     : session_{std::move(session)}, state_{std::make_shared<OperationState>()} {
   if (request.size() > exec::kMaxRequest) {
     throw BadInput{"the arguments and variables take more than ", format_size(exec::kMaxRequest), "; use a file"};
   }
   state_->request = type;
-  state_->requested = requested;
+  state_->requested = Clock::now();
+  state_->start_up = start_up;
   state_->timeout = timeout;
-  state_->deadline = Clock::now() + timeout + kStartPatience;
+  state_->deadline = state_->requested + (type == exec::Type::kExec ? kStartPatience : timeout);
   session_->add(state_);
   session_->send(exec::pack({type, state_->id, request}));
 }
@@ -70,7 +71,7 @@ std::optional<Output> Operation::read() {
   state_->output.pop_front();
 
   state_->output_consumed += exec::output_cost(output.data.size());
-  if (!state_->outcome && state_->output_consumed >= exec::kOutputWindow / 4) {
+  if (!state_->outcome && state_->output_consumed >= exec::kCreditStep) {
     const auto amount = std::exchange(state_->output_consumed, 0);
     state_->output_charged -= amount;
     held.unlock();

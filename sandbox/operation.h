@@ -9,11 +9,11 @@ namespace thaw {
 // A caller's handle on one operation in the guest. One thread may write while another reads.
 class Operation {
  public:
-  // Sends the request. `requested` is when the caller's wait began.
+  // Sends the request. `start_up` is how long the caller has waited for the VM.
   template <typename Request>
   Operation(std::shared_ptr<Session> session, const Request& request, std::chrono::milliseconds timeout,
-            Clock::time_point requested = Clock::now())
-      : Operation{std::move(session), Request::kType, encode(request), timeout, requested} {}
+            Clock::duration start_up = {})
+      : Operation{std::move(session), Request::kType, encode(request), timeout, start_up} {}
 
   bool write(std::string_view input);
   void close_input();
@@ -27,7 +27,7 @@ class Operation {
 
  private:
   Operation(std::shared_ptr<Session> session, exec::Type type, const std::string& request,
-            std::chrono::milliseconds timeout, Clock::time_point requested);
+            std::chrono::milliseconds timeout, Clock::duration start_up);
   bool over();
 
   std::shared_ptr<Session> session_;

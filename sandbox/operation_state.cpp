@@ -1,6 +1,8 @@
 #include "sandbox/operation_state.h"
 
+#include <algorithm>
 #include <csignal>
+#include <utility>
 
 namespace thaw {
 namespace {
@@ -9,11 +11,10 @@ using Type = exec::Type;
 
 // The time that a guest has, after a command's timeout, to kill it and say so.
 constexpr std::chrono::seconds kGrace{5};
+constexpr std::chrono::milliseconds kNoticeablyLate{50};
 
 // The window, what a last read of each pipe may overdraw, and what both hold at the exit; with room for their costs.
 constexpr std::size_t kMaxCharged = exec::kOutputWindow + 4 * exec::kMaxData + 2 * exec::kMaxDrain + 64 * 1024UL;
-
-double milliseconds(Clock::duration duration) { return std::chrono::duration<double, std::milli>{duration}.count(); }
 
 Outcome outcome_of(const exec::Exited& exited) {
   using Reason = exec::Exited::Reason;
@@ -33,13 +34,21 @@ Outcome outcome_of(const exec::Exited& exited) {
   return outcome;
 }
 
+std::vector<Phase> phases_of(const exec::Exited& exited, Clock::time_point requested, const GuestClock& guest_clock) {
+  const auto now = Clock::now();
+  if (!guest_clock) return {{"command", requested, now}};
+  const auto begun = std::clamp(guest_clock(exited.begun_tsc), requested, now);
+  const auto ended = std::clamp(guest_clock(exited.ended_tsc), begun, now);
+  return {{"init ready", requested, begun}, {"exec", begun, ended}, {"reply", ended, now}};
+}
+
 void require(bool condition) {
   if (!condition) throw BadInput{"a frame out of turn"};
 }
 
 }  // namespace
 
-void OperationState::accept(const exec::Frame& frame) {
+void OperationState::accept(const exec::Frame& frame, const GuestClock& guest_clock) {
   switch (frame.type) {
     case Type::kHello:
       require(request == Type::kHello);
@@ -61,17 +70,23 @@ void OperationState::accept(const exec::Frame& frame) {
       output.push_back({frame.type == Type::kStdout ? Output::Stream::kStdout : Output::Stream::kStderr,
                         std::string{frame.payload}});
       break;
-    case Type::kInputCredit:
-      input_credit += decode<exec::InputCredit>(frame.payload).amount;
-      if (input_credit > exec::kInputWindow) throw BadInput{"credit for input that was never sent"};
+    case Type::kInputCredit: {
+      const auto amount = decode<exec::InputCredit>(frame.payload).amount;
+      input_credit += amount;
+      if (amount < exec::kCreditStep || input_credit > exec::kInputWindow) throw BadInput{"false credit for input"};
       if (request != Type::kExec) deadline = Clock::now() + timeout;  // A transfer may take as long as it moves.
       break;
+    }
     case Type::kInputClosed: input_closed = true; break;
-    case Type::kExited:
+    case Type::kExited: {
       require(started.has_value());
-      outcome = outcome_of(decode<exec::Exited>(frame.payload));
-      outcome->metrics.start_ms = milliseconds(started.value_or(requested) - requested);
+      const auto exited = decode<exec::Exited>(frame.payload);
+      outcome = outcome_of(exited);
+      outcome->phases = phases_of(exited, requested, guest_clock);
+      const auto forked = guest_clock ? outcome->phases.front().end : started.value_or(requested);
+      outcome->metrics.start_ms = to_ms(start_up + (forked - requested));
       break;
+    }
     case Type::kDone:
       require(!started && request != Type::kHello);
       error = decode<exec::Done>(frame.payload).error;
@@ -86,12 +101,19 @@ void OperationState::accept(const exec::Frame& frame) {
   }
 }
 
+// If we come late ourselves, this process was stopped, and the guest's answer may be waiting unread.
+void OperationState::check_deadline() {
+  const auto now = Clock::now();
+  if (now - kNoticeablyLate > deadline && !std::exchange(excused, true)) deadline = now + kGrace;
+  overdue = deadline <= now;
+}
+
 void OperationState::fail(const std::string& reason, const std::string& console) {
   const auto now = Clock::now(), begun = started.value_or(now);
   outcome = Outcome{.status = overdue && started ? Status::kTimeout : Status::kVmFailure,
                     .failure = reason,
                     .console = console,
-                    .metrics = {.start_ms = milliseconds(begun - requested), .wall_ms = milliseconds(now - begun)}};
+                    .metrics = {.start_ms = to_ms(start_up + (begun - requested)), .wall_ms = to_ms(now - begun)}};
 }
 
 }  // namespace thaw

@@ -3,19 +3,25 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <optional>
 
+#include "base/timeline.h"
 #include "guest/protocol.h"
 #include "thaw/process.h"
 
 namespace thaw {
 
-using Clock = std::chrono::steady_clock;
+// Turns a guest's time-stamp counter into the host's time.
+using GuestClock = std::function<Clock::time_point(std::uint64_t tsc)>;
 
 // All that the host knows of one operation. Its session's lock guards it.
 struct OperationState {
   // Takes a frame from the guest. Throws BadInput for one that does not belong, or that goes past the credit.
-  void accept(const exec::Frame& frame);
+  void accept(const exec::Frame& frame, const GuestClock& guest_clock);
+
+  // Sets `overdue`.
+  void check_deadline();
 
   // Ends it from the host's side, because the VM has ended.
   void fail(const std::string& reason, const std::string& console);
@@ -23,11 +29,12 @@ struct OperationState {
   std::uint32_t id = 0;
   exec::Type request{};
   Clock::time_point requested;
+  Clock::duration start_up{};
   std::optional<Clock::time_point> started;
   // When the host stops waiting and kills the VM. The guest enforces a command's timeout; this is for one that cannot.
   Clock::time_point deadline;
   std::chrono::milliseconds timeout{};
-  bool overdue = false;
+  bool overdue = false, excused = false;
 
   std::size_t input_credit = exec::kInputWindow;
   bool input_closed = false;

@@ -29,6 +29,20 @@ std::string_view status_name(Status status) {
   return "vm_failure";
 }
 
+std::string trace_json(const std::vector<Phase>& phases) {
+  const auto microseconds = [](auto duration) { return std::chrono::duration<double, std::micro>{duration}.count(); };
+  Json events = Json::array();
+  for (const auto& phase : phases) {
+    events.push_back({{"name", phase.name},
+                      {"ph", "X"},
+                      {"pid", 1},
+                      {"tid", 1},
+                      {"ts", microseconds(phase.start - phases.front().start)},
+                      {"dur", microseconds(phase.end - phase.start)}});
+  }
+  return Json{{"traceEvents", events}, {"displayTimeUnit", "ms"}}.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
 int Outcome::shell_code() const {
   if (status == Status::kTimeout) return kTimedOut;
   if (status == Status::kVmFailure) return kFailed;

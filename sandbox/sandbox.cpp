@@ -17,7 +17,9 @@ Sandbox::Sandbox(Sandbox&&) noexcept = default;
 Sandbox& Sandbox::operator=(Sandbox&&) noexcept = default;
 Sandbox::~Sandbox() = default;
 
-Process Sandbox::start(const Command& command) { return guest_->start(command); }
+const std::vector<Phase>& Sandbox::phases() const { return guest_->phases(); }
+
+Process Sandbox::start(const Command& command) { return guest_->init().start(command); }
 
 Result Sandbox::run(Command command, std::string_view input) {
   command.has_input = !input.empty();
@@ -44,7 +46,7 @@ Result Sandbox::run(Command command, std::string_view input) {
 }
 
 void Sandbox::write_file(const std::string& path, std::string_view contents, std::uint32_t mode) {
-  guest_->write_file(path, contents, mode);
+  guest_->init().write_file(path, contents, mode);
 }
 
 }  // namespace thaw

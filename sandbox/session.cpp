@@ -99,7 +99,7 @@ void Session::deliver(ByteQueue& received) {
     const auto found = operations_.find(frame->operation);
     if (found == operations_.end()) throw BadInput{"a frame for no operation"};
     auto& operation = *found->second;
-    operation.accept(*frame);
+    operation.accept(*frame, peer_.clock);
     if (frame->type != exec::Type::kStarted) operation.changed.notify_all();
     if (operation.outcome) operations_.erase(found);
   }
@@ -113,7 +113,7 @@ bool Session::check_deadlines() {
   timer_due_ = Clock::time_point::max();
   bool all_in_time = true;
   for (const auto& [id, operation] : operations_) {
-    operation->overdue = operation->deadline <= Clock::now();
+    operation->check_deadline();
     all_in_time = all_in_time && !operation->overdue;
   }
   set_timer();

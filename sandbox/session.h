@@ -23,6 +23,7 @@ class Session {
     int socket;
     std::function<void()> kill;
     std::function<monitor::Stopped()> last_words;
+    GuestClock clock;  // Optional.
   };
 
   // A guest that is booting greets us: `hello` is then the operation that awaits that, under number zero.

@@ -20,8 +20,9 @@ namespace {
 std::string key_of(const GuestSpec& spec) {
   utsname host{};
   check(::uname(&host), "uname");
-  const auto facts = encode(kTemplateRecipe, spec.kernel.digest(), spec.initrd.digest(), spec.image.digest(), spec.cpus,
-                            spec.memory_bytes, spec.cpu.description(), std::string{host.release});
+  const auto facts =
+      encode(kTemplateRecipe, std::string{kKernelArguments}, spec.kernel.digest(), spec.initrd.digest(),
+             spec.image.digest(), spec.cpus, spec.memory_bytes, spec.cpu.description(), std::string{host.release});
   const auto hash = XXH3_128bits(facts.data(), facts.size());
   return concat(spec.cpus, "cpu-", format_size(spec.memory_bytes), '-', hex(hash.high64), hex(hash.low64));
 }
@@ -74,10 +75,13 @@ SnapshotFiles build(const GuestSpec& spec, const std::string& path) {
 
 }  // namespace
 
+std::string template_folder(const GuestSpec& spec) {
+  return concat(spec.installation.home(), "/templates/", key_of(spec));
+}
+
 std::unique_ptr<Guest> clone_template(const GuestSpec& spec, Clock::time_point requested,
                                       const std::function<void(std::string_view)>& progress) {
-  const auto key = key_of(spec);
-  const auto path = concat(spec.installation.home(), "/templates/", key);
+  const auto path = template_folder(spec);
   if (auto guest = try_clone(spec, path, requested)) return guest;
 
   spec.installation.make_state_folder("templates");

@@ -6,7 +6,7 @@ add_compile_options(-O0)
 
 add_library(test_support STATIC support/fake_driver.cpp support/files.cpp support/program.cpp)
 set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
-  "THAW_BUILD_DIR=\"${CMAKE_BINARY_DIR}\";THAW_SOURCE_DIR=\"${CMAKE_SOURCE_DIR}\"")
+  "THAW_BUILD_DIR=\"${PROJECT_BINARY_DIR}\";THAW_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 target_link_libraries(test_support PUBLIC thaw_devices GTest::gmock GTest::gtest_main)
 
 add_executable(native-tests
@@ -26,6 +26,6 @@ gtest_discover_tests(script-tests PROPERTIES LABELS scripts RUN_SERIAL ON TIMEOU
 # One test to ctest, so that the emulated host starts once.
 add_executable(kvm-tests kvm/guest_test.cpp kvm/monitor_test.cpp kvm/restore_test.cpp kvm/run_test.cpp)
 target_link_libraries(kvm-tests PRIVATE test_support libthaw nlohmann_json::nlohmann_json)
-add_test(NAME kvm-tests COMMAND ${CMAKE_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)
+add_test(NAME kvm-tests COMMAND ${PROJECT_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)
 set_tests_properties(kvm-tests PROPERTIES
   LABELS kvm RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT THAW_HOME=${CMAKE_CURRENT_BINARY_DIR}/home)

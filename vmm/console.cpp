@@ -1,5 +1,6 @@
 #include "vmm/console.h"
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <array>
@@ -10,7 +11,7 @@ namespace thaw {
 namespace {
 
 constexpr cc_t kControlBracket = 0x1d;
-constexpr int kFullPortWaitMs = 10;
+constexpr int kFullPortWaitMs = 10, kSlowReaderWaitMs = 1000;
 
 }  // namespace
 
@@ -51,8 +52,10 @@ void ConsoleInput::pump(Machine& machine, bool readable) {
   waiting_.erase(0, machine.board().serial().type(waiting_));
 }
 
-void print_console(char byte) {
-  retry_interrupted([&] { return ::write(STDOUT_FILENO, &byte, 1); });
+void ConsoleOutput::operator()(char byte) {
+  pollfd wait{.fd = STDOUT_FILENO, .events = POLLOUT, .revents = 0};
+  stalled_ = ::poll(&wait, 1, stalled_ ? 0 : kSlowReaderWaitMs) == 0;
+  if (!stalled_) retry_interrupted([&] { return ::write(STDOUT_FILENO, &byte, 1); });
 }
 
 }  // namespace thaw

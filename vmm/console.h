@@ -29,7 +29,13 @@ class ConsoleInput {
   bool open_ = true;
 };
 
-// The serial port's output. What standard output does not take is lost.
-void print_console(char byte);
+// The serial port's output. It is written under the devices' lock, so what a stalled reader does not take is dropped.
+class ConsoleOutput {
+ public:
+  void operator()(char byte);
+
+ private:
+  bool stalled_ = false;
+};
 
 }  // namespace thaw

@@ -1,6 +1,7 @@
 #include "vmm/control.h"
 
 #include <poll.h>
+#include <sys/socket.h>
 
 #include <array>
 
@@ -56,9 +57,12 @@ bool report_failure(int socket, const std::exception& error) {
 }
 
 // Nothing here waits for the guest unless the owner asks, so that the owner's end is always noticed.
-void run_controlled(Machine& machine, int socket) {
-  if (!send_datagram(socket, monitor::pack(monitor::Started{}))) return;
-  machine.start();
+void run_controlled(Machine& machine, int socket, std::int64_t entered_ns) {
+  machine.start([socket, entered_ns](monitor::Started started) {
+    started.timeline.entered = entered_ns;
+    const auto message = monitor::pack(started);
+    ::send(socket, message.data(), message.size(), MSG_NOSIGNAL);  // A failure shows in the loop below.
+  });
   while (true) {
     std::array waits{pollfd{socket, POLLIN, 0}, pollfd{machine.ended_fd(), POLLIN, 0}};
     ::poll(waits.data(), waits.size(), -1);

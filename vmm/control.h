@@ -8,7 +8,8 @@
 namespace thaw {
 
 // Runs the machine for the program at the other end of `socket`, until either of them ends.
-void run_controlled(Machine& machine, int socket);
+// `entered_ns` is when this program began.
+void run_controlled(Machine& machine, int socket, std::int64_t entered_ns);
 
 // Returns false if the owner has gone.
 bool report_failure(int socket, const std::exception& error);

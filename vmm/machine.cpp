@@ -1,5 +1,6 @@
 #include "vmm/machine.h"
 
+#include "base/timeline.h"
 #include "vmm/x86/cpuid.h"
 #include "vmm/x86/msrs.h"
 
@@ -20,9 +21,9 @@ Ram saved_ram(const Kvm& kvm, const MachineState& state, int memory_file) {
   return {state.memory_bytes, memory_file, state.extents};
 }
 
-Ram fresh_ram(std::uint32_t cpus, std::uint64_t memory_bytes) {
+Ram fresh_ram(std::uint32_t cpus, std::uint64_t memory_bytes, bool huge_pages) {
   check_shape(cpus, memory_bytes);
-  return Ram{memory_bytes};
+  return {memory_bytes, huge_pages};
 }
 
 }  // namespace
@@ -35,27 +36,46 @@ Machine::Machine(const Kvm& kvm, Attachments& attachments, Ram ram, std::uint64_
       tsc_khz_{state.tsc_khz},
       vcpus_{create_vcpus(kvm, vm_, static_cast<std::uint32_t>(cpus), state)},
       board_{loop_, GuestMemory{ram_.bytes()}, [this](IoApic::Message message) { vm_.deliver(message); },
-             std::move(attachments), state.board} {}
+             std::move(attachments), state.board},
+      timeline_{.kvm_set_up = monotonic_ns()} {}
 
 Machine::Machine(const Kvm& kvm, Attachments attachments, BootSource source, std::uint32_t cpus,
-                 std::uint64_t memory_bytes)
+                 std::uint64_t memory_bytes, const Techniques& techniques)
     : Machine{kvm,
               attachments,
-              fresh_ram(cpus, memory_bytes),
+              fresh_ram(cpus, memory_bytes, techniques.huge_pages),
               cpus,
               {.cpuid = guest_cpuid(kvm.supported_cpuid()), .board = Board::power_on_state(attachments)}} {
   source.command_line = board_.with_device_arguments(source.command_line);
-  const auto registers = prepare_boot(source, GuestMemory{ram_.bytes()}, cpus);
+  const auto registers = prepare_boot(source, ram_, cpus, techniques.map_kernel);
+  timeline_.memory_ready = monotonic_ns();
   for (const auto& vcpu : vcpus_) vcpu.set_msrs(boot_msrs());
   const auto& first = vcpus_.front();
   first.set_registers(registers, enter_long_mode(first.special_registers()));
   tsc_khz_ = first.tsc_khz();
+  timeline_.state_set = monotonic_ns();
 }
 
-Machine::Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, int memory_file)
+Machine::Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, int memory_file,
+                 const WorkingSet& pages, const Techniques& techniques)
     : Machine{kvm, attachments, saved_ram(kvm, state, memory_file), state.vcpus.size(), state} {
+  // Memory comes first, because the guest's time runs from the moment that its state is set.
+  if (techniques.probe) ram_.fault_singly();
+  prefetch(techniques.eager ? WorkingSet{.read = ram_.extents()} : pages, techniques);
+  timeline_.memory_ready = monotonic_ns();
   for (std::size_t i = 0; i < vcpus_.size(); ++i) vcpus_[i].restore(state.vcpus[i]);
   vm_.set_clock_ns(state.clock_ns);
+  timeline_.state_set = monotonic_ns();
+}
+
+void Machine::prefetch(const WorkingSet& pages, const Techniques& techniques) {
+  ram_.populate(pages, techniques.copy_ahead);
+  if (!techniques.map_ahead) return;
+  for (const auto* runs : {&pages.written, &pages.read}) {
+    for (const auto& run : *runs) {
+      if (!vcpus_.front().map_ahead(GuestMemory::address_of(run.offset()), run.count * kPageSize)) return;
+    }
+  }
 }
 
 Machine::~Machine() {
@@ -64,13 +84,18 @@ Machine::~Machine() {
   if (loop_thread_.joinable()) loop_thread_.join();
 }
 
-void Machine::start() {
+void Machine::start(const std::function<void(monitor::Started)>& announce) {
   {
     const auto held = loop_.lock();
     board_.kick_all();
   }
   loop_thread_ = std::thread{[this] { loop_.run(); }};
-  vcpu_threads_.emplace(vcpus_, [this](const VcpuExit& exit) { return handle(exit); });
+  const monitor::TscReading clock{.host_ns = monotonic_ns(), .tsc = vcpus_.front().tsc(), .khz = tsc_khz_};
+  const auto begin = [this, announce, clock] {
+    timeline_.running = monotonic_ns();
+    if (announce) announce({.timeline = timeline_, .clock = clock});
+  };
+  vcpu_threads_.emplace(vcpus_, begin, [this](const VcpuExit& exit) { return handle(exit); });
 }
 
 bool Machine::handle(const VcpuExit& exit) {

@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "base/io.h"
+#include "vmm/protocol.h"
 #include "vmm/snapshot.h"
+#include "vmm/techniques.h"
 #include "vmm/vcpu_threads.h"
 #include "vmm/x86/boot.h"
 
@@ -21,9 +23,11 @@ class Machine {
   };
 
   // Boots. Both constructors throw BadInput.
-  Machine(const Kvm& kvm, Attachments attachments, BootSource source, std::uint32_t cpus, std::uint64_t memory_bytes);
+  Machine(const Kvm& kvm, Attachments attachments, BootSource source, std::uint32_t cpus, std::uint64_t memory_bytes,
+          const Techniques& techniques);
   // Restores.
-  Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, int memory_file);
+  Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, int memory_file, const WorkingSet& pages,
+          const Techniques& techniques);
   Machine(const Machine&) = delete;
   Machine& operator=(const Machine&) = delete;
   ~Machine();
@@ -32,7 +36,8 @@ class Machine {
   EventLoop& loop() { return loop_; }
   Board& board() { return board_; }  // Hold the loop's lock.
 
-  void start();
+  // Calls `announce` on the first vCPU's thread, just before that enters the guest.
+  void start(const std::function<void(monitor::Started)>& announce = {});
 
   // Pauses the guest, and writes it to two empty files. Whatever the outcome, it stays paused until `resume`.
   void snapshot(int state_file, int memory_file);
@@ -44,6 +49,7 @@ class Machine {
 
  private:
   Machine(const Kvm& kvm, Attachments& attachments, Ram ram, std::uint64_t cpus, const MachineState& state);
+  void prefetch(const WorkingSet& pages, const Techniques& techniques);
   MachineState save(int memory_file);
   bool handle(const VcpuExit& exit);
   bool end(bool by_guest, std::string reason);
@@ -58,6 +64,7 @@ class Machine {
   Board board_;
   Event ended_;
   std::optional<Ending> ending_;  // Under the loop's lock.
+  monitor::Timeline timeline_;
   std::thread loop_thread_;
   std::optional<VcpuThreads> vcpu_threads_;
 };

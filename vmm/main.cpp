@@ -6,6 +6,7 @@
 
 #include "base/kvm_host.h"
 #include "base/socket.h"
+#include "base/timeline.h"
 #include "vmm/console.h"
 #include "vmm/control.h"
 #include "vmm/options.h"
@@ -15,6 +16,11 @@ namespace thaw {
 namespace {
 
 constexpr int kFailed = 125;
+
+struct Owner {
+  std::int64_t entered_ns = monotonic_ns();
+  UniqueFd control;  // If it is a program.
+};
 
 // Growing the descriptor table takes tens of milliseconds once there are threads.
 void grow_descriptor_table() {
@@ -38,7 +44,7 @@ Attachments attach(const MonitorOptions& options) {
       return connect_unix(concat(path, '_', port));
     };
   }
-  if (options.console) attachments.console = print_console;
+  if (options.console) attachments.console = ConsoleOutput{};
   return attachments;
 }
 
@@ -47,10 +53,10 @@ UniqueFd open_kvm_named(const std::string& name) {
   return name.empty() ? open_kvm(HostCpu{}) : open_kvm(HostCpu{}, name);
 }
 
-[[noreturn]] void run_to_the_end(Machine& machine, const MonitorOptions& options, int control) {
+[[noreturn]] void run_to_the_end(Machine& machine, const MonitorOptions& options, const Owner& owner) {
   int code = 0;
-  if (control >= 0) {
-    run_controlled(machine, control);
+  if (owner.control) {
+    run_controlled(machine, owner.control.get(), owner.entered_ns);
   } else {
     code = run_standalone(machine, options);
   }
@@ -59,28 +65,28 @@ UniqueFd open_kvm_named(const std::string& name) {
 }
 
 // Files are checked before KVM is, so that a mistake in them is named on any host.
-[[noreturn]] void boot(const MonitorOptions& options, int control) {
+[[noreturn]] void boot(const MonitorOptions& options, const Owner& owner) {
   check_shape(options.cpus, options.memory_bytes);
   BootSource source{.kernel = open_named("--kernel", options.kernel, O_RDONLY),
                     .initrd = open_if_named("--initrd", options.initrd),
                     .command_line = options.command_line};
   auto attachments = attach(options);
   const Kvm kvm{open_kvm_named(options.kvm)};
-  Machine machine{kvm, std::move(attachments), std::move(source), options.cpus, options.memory_bytes};
-  run_to_the_end(machine, options, control);
+  Machine machine{kvm,          std::move(attachments), std::move(source),
+                  options.cpus, options.memory_bytes,   options.techniques};
+  run_to_the_end(machine, options, owner);
 }
 
-[[noreturn]] void restore(const MonitorOptions& options, int control) {
+[[noreturn]] void restore(const MonitorOptions& options, const Owner& owner) {
   const auto state = read_state(open_named("--restore", options.state, O_RDONLY).get());
   auto memory = open_named("--restore", options.memory_file, O_RDONLY);
   WorkingSet pages;
   if (const auto file = open_if_named("--working-set", options.working_set)) pages = read_working_set(file.get());
   auto attachments = attach(options);
   const Kvm kvm{open_kvm_named(options.kvm)};
-  Machine machine{kvm, std::move(attachments), state, memory.get()};
+  Machine machine{kvm, std::move(attachments), state, memory.get(), pages, options.techniques};
   memory.reset();
-  machine.ram().populate(pages);
-  run_to_the_end(machine, options, control);
+  run_to_the_end(machine, options, owner);
 }
 
 }  // namespace
@@ -88,7 +94,7 @@ UniqueFd open_kvm_named(const std::string& name) {
 
 int main(int argc, char** argv) {
   using namespace thaw;
-  UniqueFd control;
+  Owner owner;
   try {
     fill_standard_streams();
     std::signal(SIGPIPE, SIG_IGN);
@@ -98,12 +104,12 @@ int main(int argc, char** argv) {
       write_all(STDOUT_FILENO, kMonitorUsage);
       return 0;
     }
-    control = open_if_named("--control", options.control);
+    owner.control = open_if_named("--control", options.control);
     grow_descriptor_table();
-    options.kernel.empty() ? restore(options, control.get()) : boot(options, control.get());
+    options.kernel.empty() ? restore(options, owner) : boot(options, owner);
   } catch (const std::exception& error) {
     try {
-      if (control && report_failure(control.get(), error)) return kFailed;
+      if (owner.control && report_failure(owner.control.get(), error)) return kFailed;
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is no socket, so standard error has to do.
     }
     std::fprintf(stderr, "thaw-vmm: %s\n", error.what());

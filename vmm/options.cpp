@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "vmm/protocol.h"
 
 namespace thaw {
 
@@ -26,6 +27,14 @@ Booting:
 Restoring:
   --restore FOLDER     a snapshot; give the same disks again
   --working-set FILE   pages to map ahead of their first use
+  --eager              map all of the snapshot ahead
+  --probe              map each page singly, to record an exact working set
+
+Techniques, which --without NAME switches off:
+  copy-ahead           copies the pages of the working set that the guest will write
+  map-ahead            enters the working set in the guest's page tables too (Linux 6.11 and later)
+  map-kernel           maps the kernel's file instead of reading it; the file must not change meanwhile
+  huge-pages           asks for 2 MiB pages for a guest that boots
 
 Devices:
   --disk FILE          a writable disk; disks are vda, vdb, ... in the order given
@@ -70,6 +79,17 @@ void store_snapshot_files(Options& options, const std::string& folder) {
   options.memory_file = folder + "/memory";
 }
 
+void switch_off(Options& options, const std::string& name) {
+  // In the order of their names.
+  constexpr std::array kSwitches{&Techniques::copy_ahead, &Techniques::map_ahead, &Techniques::map_kernel,
+                                 &Techniques::huge_pages};
+  static_assert(kSwitches.size() == monitor::kTechniques.size());
+  const auto* found = std::ranges::find(monitor::kTechniques, name, &monitor::Technique::name);
+  if (found == monitor::kTechniques.end())
+    throw BadInput{"--without: ", quote(name), " is unknown; see thaw-vmm --help"};
+  options.techniques.*kSwitches.at(static_cast<std::size_t>(found - monitor::kTechniques.begin())) = false;
+}
+
 constexpr auto kFlags = std::to_array<Flag>({
     {"help", Flag::kSwitch, [](Options& o, const std::string&) { o.help = true; }},
     {"kernel", Flag::kBootOnly, store<&Options::kernel>},
@@ -81,6 +101,9 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"state", Flag::kAlways, store<&Options::state>},
     {"memory-file", Flag::kAlways, store<&Options::memory_file>},
     {"working-set", Flag::kAlways, store<&Options::working_set>},
+    {"eager", Flag::kSwitch, [](Options& o, const std::string&) { o.techniques.eager = true; }},
+    {"probe", Flag::kSwitch, [](Options& o, const std::string&) { o.techniques.probe = true; }},
+    {"without", Flag::kAlways, switch_off},
     {"disk", Flag::kAlways, [](Options& o, const std::string& v) { o.disks.push_back({v, false}); }},
     {"ro-disk", Flag::kAlways, [](Options& o, const std::string& v) { o.disks.push_back({v, true}); }},
     {"vsock", Flag::kAlways, store<&Options::vsock>},

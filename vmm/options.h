@@ -9,6 +9,7 @@
 
 #include "base/unique_fd.h"
 #include "base/units.h"
+#include "vmm/techniques.h"
 
 namespace thaw {
 
@@ -27,6 +28,8 @@ struct MonitorOptions {
   std::uint64_t memory_bytes = 512 * kMiB;
 
   std::string state, memory_file, working_set;
+
+  Techniques techniques;
 
   std::vector<Disk> disks;
   bool console = true;

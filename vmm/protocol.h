@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -17,6 +18,14 @@ constexpr std::uint32_t kMaxCpus = 32;
 constexpr std::uint64_t kMinMemory = 32ULL << 20, kMaxMemory = 256ULL << 30;
 constexpr std::uint64_t kMemoryStep = 1ULL << 20;
 
+// What `--without` switches off.
+struct Technique {
+  std::string_view name;
+  bool for_boot;
+};
+inline constexpr std::array kTechniques{Technique{"copy-ahead", false}, Technique{"map-ahead", false},
+                                        Technique{"map-kernel", true}, Technique{"huge-pages", true}};
+
 enum class Type : std::uint8_t {
   kStarted = 1,
   kDone = 2,
@@ -27,11 +36,27 @@ enum class Type : std::uint8_t {
   kConnect = 18,
 };
 
+// When the monitor's start reached each step, in nanoseconds of CLOCK_MONOTONIC.
+struct Timeline {
+  std::int64_t entered = 0, kvm_set_up = 0, state_set = 0, memory_ready = 0, running = 0;
+  void fields(auto& codec) { codec(entered, kvm_set_up, state_set, memory_ready, running); }
+};
+
+// One reading of the guest's time-stamp counter.
+struct TscReading {
+  std::int64_t host_ns = 0;
+  std::uint64_t tsc = 0;
+  std::uint32_t khz = 0;
+  void fields(auto& codec) { codec(host_ns, tsc, khz); }
+};
+
 // The machine is about to run its first instruction.
 struct Started {
   static constexpr Type kType = Type::kStarted;
   std::uint32_t version = kVersion;
-  void fields(auto& codec) { codec(version); }
+  Timeline timeline;
+  TscReading clock;
+  void fields(auto& codec) { codec(version, timeline, clock); }
 };
 
 struct Done {
@@ -60,6 +85,7 @@ struct Snapshot {
 };
 
 // Comes with an empty file, for the list of pages that the guest has touched since it was restored.
+// The list is exact under `--probe`.
 struct RecordWorkingSet {
   static constexpr Type kType = Type::kRecordWorkingSet;
   void fields(auto& /*codec*/) {}

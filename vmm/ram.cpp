@@ -1,6 +1,9 @@
 #include "vmm/ram.h"
 
 #include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <array>
@@ -35,31 +38,40 @@ bool is_zero(std::span<const std::byte> page) {
 
 }  // namespace
 
-Ram::Ram(std::uint64_t size)
+Ram::Ram(std::uint64_t size, bool huge_pages)
     : mapping_{Mapping::anonymous(size + kHugePage)}, bytes_{aligned_part(mapping_.bytes(), size)} {
   ::madvise(bytes_.data(), bytes_.size(), MADV_DONTDUMP);
-  ::madvise(bytes_.data(), bytes_.size(), MADV_HUGEPAGE);
+  ::madvise(bytes_.data(), bytes_.size(), huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
-// The large holes stay anonymous: a write there clears one page, where the file would have one cleared and copied.
-Ram::Ram(std::uint64_t size, int file, PageRuns extents)
-    : mapping_{Mapping::anonymous(size + kHugePage)},
-      bytes_{aligned_part(mapping_.bytes(), size)},
-      extents_{std::move(extents)} {
-  check_runs(extents_, size);
+// A clone touches little, and should not pay for 2 MiB each time. The file's large holes stay anonymous: a write
+// there clears one page, where the file would have one cleared and copied.
+Ram::Ram(std::uint64_t size, int file, const PageRuns& extents) : Ram{size, false} {
+  check_runs(extents, size);
   if (const auto found = file_size(file); found != size) {
     throw BadInput{"the snapshot's memory file has ", found, " bytes instead of ", size};
   }
-  for (const auto& extent : extents_) {
-    const auto part = extent.in(bytes_);
-    if (::mmap(part.data(), part.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file,
-               static_cast<off_t>(extent.offset())) == MAP_FAILED) {
-      throw_errno("mapping the snapshot's memory");
-    }
+  for (const auto& extent : extents) map_file(extent, file, extent.offset());
+}
+
+void Ram::map_file(PageRun pages, int file, std::uint64_t offset) {
+  const auto part = pages.in(bytes_);
+  if (::mmap(part.data(), part.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file,
+             static_cast<off_t>(offset)) == MAP_FAILED) {
+    throw_errno("mapping a file into the guest");
   }
-  ::madvise(bytes_.data(), bytes_.size(), MADV_DONTDUMP);
-  // A clone touches little, and should not pay for 2 MiB each time.
-  ::madvise(bytes_.data(), bytes_.size(), MADV_NOHUGEPAGE);
+  ::madvise(part.data(), part.size(), MADV_DONTDUMP);
+  extend(extents_, pages);
+}
+
+// Registering for write protection has that effect, though no page is ever protected.
+void Ram::fault_singly() {
+  constexpr std::uint64_t kAnyKindOfFile = 1 << 15;  // UFFD_FEATURE_WP_ASYNC.
+  fault_watcher_.reset(static_cast<int>(::syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY)));
+  uffdio_api api{.api = UFFD_API, .features = kAnyKindOfFile};
+  uffdio_register range{.range = {reinterpret_cast<std::uintptr_t>(bytes_.data()), bytes_.size()},
+                        .mode = UFFDIO_REGISTER_MODE_WP};
+  if (::ioctl(fault_watcher_.get(), UFFDIO_API, &api) == 0) ::ioctl(fault_watcher_.get(), UFFDIO_REGISTER, &range);
 }
 
 void Ram::visit_pages(const auto& visit) const {
@@ -100,12 +112,12 @@ WorkingSet Ram::touched() const {
 }
 
 // Only advice: a page that is left out is faulted in when the guest needs it.
-void Ram::populate(const WorkingSet& pages) const {
+void Ram::populate(const WorkingSet& pages, bool copy_ahead) const {
   const auto advise = [this](const PageRuns& runs, int advice) {
     check_runs(runs, bytes_.size());
     for (const auto& run : runs) ::madvise(run.in(bytes_).data(), run.in(bytes_).size(), advice);
   };
-  advise(pages.written, MADV_POPULATE_WRITE);
+  advise(pages.written, copy_ahead ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
   advise(pages.read, MADV_POPULATE_READ);
 }
 

@@ -22,7 +22,8 @@ VcpuExit run_once(Vcpu& vcpu) {
 
 }  // namespace
 
-VcpuThreads::VcpuThreads(std::span<Vcpu> vcpus, Handler handler) : vcpus_{vcpus}, handler_{std::move(handler)} {
+VcpuThreads::VcpuThreads(std::span<Vcpu> vcpus, const std::function<void()>& begin, Handler handler)
+    : vcpus_{vcpus}, handler_{std::move(handler)} {
   struct sigaction action{};
   action.sa_handler = [](int) {};
   check(::sigaction(kKickSignal, &action, nullptr), "sigaction");
@@ -31,7 +32,12 @@ VcpuThreads::VcpuThreads(std::span<Vcpu> vcpus, Handler handler) : vcpus_{vcpus}
   ::sigaddset(&kick, kKickSignal);
   ::pthread_sigmask(SIG_UNBLOCK, &kick, nullptr);
   try {
-    for (auto& vcpu : vcpus_) threads_.emplace_back([this, &vcpu] { run(vcpu); });
+    for (auto& vcpu : vcpus_) {
+      threads_.emplace_back([this, &vcpu, begin] {
+        if (&vcpu == vcpus_.data()) begin();
+        run(vcpu);
+      });
+    }
   } catch (...) {
     end();
     throw;

@@ -17,7 +17,8 @@ class VcpuThreads {
   // Called on a vCPU's thread for each exit. Returning false ends that thread.
   using Handler = std::function<bool(const VcpuExit&)>;
 
-  VcpuThreads(std::span<Vcpu> vcpus, Handler handler);
+  // The first vCPU's thread calls `begin` before it runs.
+  VcpuThreads(std::span<Vcpu> vcpus, const std::function<void()>& begin, Handler handler);
   VcpuThreads(const VcpuThreads&) = delete;
   VcpuThreads& operator=(const VcpuThreads&) = delete;
   ~VcpuThreads();

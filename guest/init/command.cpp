@@ -118,14 +118,16 @@ void Command::on_signal(int number) {
   }
 }
 
-exec::Exited Command::describe_exit(int status) const {
+exec::Exited Command::describe_exit(int status, std::uint64_t ended_tsc) const {
   using Reason = exec::Exited::Reason;
   const auto wall = std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - started_);
   exec::Exited exited{.reason = WIFEXITED(status) ? Reason::kExit : Reason::kSignal,
                       .number = static_cast<std::uint8_t>(WIFEXITED(status) ? WEXITSTATUS(status) : WTERMSIG(status)),
                       .wall_us = static_cast<std::uint64_t>(wall.count()),
                       .cpu_us = cgroup_.cpu_us(),
-                      .max_memory_bytes = cgroup_.peak_memory()};
+                      .max_memory_bytes = cgroup_.peak_memory(),
+                      .begun_tsc = begun_tsc_,
+                      .ended_tsc = ended_tsc};
   // A shell may see its child killed, and exit by itself, before the kill reaches it.
   if (timed_out_) {
     exited.reason = Reason::kTimeout;
@@ -140,8 +142,9 @@ exec::Exited Command::describe_exit(int status) const {
 
 void Command::on_child_exit(pid_t pid, int status) {
   if (pid != pid_ || exited_) return;
+  const std::uint64_t ended_tsc = __builtin_ia32_rdtsc();
   for (auto& output : outputs_) drain(output);
-  replies_.send(describe_exit(status));
+  replies_.send(describe_exit(status, ended_tsc));
   exited_ = true;
   input_.reset();
 }

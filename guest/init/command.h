@@ -32,8 +32,9 @@ class Command final : public Operation {
   void feed();
   std::size_t forward(Output& output, std::size_t limit);
   void drain(Output& output);
-  exec::Exited describe_exit(int status) const;
+  exec::Exited describe_exit(int status, std::uint64_t ended_tsc) const;
 
+  std::uint64_t begun_tsc_ = __builtin_ia32_rdtsc();
   Replies replies_;
   Cgroups& cgroups_;
   Cgroup cgroup_;

@@ -45,12 +45,7 @@ class Server {
   Server() {
     check(call_with_address(::bind, listener_, VMADDR_CID_ANY), "binding the vsock port");
     check(::listen(listener_.get(), SOMAXCONN), "listen");
-    // A host that does not listen can still connect to us. A busy one may take longer than the default two seconds.
-    auto socket = vsock_socket(0);
-    const timeval patience{.tv_sec = 60, .tv_usec = 0};
-    ::setsockopt(socket.get(), AF_VSOCK, SO_VM_SOCKETS_CONNECT_TIMEOUT, &patience, sizeof patience);
-    if (call_with_address(::connect, socket, VMADDR_CID_HOST) == 0)
-      connections_.emplace_back(std::move(socket), cgroups_);
+    dial();
   }
 
   [[noreturn]] void run() {
@@ -59,12 +54,26 @@ class Server {
       poller.when_readable(child_signals_.get(), [this] { reap(); });
       poller.when_readable(listener_.get(), [this] { accept(); });
       for (auto& connection : connections_) connection.watch(poller);
+      const bool lost = dialled_ != nullptr && dialled_->closed();
       connections_.remove_if([](const Connection& connection) { return connection.closed(); });
+      if (lost) {
+        dial();
+        poller.at(Clock::now(), [] {});  // The new connection has yet to register.
+      }
       poller.wait();
     }
   }
 
  private:
+  // A host that does not listen can still connect to us. A busy one may take longer than the default two seconds.
+  void dial() {
+    auto socket = vsock_socket(0);
+    const timeval patience{.tv_sec = 60, .tv_usec = 0};
+    ::setsockopt(socket.get(), AF_VSOCK, SO_VM_SOCKETS_CONNECT_TIMEOUT, &patience, sizeof patience);
+    const bool answered = call_with_address(::connect, socket, VMADDR_CID_HOST) == 0;
+    dialled_ = answered ? &connections_.emplace_back(std::move(socket), cgroups_) : nullptr;
+  }
+
   // Only the host may give orders: a command that reached this port could ask to be root.
   void accept() {
     sockaddr_vm peer{};
@@ -87,6 +96,7 @@ class Server {
   UniqueFd listener_ = vsock_socket(SOCK_NONBLOCK);
   Cgroups cgroups_;
   std::list<Connection> connections_;
+  Connection* dialled_ = nullptr;
 };
 
 }  // namespace

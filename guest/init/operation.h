@@ -22,10 +22,9 @@ class Replies {
     outgoing_.push(data);
   }
 
-  // Credit goes back in large steps, since each frame costs VM exits.
   void input_consumed(std::size_t size) {
     unreturned_ += size;
-    if (unreturned_ < exec::kInputWindow / 4) return;
+    if (unreturned_ < exec::kCreditStep) return;
     send(exec::InputCredit{static_cast<std::uint32_t>(std::exchange(unreturned_, 0))});
   }
 

@@ -12,14 +12,6 @@ namespace {
 
 constexpr int kCannotRun = 126, kNotFound = 127;
 
-std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (const auto& text : strings) pointers.push_back(const_cast<char*>(text.c_str()));
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
 [[noreturn]] void give_up(int code, std::string_view subject, std::string_view cause) {
   const auto line = concat("thaw: ", printable(subject), ": ", cause, '\n');
   retry_interrupted([&] { return ::write(STDERR_FILENO, line.data(), line.size()); });

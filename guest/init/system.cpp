@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/random.h>
 #include <net/if.h>
+#include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
@@ -89,6 +90,10 @@ void set_up_system() {
   mount_kernel_file_systems();
   make_standard_files();
   raise_loopback();
+  // So that it keeps a timeout however many processes compete. Commands start at the usual priority again.
+  const sched_param none{};
+  check(::sched_setscheduler(0, SCHED_OTHER | SCHED_RESET_ON_FORK, &none), "setting the init's priority");
+  check(::setpriority(PRIO_PROCESS, 0, PRIO_MIN), "setting the init's priority");
   const rlimit files{.rlim_cur = kOpenFiles, .rlim_max = kOpenFiles};
   check(::setrlimit(RLIMIT_NOFILE, &files), "raising the limit on open files");
 }

@@ -42,6 +42,16 @@ def mount_folders(job: link.Job) -> None:
         busybox("mount", "-o", "move", memory, folder)
 
 
+def pull_programs_into_memory(job: link.Job) -> None:
+    for index, path in enumerate(job.programs_in_memory):
+        if not any(map(Path(path).is_relative_to, job.writable)):
+            os.chown(path, -1, -1, follow_symlinks=False)  # Any change makes an overlay copy the file up.
+        elif not os.path.islink(path):
+            busybox("cp", "-p", path, OWN / f"program{index}")
+            busybox("mount", "-o", "bind", OWN / f"program{index}", path)
+    busybox("mount", "-o", "remount,bind,ro", "/")
+
+
 def splice(source: socket.socket, sink: socket.socket) -> None:
     with contextlib.suppress(OSError):
         while data := source.recv(link.CHUNK_BYTES):
@@ -133,6 +143,7 @@ def main() -> None:
     job = link.Job(**json.loads((OWN / "job.json").read_text()))
     ports = open_ports()
     mount_folders(job)
+    pull_programs_into_memory(job)
     start_forwards(job)
 
     ours, theirs = zip(*(make_stream(*stream) for stream in enumerate(job.terminals)), strict=True)

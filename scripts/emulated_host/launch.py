@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -26,6 +27,27 @@ def thaw_home() -> Path:
     return Path(os.environ.get("THAW_HOME") or Path(data, "thaw")).resolve()
 
 
+def links_and_target(path: Path) -> list[Path]:
+    for step in [*reversed(path.parents), path]:
+        if step.is_symlink():
+            return [
+                step,
+                *links_and_target(Path(os.path.normpath(step.parent / step.readlink() / path.relative_to(step)))),
+            ]
+    return [path]
+
+
+def programs_named(command: list[str], already_in_memory: list[str]) -> list[str]:
+    files = []
+    for word in command:
+        name = word.split("=", 1)[-1] if word.startswith("-") else word
+        if "/" in name and os.path.isfile(name) and os.access(name, os.X_OK):
+            libraries = subprocess.run(["ldd", name], capture_output=True, text=True, check=False).stdout
+            files += [os.path.abspath(name), *re.findall(r"(/.*) \(0x", libraries), "/etc/ld.so.cache"]
+    paths = {path for file in files for path in links_and_target(Path(file))}
+    return sorted(str(path) for path in paths if not any(map(path.is_relative_to, already_in_memory)))
+
+
 def describe_job(options: argparse.Namespace) -> link.Job:
     home = thaw_home()
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -41,6 +63,7 @@ def describe_job(options: argparse.Namespace) -> link.Job:
         writable=sorted({os.getcwd(), str(home)} - {"/"}),  # A parent is mounted before its child.
         copied_to_memory=[],
         empty_in_memory=[],
+        programs_in_memory=[],
         forwards=list(enumerate(options.forward, FIRST_RELAY_PORT)),
     )
     os.umask(job.umask)
@@ -49,6 +72,7 @@ def describe_job(options: argparse.Namespace) -> link.Job:
         (home / "templates").mkdir(mode=0o700, exist_ok=True)
         job.copied_to_memory = [str(folder.resolve()) for folder in options.in_memory if folder.is_dir()]
         job.empty_in_memory = [str(home / "templates")]
+        job.programs_in_memory = programs_named(options.command, job.copied_to_memory)
     return job
 
 
@@ -84,6 +108,8 @@ def qemu_command(options: argparse.Namespace, job: link.Job, job_folder: Path, p
 def write_job(job: link.Job, folder: Path) -> None:
     (folder / "job.json").write_text(json.dumps(dataclasses.asdict(job)))
     (folder / "python").write_text(os.path.realpath(sys.executable))
+    if job.programs_in_memory:
+        (folder / "overlay-root").touch()
     for name in ("agent.py", "link.py"):
         shutil.copy(Path(__file__).with_name(name), folder)
 

@@ -31,6 +31,7 @@ class Job:
     writable: list[str]  # Shared under the tags share0, share1, ...
     copied_to_memory: list[str]
     empty_in_memory: list[str]
+    programs_in_memory: list[str]  # With their libraries, and each link on the way to them.
     forwards: list[tuple[int, int]]  # The relay's port, then the server's.
 
 

@@ -42,6 +42,7 @@ step() {
   set +e
   (
     set -e
+    umask 022  # sudo keeps it, and what root makes has to be readable afterwards.
     "$@"
   ) >"$log" 2>&1 </dev/null {progress}>&-
   status=$?

@@ -27,6 +27,8 @@ TEST(BadInput, ToThaw) {
                                            {{"run", "--frob", "--", "true"}, "--frob"},
                                            {{"run", "--mem", "1G", "--", "true"}, "--mem"},
                                            {{"run", "--timeout"}, "--timeout"},
+                                           {{"run", "--timeout", "-h", "-c", ""}, "'-h'"},
+                                           {{"run", "---c", "1"}, "---c"},
                                            {{"run", "--timeout", "soon", "--", "true"}, "--timeout"},
                                            {{"run", "--memory", "12parsecs", "--", "true"}, "--memory"},
                                            {{"run", "--memory", "512", "--", "true"}, "--memory"},

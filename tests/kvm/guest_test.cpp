@@ -56,6 +56,7 @@ TEST_F(InGuest, TheUserHasNoPrivilege) {
 }
 
 TEST_F(InGuest, ACommandInheritsNothingFromTheInit) {
+  EXPECT_EQ(output_of({.argv = {"nice"}}), "0\n");
   EXPECT_EQ(output_of({.argv = {"ls", "/proc/self/fd"}}), "0\n1\n2\n3\n");
   EXPECT_EQ(output_of({.argv = {"grep", "-E", "SigBlk|SigIgn", "/proc/self/status"}}),
             "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n");

@@ -67,6 +67,26 @@ TEST(Run, JsonJoinsSplitCharactersAndKeepsBinaryWhole) {
   for (const auto& [name, value] : result["metrics"].items()) EXPECT_GT(value, 0) << name;
 }
 
+TEST(Run, PythonsOutputIsNotHeldBack) {
+  EXPECT_EQ(run_program(thaw_run({"-c", "import os; print('kept'); os.kill(os.getpid(), 9)"})).out, "kept\n");
+}
+
+TEST(Run, ATraceHasEveryPhaseInOrder) {
+  const TempFolder folder;
+  ASSERT_EQ(run_program(thaw_run({"--trace", folder / "trace", "--", "sleep", "1"})).code, 0);
+  std::vector<std::string> names;
+  double end = 0;
+  const auto trace = json::parse(read_file(folder / "trace", 1 << 20));
+  for (const auto& event : trace["traceEvents"]) {
+    names.push_back(event["name"]);
+    EXPECT_GE(event["ts"], end - 0.01) << event;
+    EXPECT_GE(event["dur"], event["name"] == "exec" ? 1e6 : 0) << event;
+    end = event["ts"].get<double>() + event["dur"].get<double>();
+  }
+  EXPECT_THAT(names, ::testing::ElementsAre("prepare", "spawn", "KVM set-up", "memory", "state", "first instruction",
+                                            "init ready", "exec", "reply"));
+}
+
 TEST(Run, ATimeoutExitsWith124) {
   const auto ran = run_program(thaw_run({"--timeout", "300ms", "--", "sleep", "100"}));
   EXPECT_EQ(ran.code, 124);

@@ -22,7 +22,13 @@ TEST(Language, ComesFromTheExtensionThenTheFirstLine) {
 }
 
 TEST(Language, AFileNameIsNeverAnOption) {
-  EXPECT_THAT(argv_for_file(Language::kPython, "-c"), ::testing::ElementsAre("python3", "./-c"));
+  EXPECT_THAT(argv_for_file(Language::kPython, "-c", ""), ::testing::ElementsAre("python3", "-u", "./-c"));
+}
+
+TEST(Language, TheFirstLinesOptionsAreKept) {
+  EXPECT_THAT(argv_for_file(Language::kBash, "a", "#!/bin/bash  -eu \r\nls -l"),
+              ::testing::ElementsAre("bash", "-eu", "a"));
+  EXPECT_THAT(argv_for_file(Language::kBash, "a", "#!/usr/bin/python3 -O"), ::testing::ElementsAre("bash", "a"));
 }
 
 TEST(Result, HasTheContractsFields) {

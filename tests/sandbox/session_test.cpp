@@ -81,6 +81,15 @@ TEST_F(SessionTest, ClosingFreesAWriterThatWaitsForCredit) {
   EXPECT_EQ(command.wait().failure, "the sandbox was closed");
 }
 
+TEST(OperationState, ACallerThatWasStoppedGivesTheGuestOneMoreChance) {
+  OperationState operation;
+  for (const bool overdue : {false, true}) {
+    operation.deadline = Clock::now() - 1min;
+    operation.check_deadline();
+    EXPECT_EQ(operation.overdue, overdue);
+  }
+}
+
 class FalseFrames : public SessionTest, public ::testing::WithParamInterface<std::string> {};
 
 TEST_P(FalseFrames, EndTheVm) {
@@ -96,7 +105,8 @@ INSTANTIATE_TEST_SUITE_P(Session, FalseFrames,
                          ::testing::Values(encode(exec::Header{~0U, kId, Type::kStdout}),
                                            exec::pack({Type{200}, kId, ""}), exec::pack(kId + 1, exec::Started{}),
                                            exec::pack(kId, exec::Started{}), exec::pack(kId, exec::Hello{}),
-                                           exec::pack(kId, exec::Done{}), exec::pack(kId, exec::InputCredit{1}),
+                                           exec::pack(kId, exec::Done{}), exec::pack(kId, exec::InputCredit{0}),
+                                           exec::pack(kId, exec::InputCredit{exec::kCreditStep}),
                                            exec::pack({Type::kExited, kId, "short"}),
                                            exec::pack(kId, exec::Exited{.reason = exec::Exited::Reason{9}}),
                                            exec::pack(kId, exec::Exited{exec::Exited::Reason::kSignal, 200})),

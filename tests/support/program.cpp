@@ -34,9 +34,7 @@ Program::Program(const Argv& argv) {
   ::sigfillset(&all);
   ::posix_spawnattr_setsigdefault(&attributes, &all);
   ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGDEF);
-  std::vector<char*> words;
-  for (const auto& word : argv) words.push_back(const_cast<char*>(word.c_str()));
-  words.push_back(nullptr);
+  const auto words = pointers_to(argv);
   errno = ::posix_spawnp(&pid_, words.front(), &actions, &attributes, words.data(), environ);
   ::posix_spawn_file_actions_destroy(&actions);
   if (errno != 0) throw_errno("starting ", argv.front());

@@ -45,7 +45,7 @@ TEST(State, EachRefusalNamesItsCause) {
 class SavedRam : public ::testing::Test {
  protected:
   SavedRam() {
-    const Ram original{kSize};
+    const Ram original{kSize, false};
     original.bytes()[kPageSize + 7] = std::byte{1};
     original.bytes()[3 * kPageSize] = std::byte{0};
     original.bytes().back() = std::byte{2};
@@ -88,7 +88,7 @@ TEST_F(SavedRam, AWorkingSetIsPopulatedAsRecorded) {
   probe.bytes()[kPageSize] = std::byte{5};
   const auto list = memory_file();
   write_working_set(list.get(), probe.touched());
-  clone.populate(read_working_set(list.get()));
+  clone.populate(read_working_set(list.get()), true);
   EXPECT_EQ(clone.touched().written, (PageRuns{{1, 1}}));
   EXPECT_EQ(clone.touched().read, (PageRuns{{kSize / kPageSize - 1, 1}}));
 }
@@ -97,7 +97,7 @@ TEST_F(SavedRam, NothingIsMappedOutsideRamOrTheFile) {
   EXPECT_THROW(Ram(kSize, file_.get(), {{kSize / kPageSize, 1}}), BadInput);
   EXPECT_THROW(Ram(kSize, file_.get(), {{~0U, 2}}), BadInput);
   EXPECT_THROW(Ram(2 * kSize, file_.get(), extents_), BadInput);
-  EXPECT_THROW(Ram(kSize, file_.get(), extents_).populate({.read = {{0, ~0U}}}), BadInput);
+  EXPECT_THROW(Ram(kSize, file_.get(), extents_).populate({.read = {{0, ~0U}}}, true), BadInput);
 }
 
 }  // namespace

@@ -16,6 +16,13 @@
 
 namespace thaw {
 
+inline void enable_capability(int fd, std::uint32_t capability, std::uint64_t argument) {
+  kvm_enable_cap request{};
+  request.cap = capability;
+  request.args[0] = argument;
+  THAW_IOCTL(fd, KVM_ENABLE_CAP, &request);
+}
+
 // One of KVM's structures that begin with a 32-bit count and end in that many entries.
 template <typename Entry, std::size_t HeaderSize = 8>
 class CountedArray {

@@ -1,9 +1,11 @@
 #include "vmm/kvm/vcpu.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 
 #include "vmm/kvm/ioctl.h"
+#include "vmm/x86/msrs.h"
 
 namespace thaw {
 namespace {
@@ -18,6 +20,8 @@ constexpr std::uint64_t kTscTolerancePpm = 250;
 Vcpu::Vcpu(const Kvm& kvm, const Vm& vm, std::uint32_t index, const Cpuid& cpuid, std::uint32_t tsc_khz)
     : fd_{vm.create_vcpu(index)}, run_area_{kvm.run_area_size(), MAP_SHARED, fd_.get()}, xsave_size_{vm.xsave_size()} {
   if (tsc_khz != 0) adopt_tsc_khz(kvm, tsc_khz);
+  // Otherwise a guest could use the paravirtual features that we hide.
+  enable_capability(fd_.get(), KVM_CAP_ENFORCE_PV_FEATURE_CPUID, 1);
   CountedArray<kvm_cpuid_entry2> entries{std::span{cpuid}};
   THAW_IOCTL(fd_.get(), KVM_SET_CPUID2, entries.data());
 }
@@ -113,6 +117,16 @@ void Vcpu::restore(const VcpuState& state) const {
   THAW_IOCTL(fd_.get(), KVM_SET_VCPU_EVENTS, &state.events);
   // Tells the guest's watchdogs that it was paused. EINVAL means that it has no kvmclock to tell.
   if (::ioctl(fd_.get(), KVM_KVMCLOCK_CTRL, 0) < 0 && errno != EINVAL) throw_errno("KVM_KVMCLOCK_CTRL");
+}
+
+std::uint64_t Vcpu::tsc() const { return get_msrs(std::array{msr::kTsc}).at(0).data; }
+
+bool Vcpu::map_ahead(GuestAddr start, std::uint64_t size) const {
+  kvm_pre_fault_memory range{.gpa = static_cast<std::uint64_t>(start), .size = size};
+  while (range.size > 0) {  // KVM advances the range past what it has done.
+    if (::ioctl(fd_.get(), KVM_PRE_FAULT_MEMORY, &range) < 0) return false;
+  }
+  return true;
 }
 
 void Vcpu::request_exit(bool requested) { std::atomic_ref{run_area().immediate_exit}.store(requested ? 1 : 0); }

@@ -37,6 +37,11 @@ class Vcpu {
   VcpuState save(std::span<const std::uint32_t> msrs) const;
   void restore(const VcpuState& state) const;
 
+  std::uint64_t tsc() const;
+
+  // Enters pages in the guest's page tables, which saves a VM exit for each. Returns false if the host cannot.
+  bool map_ahead(GuestAddr start, std::uint64_t size) const;
+
   VcpuExit run();
 
   // While set, `run` finishes the access that it last returned, and is then interrupted without entering the guest.

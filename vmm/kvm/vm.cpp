@@ -61,10 +61,11 @@ Vm::Vm(const Kvm& kvm, GuestMemory memory) : fd_{THAW_IOCTL(kvm.fd(), KVM_CREATE
   THAW_IOCTL(fd_.get(), KVM_SET_IDENTITY_MAP_ADDR, &identity_map);
   THAW_IOCTL(fd_.get(), KVM_SET_TSS_ADDR, layout::kTaskState);
 
-  kvm_enable_cap split{};
-  split.cap = KVM_CAP_SPLIT_IRQCHIP;
-  split.args[0] = IoApicState::kPins;
-  THAW_IOCTL(fd_.get(), KVM_ENABLE_CAP, &split);
+  enable_capability(fd_.get(), KVM_CAP_SPLIT_IRQCHIP, IoApicState::kPins);
+  // AMD's first four counters need no CPUID bit. Hosts before Linux 5.18 cannot take them away.
+  if ((kvm.capability(KVM_CAP_PMU_CAPABILITY) & KVM_PMU_CAP_DISABLE) != 0) {
+    enable_capability(fd_.get(), KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE);
+  }
 }
 
 void Vm::add_slot(std::uint32_t slot, std::uint64_t guest_address, std::span<std::byte> bytes) const {

@@ -18,7 +18,8 @@ std::optional<Language> detect_language(std::string_view file_name, std::string_
 
 std::vector<std::string> argv_for_code(Language language, const std::string& code);
 
-// For a file in the working folder. Without a language, it is run as a program.
-std::vector<std::string> argv_for_file(std::optional<Language> language, const std::string& name);
+// For a file in the working folder. The options of its `#!` line are kept. Without a language, it is run as a program.
+std::vector<std::string> argv_for_file(std::optional<Language> language, const std::string& name,
+                                       std::string_view source);
 
 }  // namespace thaw

@@ -53,7 +53,7 @@ class Process {
   Result collect(std::uint64_t limit = kDefaultOutputLimit);
 
  private:
-  friend class Guest;
+  friend class InitClient;
   explicit Process(std::unique_ptr<Operation> operation);
 
   std::unique_ptr<Operation> operation_;

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace thaw {
 
@@ -19,7 +21,16 @@ struct Metrics {
   std::uint64_t max_memory_bytes = 0;
 };
 
-// How a command ended. All of it but `start_ms` is the guest's own account.
+// A stretch of the way from a request to its result.
+struct Phase {
+  std::string name;
+  std::chrono::steady_clock::time_point start, end;
+};
+
+// In the Trace Event format, which Perfetto opens.
+std::string trace_json(const std::vector<Phase>& phases);
+
+// How a command ended, mostly by the guest's own account.
 struct Outcome {
   Status status = Status::kVmFailure;
   std::optional<int> exit_code;  // With kExited.
@@ -27,6 +38,7 @@ struct Outcome {
   std::string failure;           // Why, if the VM has ended.
   std::string console;           // The guest kernel's last lines then.
   Metrics metrics;
+  std::vector<Phase> phases;  // From the request for this command on. Empty if the VM ended.
 
   // The exit code of `thaw run`: the command's own, 128 plus a signal, 124 for a timeout, or 125.
   int shell_code() const;

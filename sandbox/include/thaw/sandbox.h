@@ -19,12 +19,22 @@ struct Locations {
   std::string home;
 };
 
+// The techniques behind a fast start, each of which can be switched off to measure its worth.
+struct Tuning {
+  // What a restore maps before the guest runs: nothing, the template's working set, or all of the template.
+  enum class Memory { kLazy, kPrefetched, kEager };
+  Memory memory = Memory::kPrefetched;
+  // Names from `thaw-vmm --help`.
+  std::vector<std::string> without;
+};
+
 struct SandboxOptions {
   std::string image = "default";
   std::uint64_t memory_bytes = 512 << 20;
   std::uint32_t cpus = 1;
   bool cold = false;  // Boots instead of restoring.
   Locations locations;
+  Tuning tuning;
   // Told of each step that takes long, such as building a template.
   std::function<void(std::string_view)> progress;
 };
@@ -46,6 +56,9 @@ class Sandbox {
 
   // A relative path starts at /home/user. Missing folders are made.
   void write_file(const std::string& path, std::string_view contents, std::uint32_t mode = 0644);
+
+  // The phases of its restore or boot.
+  const std::vector<Phase>& phases() const;
 
  private:
   std::unique_ptr<Guest> guest_;

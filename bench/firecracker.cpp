@@ -1,0 +1,164 @@
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/inotify.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <atomic>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <nlohmann/json.hpp>
+
+#include "base/io.h"
+#include "base/units.h"
+#include "bench/peer.h"
+#include "sandbox/template_builder.h"
+
+namespace thaw::bench {
+namespace {
+
+using nlohmann::json;
+
+// Closing an inotify descriptor waits for a grace period, which must not be on Firecracker's account.
+int folder_watcher() {
+  thread_local const UniqueFd watcher{check(::inotify_init1(IN_CLOEXEC | IN_NONBLOCK), "inotify")};
+  return watcher.get();
+}
+
+UniqueFd blocking(UniqueFd socket) {
+  check(::fcntl(socket.get(), F_SETFL, 0), "F_SETFL");
+  return socket;
+}
+
+class FirecrackerInstance final : public PeerInstance {
+ public:
+  // Boots from a configuration file, which saves the API's round trips.
+  FirecrackerInstance(const std::string& program, json config, System::Purpose purpose) {
+    const auto file = sockets_.path() + "/config";
+    config["vsock"] = {{"guest_cid", 3}, {"uds_path", vsock_path_}};
+    write_file(file, config.dump());
+    auto listener = listen_unix(concat(vsock_path_, '_', exec::kPort));
+    std::vector<Argument> arguments{{"--config-file"}, {file}, {"--level"}, {"Off"}, {"--no-api"}};
+    if (purpose == System::Purpose::kSnapshot) {
+      arguments.back() = {"--api-sock"};
+      arguments.push_back({api_path_});
+    }
+    spawn(program, arguments);
+    await_readable(listener.get());
+    UniqueFd socket{check(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept")};
+    end_phase("boot");
+    attach(std::move(socket));
+  }
+
+  // Restores, with the memory file mapped.
+  FirecrackerInstance(const std::string& program, const std::string& folder) {
+    check(::inotify_add_watch(folder_watcher(), sockets_.path().c_str(), IN_CREATE), "inotify_add_watch");
+    spawn(program, {{"--api-sock"}, {api_path_}, {"--level"}, {"Off"}});
+    await_api();
+    end_phase("spawn");
+    call("PUT", "/snapshot/load",
+         {{"snapshot_path", folder + "/state"},
+          {"mem_backend", {{"backend_type", "File"}, {"backend_path", folder + "/memory"}}},
+          {"vsock_override", {{"uds_path", vsock_path_}}},
+          {"resume_vm", true}});
+    end_phase("load");
+    auto socket = connect_unix(vsock_path_);
+    if (!socket) throw_errno("connecting to Firecracker's vsock");
+    socket = blocking(std::move(socket));
+    send_all(socket.get(), concat("CONNECT ", exec::kPort, '\n'));
+    read_line(socket.get());
+    end_phase("connect");
+    attach(std::move(socket));
+  }
+
+  // The restore would reset the connection anyway.
+  void settle() override {
+    detach();
+    std::this_thread::sleep_for(kSettleTime);
+  }
+
+  // A first difference holds every page that the guest has written, so it is whole, and sparse as ours are.
+  void snapshot(const std::string& folder) override {
+    await_api();
+    call("PATCH", "/vm", {{"state", "Paused"}});
+    call("PUT", "/snapshot/create",
+         {{"snapshot_type", "Diff"}, {"snapshot_path", folder + "/state"}, {"mem_file_path", folder + "/memory"}});
+  }
+
+ private:
+  void await_api() {
+    while (!(api_ = connect_unix(api_path_))) {
+      if (errno == ECONNREFUSED && ::kill(pid(), 0) == 0) {  // It has bound the socket, and is about to listen.
+        ::sched_yield();
+        continue;
+      }
+      await_readable(folder_watcher());
+      std::array<char, 4096> events{};
+      read_some(folder_watcher(), events);
+    }
+  }
+
+  void call(std::string_view method, std::string_view path, const json& body) {
+    const auto text = body.dump();
+    write_all(api_.get(), concat(method, ' ', path, " HTTP/1.1\r\nContent-Length: ", text.size(), "\r\n\r\n", text));
+    boost::beast::http::response_parser<boost::beast::http::string_body> parser;
+    parser.eager(true);
+    for (ByteQueue received; !parser.is_done();) {
+      await_readable(api_.get());
+      std::array<char, 4096> buffer{};
+      const auto count = read_some(api_.get(), buffer);
+      received.push({buffer.data(), count});
+      boost::beast::error_code error;
+      received.pop(parser.put(boost::asio::const_buffer{received.view().data(), received.size()}, error));
+      if (count == 0 || (error && error != boost::beast::http::error::need_more)) {
+        throw std::runtime_error{concat("Firecracker gave no answer to ", path)};
+      }
+    }
+    if (parser.get().result_int() >= 300)
+      throw std::runtime_error{concat("Firecracker refused ", path, ": ", parser.get().body())};
+  }
+
+  WorkFolder sockets_{kSocketParent};
+  std::string api_path_ = sockets_.path() + "/api", vsock_path_ = sockets_.path() + "/vsock";
+  UniqueFd api_;
+};
+
+class Firecracker final : public System {
+ public:
+  Firecracker(std::string program, const SandboxOptions& options)
+      : program_{std::move(program)}, version_{version_of("--firecracker", program_)}, files_{options} {}
+
+  std::string name() const override { return "firecracker"; }
+  std::string version() const override { return version_; }
+
+  std::unique_ptr<Instance> boot(const SandboxOptions& options, Purpose purpose) override {
+    const json disk{
+        {"drive_id", "image"}, {"path_on_host", files_.image.path}, {"is_root_device", false}, {"is_read_only", true}};
+    const json config{{"boot-source",
+                       {{"kernel_image_path", files_.kernel.path},
+                        {"initrd_path", files_.initrd.path},
+                        {"boot_args", kKernelArguments}}},
+                      {"drives", json::array({disk})},
+                      {"machine-config",
+                       {{"vcpu_count", options.cpus},
+                        {"mem_size_mib", options.memory_bytes / kMiB},
+                        {"track_dirty_pages", purpose == Purpose::kSnapshot}}}};
+    return std::make_unique<FirecrackerInstance>(program_, config, purpose);
+  }
+
+  std::unique_ptr<Instance> restore(const SandboxOptions& options) override {
+    return std::make_unique<FirecrackerInstance>(program_, snapshot_folder(options));
+  }
+
+ private:
+  std::string program_, version_;
+  GuestSpec files_;
+};
+
+}  // namespace
+
+std::unique_ptr<System> make_firecracker(const std::string& program, const SandboxOptions& options) {
+  return std::make_unique<Firecracker>(program, options);
+}
+
+}  // namespace thaw::bench

@@ -1,0 +1,79 @@
+#include <benchmark/benchmark.h>
+#include <sys/socket.h>
+
+#include "base/codec.h"
+#include "base/io.h"
+#include "base/socket.h"
+#include "tests/support/fake_driver.h"
+#include "tests/support/files.h"
+#include "vmm/snapshot.h"
+
+// The hot inner parts, on this machine's own CPU. The fake driver's share of each round is included.
+namespace thaw::bench {
+namespace {
+
+void block_request(benchmark::State& state) {
+  const auto segments = static_cast<std::size_t>(state.range(0));
+  EventLoop loop;
+  Block block{test::memory_file(std::string(kMiB, 'x')), true, ""};
+  test::FakeDriver driver{loop, block};
+  driver.start();
+  const std::vector header{encode(BlockHeader{})};
+  std::vector<std::uint32_t> buffers(segments, Block::kSectorSize);
+  buffers.push_back(1);
+  for ([[maybe_unused]] auto round : state) {
+    driver.submit(0, header, buffers);
+    if (!driver.take_completion(0)) state.SkipWithError("the request was not served");
+  }
+}
+BENCHMARK(block_request)->Arg(0)->Arg(1)->Arg(64);  // With no segment, only the virtqueue's work is left.
+
+void vsock_round_trip(benchmark::State& state) {
+  constexpr std::uint32_t kPort = 1, kReceive = 0, kTransmit = 1;
+  const auto size = static_cast<std::uint32_t>(state.range(0));
+  SocketPair sockets{SOCK_STREAM};
+  EventLoop loop;
+  Vsock vsock{
+      loop, {.channel = std::move(sockets.theirs), .channel_port = kPort}, {.channel = {{.ports = {kPort, kPort}}}}};
+  test::FakeDriver driver{loop, vsock};
+  driver.start();
+  VsockHeader header{VsockHeader::kGuestCid, VsockHeader::kHostCid, kPort, kPort, size};
+  header.op = VsockHeader::Op::kData;
+  header.buffer_size = VsockConnection::kBufferSize;
+  std::string data(size, 'x');
+  for ([[maybe_unused]] auto round : state) {
+    driver.submit(kTransmit, {encode(header), data}, {});
+    write_all(sockets.ours.get(), {data.data(), read_some(sockets.ours.get(), data)});
+    loop.run_ready();
+    driver.submit(kReceive, {}, {static_cast<std::uint32_t>(sizeof header) + size});
+    if (!driver.take_completion(kTransmit) || !driver.take_completion(kReceive))
+      state.SkipWithError("a packet was lost");
+    header.forwarded += size;
+  }
+  state.SetBytesProcessed(2 * state.iterations() * size);
+}
+BENCHMARK(vsock_round_trip)->Arg(64)->Arg(4096);
+
+MachineState typical_state() {
+  const VcpuState vcpu{.xsave = std::string(sizeof(kvm_xsave), 'x'), .msrs = std::vector<kvm_msr_entry>(64)};
+  return {.memory_bytes = 512 * kMiB, .extents = PageRuns(4), .cpuid = Cpuid(48), .vcpus = {vcpu}};
+}
+
+void state_write(benchmark::State& state) {
+  const auto machine = typical_state();
+  const auto file = test::memory_file();
+  for ([[maybe_unused]] auto round : state) write_state(file.get(), machine);
+}
+BENCHMARK(state_write);
+
+void state_read(benchmark::State& state) {
+  const auto file = test::memory_file();
+  write_state(file.get(), typical_state());
+  for ([[maybe_unused]] auto round : state) benchmark::DoNotOptimize(read_state(file.get()));
+}
+BENCHMARK(state_read);
+
+}  // namespace
+}  // namespace thaw::bench
+
+BENCHMARK_MAIN();

@@ -1,0 +1,154 @@
+#include "bench/probes.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+#include <vector>
+
+#include "base/io.h"
+#include "base/mapping.h"
+#include "base/units.h"
+
+namespace thaw::bench {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::optional<double> number_in(const fs::path& path) {
+  double number = 0;
+  return std::ifstream{path} >> number ? std::optional{number} : std::nullopt;
+}
+
+double sum_over_files(const std::string& folder, const auto& measure) {
+  double sum = 0;
+  for (const auto& entry : fs::directory_iterator{folder}) sum += measure(open_file(entry.path(), O_RDONLY).get());
+  return sum;
+}
+
+struct Region {
+  std::uint64_t start = 0, end = 0;
+  double rss = 0, pss = 0;
+  bool writable = false;
+};
+
+std::vector<Region> regions_of(pid_t pid) {
+  std::vector<Region> regions;
+  std::ifstream smaps{concat("/proc/", pid, "/smaps")};
+  for (std::string line; std::getline(smaps, line);) {
+    std::istringstream words{line};
+    std::string first, second;
+    words >> first >> second;
+    if (!first.ends_with(':')) {
+      regions.push_back({.start = std::stoull(first, nullptr, 16),
+                         .end = std::stoull(first.substr(first.find('-') + 1), nullptr, 16),
+                         .writable = second.starts_with("rw")});
+    } else if (first == "Rss:" || first == "Pss:") {
+      (first == "Rss:" ? regions.back().rss : regions.back().pss) = std::stod(second) * kKiB;
+    }
+  }
+  return regions;
+}
+
+// Guest RAM may be many mappings. It is the adjacent, writable ones that add up to exactly its size.
+double guest_rss(const std::vector<Region>& regions, std::uint64_t guest_bytes) {
+  double most = 0;
+  for (auto first = regions.begin(); first != regions.end(); ++first) {
+    double rss = 0;
+    for (auto last = first;
+         last != regions.end() && last->writable && (last == first || last->start == (last - 1)->end); ++last) {
+      rss += last->rss;
+      if (last->end - first->start == guest_bytes) most = std::max(most, rss);
+    }
+  }
+  return most;
+}
+
+}  // namespace
+
+std::string field_of(const std::string& path, std::string_view label) {
+  std::ifstream file{path};
+  for (std::string line; std::getline(file, line);) {
+    const auto colon = line.find_first_not_of(" \t", label.size());
+    if (line.starts_with(label) && colon != std::string::npos && line[colon] == ':') {
+      return line.substr(std::min(line.find_first_not_of(" \t", colon + 1), line.size()));
+    }
+  }
+  return {};
+}
+
+Counters read_counters(pid_t pid) {
+  Counters counters;
+  const auto stat = read_file(concat("/proc/", pid, "/stat"), kPageSize);
+  std::istringstream fields{stat.substr(stat.rfind(')') + 1)};
+  std::string skipped;
+  for (int field = 3; field < 10; ++field) fields >> skipped;
+  fields >> counters.minor_faults >> skipped >> counters.major_faults;
+
+  // A VM's folder bears the id of the thread that made it.
+  std::error_code unreadable;
+  for (const auto& entry : fs::directory_iterator{"/sys/kernel/debug/kvm", unreadable}) {
+    const auto name = entry.path().filename().string();
+    if (!fs::exists(concat("/proc/", pid, "/task/", name.substr(0, name.find('-'))))) continue;
+    counters.vm_exits = number_in(entry.path() / "exits");
+    counters.guest_faults = number_in(entry.path() / "pf_taken");
+  }
+  return counters;
+}
+
+MemoryUse read_memory_use(pid_t pid, std::uint64_t guest_bytes) {
+  const auto regions = regions_of(pid);
+  MemoryUse use{.own_rss_bytes = -guest_rss(regions, guest_bytes)};
+  for (const auto& region : regions) {
+    use.pss_bytes += region.pss;
+    use.own_rss_bytes += region.rss;
+  }
+  return use;
+}
+
+double available_memory() {
+  double bytes = std::stod(field_of("/proc/meminfo", "MemAvailable")) * kKiB;
+  std::ifstream zones{"/proc/zoneinfo"};
+  for (std::string word; zones >> word;) {
+    if (double pages = 0; word == "count:" && zones >> pages) bytes += pages * kPageSize;
+  }
+  return bytes;
+}
+
+void flush_to_disk(const std::string& folder) {
+  sum_over_files(folder, [](int file) { return check(::fsync(file), "fsync"); });
+}
+
+void evict_from_cache(const std::string& folder) {
+  flush_to_disk(folder);
+  sum_over_files(folder, [](int file) { return ::posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED); });
+}
+
+double cached_bytes(const std::string& folder) {
+  return sum_over_files(folder, [](int file) {
+    const Mapping mapping{file_size(file), MAP_PRIVATE | MAP_NORESERVE, file};
+    std::vector<unsigned char> pages(round_up(mapping.bytes().size(), kPageSize) / kPageSize);
+    check(::mincore(mapping.bytes().data(), mapping.bytes().size(), pages.data()), "mincore");
+    return static_cast<double>(std::ranges::count_if(pages, [](auto page) { return (page & 1) != 0; })) * kPageSize;
+  });
+}
+
+double stored_bytes(const std::string& folder) {
+  return sum_over_files(folder, [](int file) {
+    struct stat status{};
+    check(::fstat(file, &status), "fstat");
+    return static_cast<double>(status.st_blocks) * 512;
+  });
+}
+
+bool is_in_memory(const std::string& folder) {
+  struct statfs system{};
+  return ::statfs(folder.c_str(), &system) == 0 && system.f_type == TMPFS_MAGIC;
+}
+
+}  // namespace thaw::bench

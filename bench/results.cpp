@@ -1,0 +1,105 @@
+#include "bench/results.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <iomanip>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "base/text.h"
+
+namespace thaw::bench {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Figures medians(const std::vector<Sample>& samples, Figures Sample::* part) {
+  Figures found;
+  for (const auto& [name, first] : samples.front().*part) {
+    std::vector<double> values;
+    for (const auto& sample : samples) {
+      const auto entry = std::ranges::find(sample.*part, name, &Figures::value_type::first);
+      if (entry != (sample.*part).end()) values.push_back(entry->second);
+    }
+    found.emplace_back(name, percentile(values, 0.5));
+  }
+  return found;
+}
+
+Json number(double value) {
+  if (value == std::floor(value)) return static_cast<std::int64_t>(value);
+  return std::round(value * 1000) / 1000;
+}
+
+std::string listed(const Figures& figures) {
+  std::string text;
+  for (const auto& [name, value] : figures) text += concat(text.empty() ? "" : ", ", name, ' ', rounded(value));
+  return text;
+}
+
+}  // namespace
+
+double percentile(std::vector<double> values, double fraction) {
+  std::ranges::sort(values);
+  return values.at(static_cast<std::size_t>(std::ceil(fraction * static_cast<double>(values.size()))) - 1);
+}
+
+Row summarise(Row row, const std::vector<Sample>& samples) {
+  std::vector<double> times(samples.size());
+  std::ranges::transform(samples, times.begin(), &Sample::ms);
+  row.runs = samples.size();
+  row.p50_ms = percentile(times, 0.5);
+  row.p99_ms = percentile(times, 0.99);
+  row.figures = medians(samples, &Sample::figures);
+  row.phases = medians(samples, &Sample::phases);
+  return row;
+}
+
+std::string rounded(double number) {
+  std::ostringstream text;
+  const double size = std::abs(number);
+  text << std::fixed << std::setprecision(size >= 100 || size == std::floor(size) ? 0 : size >= 10 ? 1 : 2) << number;
+  return text.str();
+}
+
+std::string describe_clock(const Report& report) {
+  if (report.clock == "instruction") return "instruction clock (a model: 1 ns for each instruction)";
+  return report.clock == "emulated" ? "wall clock in an emulated host (mostly the emulator's time)" : "hardware";
+}
+
+std::string as_json(const Report& report) {
+  Json json{{"clock", report.clock}, {"results", Json::array()}};
+  for (const auto& row : report.rows) {
+    Json entry{{"system", row.system}, {"scenario", row.scenario}};
+    if (!row.variant.empty()) entry["variant"] = row.variant;
+    entry.update({{"runs", row.runs}, {"p50_ms", number(row.p50_ms)}, {"p99_ms", number(row.p99_ms)}});
+    for (const auto& [name, value] : row.figures) entry[name] = number(value);
+    for (const auto& [name, value] : row.phases) entry["phases_ms"][name] = number(value);
+    json["results"].push_back(entry);
+  }
+  for (const auto& [name, text] : report.host) json["host"][name] = text;
+  for (const auto& [name, text] : report.versions) json["versions"][name] = text;
+  json["notes"] = report.notes;
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+std::string as_table(const Report& report) {
+  std::ostringstream text;
+  text << "clock: " << describe_clock(report) << '\n';
+  for (const auto* facts : {&report.host, &report.versions}) {
+    for (const auto& [name, value] : *facts) text << name << ": " << printable(value) << '\n';
+  }
+  std::string heading;
+  for (const auto& row : report.rows) {
+    const auto title = concat(row.scenario, row.variant.empty() ? "" : ": ", printable(row.variant));
+    if (std::exchange(heading, title) != title) text << '\n' << title << "\n  system       runs    p50 ms    p99 ms\n";
+    text << "  " << std::left << std::setw(12) << row.system << std::right << std::setw(5) << row.runs << std::setw(10)
+         << rounded(row.p50_ms) << std::setw(10) << rounded(row.p99_ms) << "   " << listed(row.figures) << '\n';
+    if (!row.phases.empty()) text << std::string(42, ' ') << listed(row.phases) << '\n';
+  }
+  for (const auto& note : report.notes) text << "\nnote: " << note << '\n';
+  return text.str();
+}
+
+}  // namespace thaw::bench

@@ -1,0 +1,95 @@
+#include "bench/scenarios.h"
+
+#include "base/units.h"
+#include "bench/measures.h"
+#include "vmm/protocol.h"
+
+namespace thaw::bench {
+namespace {
+
+constexpr unsigned kCrowd = 32;
+
+using Measure = decltype(Variant::measure);
+
+Measure with(Sample (*measure)(System&, const SandboxOptions&, const Argv&), const Argv& command) {
+  return [=](System& system, const SandboxOptions& options) { return measure(system, options, command); };
+}
+
+Measure many(const Argv& command, unsigned threads, unsigned each) {
+  return
+      [=](System& system, const SandboxOptions& options) { return run_many(system, options, command, threads, each); };
+}
+
+std::vector<Variant> memory_sizes(SandboxOptions options, const Argv& command) {
+  std::vector<Variant> variants;
+  for (const auto size : {128 * kMiB, 512 * kMiB, kGiB, 4 * kGiB}) {
+    options.memory_bytes = size;
+    variants.push_back({format_size(size), options, with(restore_and_run, command)});
+  }
+  return variants;
+}
+
+std::vector<Variant> crowds(const SandboxOptions& options, const Argv& command) {
+  std::vector<Variant> variants;
+  for (unsigned count = 1; count <= kCrowd; count *= 2)
+    variants.push_back({concat(count), options, many(command, count, 1)});
+  return variants;
+}
+
+std::vector<Variant> other_commands(const SandboxOptions& options) {
+  std::vector<Variant> variants;
+  for (const char* script : {"echo hi", "ls -l /usr/bin | sort | tail -n 1", "git --version"}) {
+    variants.push_back({script, options, with(restore_and_run, {"sh", "-c", script})});
+  }
+  return variants;
+}
+
+std::vector<Variant> techniques(const SandboxOptions& options, const Argv& command) {
+  std::vector<Variant> variants;
+  const auto add = [&](const std::string& name, const Tuning& tuning, bool boots) {
+    auto& variant = variants.emplace_back(name, options, with(boots ? boot_and_run : restore_and_run, command));
+    variant.options.tuning = tuning;
+  };
+  add("restore", {}, false);
+  add("restore, lazy", {.memory = Tuning::Memory::kLazy}, false);
+  add("restore, eager", {.memory = Tuning::Memory::kEager}, false);
+  add("boot", {}, true);
+  for (const auto& [name, boots] : monitor::kTechniques) {
+    add(concat(boots ? "boot" : "restore", ", without ", name), {.without = {std::string{name}}}, boots);
+  }
+  return variants;
+}
+
+}  // namespace
+
+std::vector<Scenario> all_scenarios(const SandboxOptions& options, const Argv& command) {
+  const auto only = [&](Measure measure) { return std::vector<Variant>{{"", options, std::move(measure)}}; };
+  const auto whole = [command](System&, const SandboxOptions& given) { return run_whole_command(given, command); };
+  const auto idle = [command](System& system, const SandboxOptions& given) {
+    return hold_idle_clones(system, given, command, kCrowd);
+  };
+  return {
+      {"whole-command", "the program `thaw run`, from its spawn to its exit", 100, only(whole), false},
+      {"restore-exec", "from the request to the command's exit status", 30, only(with(restore_and_run, command))},
+      {"restore-python", "the same, for Python's print(1)", 10,
+       only(with(restore_and_run, {"python3", "-c", "print(1)"}))},
+      {"restore-other", "the same, for commands that no working set was recorded on", 5, other_commands(options)},
+      {"boot-exec", "the same, with a cold boot", 10, only(with(boot_and_run, command))},
+      {"live-exec", "a command in a guest that is already running", 10, only(with(run_in_live_guest, command))},
+      {"snapshot", "saving a booted guest to stable storage", 3, only(take_snapshot)},
+      {"restore-cold-cache", "restore-exec with the snapshot out of the page cache", 5,
+       only(with(restore_from_cold_cache, command)), true, true},
+      {"memory-size", "restore-exec from 128M to 4G", 5, memory_sizes(options, command)},
+      {"back-to-back", "32 runs in a row, with teardown", 1, only(many(command, 1, kCrowd))},
+      {"concurrent", "1 to 32 runs at once, with teardown", 1, crowds(options, command)},
+      {"idle-memory", "host memory for each of 32 idle clones", 1, only(idle)},
+      {"vsock",
+       "16 MiB through a command's streams",
+       3,
+       {{"from guest", options, stream_from_guest}, {"to guest", options, stream_to_guest}}},
+      {"block", "reading 32 MiB of the image directly", 3, only(read_disk)},
+      {"techniques", "restore-exec and boot-exec with each technique off", 5, techniques(options, command), false},
+  };
+}
+
+}  // namespace thaw::bench

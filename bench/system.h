@@ -1,0 +1,58 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "sandbox/guest.h"
+
+// The monitors under comparison. All run the same kernel, image and init, and are spoken to by the same client.
+namespace thaw::bench {
+
+// A running guest that has been woken. Destroying it kills its monitor, and waits.
+class Instance {
+ public:
+  virtual ~Instance() = default;
+
+  virtual InitClient& init() = 0;
+  virtual pid_t pid() = 0;
+  virtual std::vector<Phase> phases() = 0;
+
+  // Before a template's snapshot, leaves the guest with as little as possible to do when it is restored.
+  virtual void settle() {}
+
+  // Writes `state` and `memory` into an empty folder. The guest is of no use afterwards.
+  virtual void snapshot(const std::string& folder) = 0;
+};
+
+// Peers read only `cpus` and `memory_bytes` of the options.
+class System {
+ public:
+  enum class Purpose { kRun, kSnapshot };
+
+  virtual ~System() = default;
+
+  virtual std::string name() const = 0;
+  virtual std::string version() const = 0;
+
+  virtual std::unique_ptr<Instance> boot(const SandboxOptions& options, Purpose purpose) = 0;
+
+  // Makes the snapshot that `restore` needs, unless it is there, and returns its folder.
+  virtual std::string prepare(const SandboxOptions& options);
+  // Any thread may call it.
+  virtual std::unique_ptr<Instance> restore(const SandboxOptions& options) = 0;
+
+ protected:
+  std::string snapshot_folder(const SandboxOptions& options) const;
+};
+
+std::unique_ptr<System> make_thaw();
+std::unique_ptr<System> make_firecracker(const std::string& program, const SandboxOptions& options);
+std::unique_ptr<System> make_qemu(const std::string& program, const SandboxOptions& options);
+
+// Throws unless the command exited with 0.
+Outcome require_success(Outcome outcome);
+
+}  // namespace thaw::bench
