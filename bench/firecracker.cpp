@@ -88,7 +88,7 @@ class FirecrackerInstance final : public PeerInstance {
  private:
   void await_api() {
     while (!(api_ = connect_unix(api_path_))) {
-      if (errno == ECONNREFUSED && ::kill(pid(), 0) == 0) {  // It has bound the socket, and is about to listen.
+      if (errno == ECONNREFUSED && !has_ended()) {  // It has bound the socket, and is about to listen.
         ::sched_yield();
         continue;
       }

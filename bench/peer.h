@@ -34,6 +34,7 @@ class PeerInstance : public Instance {
   void spawn(const std::string& program, std::vector<Argument> arguments);
   void end_phase(std::string name);
 
+  bool has_ended() const;
   // Throws if the monitor ends first, or after two minutes.
   void await_readable(int fd) const;
   // Without its end.
