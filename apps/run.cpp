@@ -1,3 +1,5 @@
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include <array>
@@ -19,6 +21,13 @@ constexpr std::string_view kUsage = R"(usage: thaw run [OPTION...] FILE [ARG...]
 Runs a script, a piece of code or a command in a fresh virtual machine.
 Exits with its code; with 124 after a timeout, and 125 if thaw itself fails.
 )";
+
+// Knowing that /dev/null is empty saves a thread and a frame.
+bool may_have_input() {
+  struct stat status {};
+  const bool is_null = ::fstat(STDIN_FILENO, &status) == 0 && S_ISCHR(status.st_mode) && status.st_rdev == makedev(1, 3);
+  return !is_null && ::isatty(STDIN_FILENO) == 0;
+}
 
 void forward_input(Process& process) {
   std::array<char, 64 * kKiB> buffer;  // NOLINT(*-member-init): filled by each read.
@@ -84,7 +93,7 @@ int run(Words words) {
     return 0;
   }
   auto request = parse_run(line);
-  request.command.has_input = ::isatty(STDIN_FILENO) == 0;
+  request.command.has_input = may_have_input();
   request.sandbox.progress = [](std::string_view step) {
     if (::isatty(STDERR_FILENO) != 0) say(step);
   };

@@ -1,5 +1,5 @@
 thaw_program(thaw-init
-  init/cgroup.cpp init/command.cpp init/connection.cpp init/file_writer.cpp init/main.cpp init/poller.cpp
+  init/berth.cpp init/cgroup.cpp init/command.cpp init/connection.cpp init/file_writer.cpp init/main.cpp init/poller.cpp
   init/spawn.cpp init/system.cpp)
 target_link_libraries(thaw-init PRIVATE thaw_base)
 

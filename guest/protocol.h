@@ -83,6 +83,7 @@ using Sync = Empty<Type::kSync>;
 
 struct User {
   std::uint32_t uid = 0, gid = 0;
+  bool operator==(const User&) const = default;
   void fields(auto& codec) { codec(uid, gid); }
 };
 
@@ -121,6 +122,7 @@ struct Hello {
   void fields(auto& codec) { codec(version); }
 };
 
+// Comes before the command's other frames, and waits up to 10 ms to travel with them.
 struct Started {
   static constexpr Type kType = Type::kStarted;
   std::int32_t pid = 0;

@@ -22,6 +22,7 @@ void warm_up(InitClient& init) {
   init.write_file("/tmp/warm-up", "\n", 0644);
   run_step(init, {"python3", "-c", "pass"});
   run_step(init, {"bash", "-c", "rm /tmp/warm-up"});
+  run_step(init, {"sh", "-c", "/bin/true"});
   run_step(init, {"true"});
   init.sync();
   std::this_thread::sleep_for(kSettleTime);
@@ -34,7 +35,7 @@ void build_template(const GuestSpec& spec, const SnapshotFiles& files) {
     original.monitor().snapshot(files.state.get(), files.memory.get());
   }
   Guest probe{spec, {.state = copy_of(files.state), .memory = copy_of(files.memory)}, Clock::now()};
-  run_step(probe.init(), {"true"});
+  run_step(probe.init(), {"/bin/true"});
   probe.monitor().record_working_set(files.working_set.get());
 }
 

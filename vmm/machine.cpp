@@ -1,6 +1,7 @@
 #include "vmm/machine.h"
 
 #include "base/timeline.h"
+#include "vmm/prefetch.h"
 #include "vmm/x86/cpuid.h"
 #include "vmm/x86/msrs.h"
 
@@ -61,21 +62,11 @@ Machine::Machine(const Kvm& kvm, Attachments attachments, const MachineState& st
     : Machine{kvm, attachments, saved_ram(kvm, state, memory_file), state.vcpus.size(), state} {
   // Memory comes first, because the guest's time runs from the moment that its state is set.
   if (techniques.probe) ram_.fault_singly();
-  prefetch(techniques.eager ? WorkingSet{.read = ram_.extents()} : pages, techniques);
+  prefetch(ram_, vcpus_.front(), techniques.eager ? WorkingSet{.read = ram_.extents()} : pages, techniques);
   timeline_.memory_ready = monotonic_ns();
   for (std::size_t i = 0; i < vcpus_.size(); ++i) vcpus_[i].restore(state.vcpus[i]);
   vm_.set_clock_ns(state.clock_ns);
   timeline_.state_set = monotonic_ns();
-}
-
-void Machine::prefetch(const WorkingSet& pages, const Techniques& techniques) {
-  ram_.populate(pages, techniques.copy_ahead);
-  if (!techniques.map_ahead) return;
-  for (const auto* runs : {&pages.written, &pages.read}) {
-    for (const auto& run : *runs) {
-      if (!vcpus_.front().map_ahead(GuestMemory::address_of(run.offset()), run.count * kPageSize)) return;
-    }
-  }
 }
 
 Machine::~Machine() {

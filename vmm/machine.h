@@ -32,7 +32,7 @@ class Machine {
   Machine& operator=(const Machine&) = delete;
   ~Machine();
 
-  const Ram& ram() const { return ram_; }
+  Ram& ram() { return ram_; }
   EventLoop& loop() { return loop_; }
   Board& board() { return board_; }  // Hold the loop's lock.
 
@@ -49,7 +49,6 @@ class Machine {
 
  private:
   Machine(const Kvm& kvm, Attachments& attachments, Ram ram, std::uint64_t cpus, const MachineState& state);
-  void prefetch(const WorkingSet& pages, const Techniques& techniques);
   MachineState save(int memory_file);
   bool handle(const VcpuExit& exit);
   bool end(bool by_guest, std::string reason);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
@@ -15,6 +16,10 @@ namespace thaw {
 namespace {
 
 constexpr std::uint64_t kHugePage = 2 * kMiB;
+constexpr std::uint32_t kRegionPages = kHugePage / kPageSize;
+
+// Finding out whether a region is one huge page costs about as much as mapping this many small ones.
+constexpr unsigned kWorthSharing = 8;
 
 // Each extent costs a mapping at every restore, so nearby ones are joined.
 constexpr std::uint32_t kExtentGap = 8 * kMiB / kPageSize;
@@ -30,6 +35,12 @@ struct PageFacts {
 std::span<std::byte> aligned_part(std::span<std::byte> bytes, std::uint64_t size) {
   const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
   return bytes.subspan(round_up(address, kHugePage) - address, size);
+}
+
+long faults_so_far() {
+  rusage usage{};
+  ::getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_minflt + usage.ru_majflt;
 }
 
 bool is_zero(std::span<const std::byte> page) {
@@ -66,6 +77,7 @@ void Ram::map_file(PageRun pages, int file, std::uint64_t offset) {
 
 // Registering for write protection has that effect, though no page is ever protected.
 void Ram::fault_singly() {
+  ::madvise(bytes_.data(), bytes_.size(), MADV_NOHUGEPAGE);
   constexpr std::uint64_t kAnyKindOfFile = 1 << 15;  // UFFD_FEATURE_WP_ASYNC.
   fault_watcher_.reset(static_cast<int>(::syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY)));
   uffdio_api api{.api = UFFD_API, .features = kAnyKindOfFile};
@@ -105,20 +117,40 @@ PageRuns Ram::save(int file) const {
 
 WorkingSet Ram::touched() const {
   WorkingSet pages;
+  unsigned read = 0, written = 0;
   visit_pages([&](PageRun page, PageFacts facts) {
-    if (facts.mapped()) extend(facts.from_file() ? pages.read : pages.written, page);
+    if (facts.mapped()) {
+      extend(facts.from_file() ? pages.read : pages.written, page);
+      ++(facts.from_file() ? read : written);
+    }
+    if (page.end() % kRegionPages != 0) return;
+    if (read >= kWorthSharing && written == 0) pages.shared.push_back({page.first + 1 - kRegionPages, kRegionPages});
+    read = written = 0;
   });
   return pages;
 }
 
-// Only advice: a page that is left out is faulted in when the guest needs it.
-void Ram::populate(const WorkingSet& pages, bool copy_ahead) const {
-  const auto advise = [this](const PageRuns& runs, int advice) {
-    check_runs(runs, bytes_.size());
-    for (const auto& run : runs) ::madvise(run.in(bytes_).data(), run.in(bytes_).size(), advice);
-  };
-  advise(pages.written, copy_ahead ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
-  advise(pages.read, MADV_POPULATE_READ);
+void Ram::gather(const PageRuns& regions) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE.
+  fault_watcher_.reset();
+  for (const auto& region : regions) {
+    advise(region, MADV_HUGEPAGE);
+    advise(region, kCollapse);
+  }
+}
+
+// If the first page's fault has brought the last page too, it took no second one.
+bool Ram::map_as_one(PageRun region) const {
+  advise({region.first, 1}, MADV_POPULATE_READ);
+  const auto before = faults_so_far();
+  advise({region.first + region.count - 1, 1}, MADV_POPULATE_READ);
+  return faults_so_far() == before;
+}
+
+bool Ram::is_cached(PageRun pages) const {
+  unsigned char facts = 1;
+  ::mincore(pages.in(bytes_).data(), kPageSize, &facts);
+  return (facts & 1) != 0;
 }
 
 }  // namespace thaw

@@ -11,7 +11,8 @@ namespace thaw {
 // The pages that a guest touched after a restore, as a guess at those that the next clone will.
 struct WorkingSet {
   PageRuns read, written;
-  void fields(auto& codec) { codec(read, written); }
+  PageRuns shared;  // Regions of 2 MiB, much read and never written: mostly the kernel's code.
+  void fields(auto& codec) { codec(read, written, shared); }
 };
 
 // The guest's RAM on the host, and its file in a snapshot: a flat copy, with holes for pages of zeros.
@@ -37,8 +38,13 @@ class Ram {
   void fault_singly();
   WorkingSet touched() const;
 
-  // Takes in bulk the faults that the guest would take one by one. Throws BadInput.
-  void populate(const WorkingSet& pages, bool copy_ahead) const;
+  // Has the file's cache hold each region in one huge page, where it can: on tmpfs, from Linux 6.1.
+  void gather(const PageRuns& regions);
+  // Maps a region for reading, and returns whether a single huge page did that.
+  bool map_as_one(PageRun region) const;
+
+  bool is_cached(PageRun pages) const;  // Judged by the first.
+  void advise(PageRun pages, int advice) const { ::madvise(pages.in(bytes_).data(), pages.count * kPageSize, advice); }
 
  private:
   void visit_pages(const auto& visit) const;

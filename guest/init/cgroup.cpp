@@ -23,23 +23,10 @@ UniqueFd make_cgroup(const std::string& path) {
   return open_file(path, O_RDONLY | O_DIRECTORY);
 }
 
-}  // namespace
-
-Cgroup::Cgroup(std::string path) : path_{std::move(path)}, folder_{make_cgroup(path_)} {
-  // A command that lost some of its processes would only fail in a more puzzling way.
-  write_file(path_ + "/memory.oom.group", "1");
-}
-
-void Cgroup::kill() const {
-  const UniqueFd file{::openat(fd(), "cgroup.kill", O_WRONLY | O_CLOEXEC)};
-  retry_interrupted([&] { return ::write(file.get(), "1", 1); });
-}
-
 // Zero if it cannot be read: a missing figure is no reason to lose the exit status.
-std::uint64_t Cgroup::read_number(const char* file, std::string_view label) const {
-  const UniqueFd opened{::openat(fd(), file, O_RDONLY | O_CLOEXEC)};
+std::uint64_t read_number(const UniqueFd& file, std::string_view label) {
   std::array<char, 256> buffer{};
-  const auto count = ::read(opened.get(), buffer.data(), buffer.size());
+  const auto count = ::pread(file.get(), buffer.data(), buffer.size(), 0);
   const std::string_view text{buffer.data(), count < 0 ? 0 : static_cast<std::size_t>(count)};
   std::uint64_t number = 0;
   if (const auto at = text.find(label); at != std::string_view::npos) {
@@ -47,6 +34,25 @@ std::uint64_t Cgroup::read_number(const char* file, std::string_view label) cons
   }
   return number;
 }
+
+}  // namespace
+
+Cgroup::Cgroup(std::string path)
+    : path_{std::move(path)}, folder_{make_cgroup(path_)}, cpu_stat_{open("cpu.stat", O_RDONLY)}, memory_peak_{open("memory.peak", O_RDONLY)} {
+  // A command that lost some of its processes would only fail in a more puzzling way.
+  write_all(open("memory.oom.group", O_WRONLY).get(), "1");
+}
+
+UniqueFd Cgroup::open(const char* file, int flags) const { return UniqueFd{::openat(fd(), file, flags | O_CLOEXEC)}; }
+
+void Cgroup::kill() const {
+  const auto file = open("cgroup.kill", O_WRONLY);
+  retry_interrupted([&] { return ::write(file.get(), "1", 1); });
+}
+
+std::uint64_t Cgroup::cpu_us() const { return read_number(cpu_stat_, "usage_usec "); }
+std::uint64_t Cgroup::peak_memory() const { return read_number(memory_peak_, ""); }
+bool Cgroup::ran_out_of_memory() const { return read_number(open("memory.events", O_RDONLY), "oom_kill ") > 0; }
 
 Cgroups::Cgroups() {
   write_file(concat(kRoot, "/cgroup.subtree_control"), kControllers);
@@ -61,15 +67,6 @@ Cgroups::Cgroups() {
 Cgroup Cgroups::make() {
   std::erase_if(retired_, [](const std::string& path) { return ::rmdir(path.c_str()) == 0 || errno == ENOENT; });
   return Cgroup{concat(kParent, '/', ++made_)};
-}
-
-void Cgroups::prepare() {
-  if (!spare_) spare_.emplace(make());
-}
-
-Cgroup Cgroups::take() {
-  auto spare = std::exchange(spare_, std::nullopt);
-  return spare ? std::move(*spare) : make();
 }
 
 }  // namespace thaw::init

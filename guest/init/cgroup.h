@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,15 +18,15 @@ class Cgroup {
   const std::string& path() const { return path_; }
 
   void kill() const;
-  std::uint64_t cpu_us() const { return read_number("cpu.stat", "usage_usec "); }
-  std::uint64_t peak_memory() const { return read_number("memory.peak", ""); }
-  bool ran_out_of_memory() const { return read_number("memory.events", "oom_kill ") > 0; }
+  std::uint64_t cpu_us() const;
+  std::uint64_t peak_memory() const;
+  bool ran_out_of_memory() const;
 
  private:
-  std::uint64_t read_number(const char* file, std::string_view label) const;
+  UniqueFd open(const char* file, int flags) const;
 
   std::string path_;
-  UniqueFd folder_;
+  UniqueFd folder_, cpu_stat_, memory_peak_;  // Each command's end reads these two.
 };
 
 // All commands share one parent, whose memory limit leaves the init and the kernel a reserve.
@@ -35,18 +34,12 @@ class Cgroups {
  public:
   Cgroups();
 
-  Cgroup take();
+  Cgroup make();
   // It is removed later, once it is empty: that is slow, and nobody should wait for it.
   void retire(const Cgroup& cgroup) { retired_.push_back(cgroup.path()); }
 
-  // Makes the next command's cgroup now.
-  void prepare();
-
  private:
-  Cgroup make();
-
   std::uint64_t made_ = 0;
-  std::optional<Cgroup> spare_;
   std::vector<std::string> retired_;
 };
 

@@ -11,38 +11,37 @@
 
 namespace thaw::init {
 
-Command::Command(const exec::Exec& request, Replies replies, Cgroups& cgroups)
+namespace {
+
+// No earlier than the kernel's next tick, so that it needs no timer of its own.
+constexpr std::chrono::milliseconds kAnnounceWithin{10};
+
+}  // namespace
+
+Command::Command(const exec::Exec& request, Replies replies, Berths& berths)
     : replies_{replies},
-      cgroups_{cgroups},
-      cgroup_{cgroups.take()},
+      berths_{berths},
+      berth_{berths.take(request.user)},
       started_{Clock::now()},
       deadline_{started_ + std::chrono::milliseconds{request.timeout_ms}} {
+  if (!request.has_input) input_.reset();
+  const auto input = std::move(berth_.input.read_end), out = std::move(berth_.out.write_end), err = std::move(berth_.err.write_end);
   try {
-    start(request);
+    pid_ = spawn(request, berth_.cgroup, {input.get(), out.get(), err.get()});
   } catch (...) {
-    cgroups_.retire(cgroup_);
+    berths_.retire(berth_);
     throw;
   }
 }
 
 Command::~Command() {
-  if (!exited_) cgroup_.kill();
-  cgroups_.retire(cgroup_);
+  if (!exited_) berth_.cgroup.kill();
+  berths_.retire(berth_);
 }
 
-void Command::start(const exec::Exec& request) {
-  Pipe input, out, err;
-  const std::array streams{input.read_end.get(), out.write_end.get(), err.write_end.get()};
-  // Opening /dev/stdout checks the pipe's owner.
-  for (const int stream : streams) check(::fchown(stream, request.user.uid, request.user.gid), "fchown");
-  if (request.has_input) input_ = std::move(input.write_end);
-  outputs_[0].pipe = std::move(out.read_end);
-  outputs_[1].pipe = std::move(err.read_end);
-  for (const auto* pipe : {&input_, &outputs_[0].pipe, &outputs_[1].pipe}) {
-    if (*pipe) set_nonblocking(pipe->get());
-  }
-  pid_ = spawn(request, cgroup_, streams);
-  replies_.send(exec::Started{pid_});
+Replies& Command::replies() {
+  if (!std::exchange(announced_, true)) replies_.send(exec::Started{pid_});
+  return replies_;
 }
 
 void Command::watch(Poller& poller) {
@@ -51,10 +50,11 @@ void Command::watch(Poller& poller) {
     if (!output.pipe || (credit_ <= 0 && !exited_)) continue;
     poller.when_readable(output.pipe.get(), [this, &output] { forward(output, exec::kMaxData); });
   }
+  if (!announced_) poller.at(started_ + kAnnounceWithin, [this] { replies(); });
   if (exited_ || timed_out_) return;
   poller.at(deadline_, [this] {
     timed_out_ = true;
-    if (!exited_) cgroup_.kill();
+    if (!exited_) berth_.cgroup.kill();
   });
 }
 
@@ -75,10 +75,10 @@ void Command::feed() {
     const auto count = ::write(input_.get(), waiting_input_.view().data(), waiting_input_.size());
     if (count > 0) {
       waiting_input_.pop(static_cast<std::size_t>(count));
-      replies_.input_consumed(static_cast<std::size_t>(count));
+      replies().input_consumed(static_cast<std::size_t>(count));
     } else if (errno != EAGAIN) {
       input_.reset();
-      replies_.send(exec::InputClosed{});
+      replies().send(exec::InputClosed{});
     }
   }
   if (input_ended_ && waiting_input_.empty()) input_.reset();
@@ -93,7 +93,7 @@ std::size_t Command::forward(Output& output, std::size_t limit) {
     return 0;
   }
   const auto size = static_cast<std::size_t>(count);
-  if (!exited_) replies_.send_data(output.type, {buffer.data(), size});
+  if (!exited_) replies().send_data(output.type, {buffer.data(), size});
   credit_ -= static_cast<std::int64_t>(exec::output_cost(size));
   return size;
 }
@@ -112,7 +112,7 @@ void Command::drain(Output& output) {
 void Command::on_signal(int number) {
   if (exited_) return;
   if (number == SIGKILL) {
-    cgroup_.kill();
+    berth_.cgroup.kill();
   } else if (::kill(-pid_, number) < 0) {
     ::kill(pid_, number);  // It has not made its group yet.
   }
@@ -124,14 +124,14 @@ exec::Exited Command::describe_exit(int status, std::uint64_t ended_tsc) const {
   exec::Exited exited{.reason = WIFEXITED(status) ? Reason::kExit : Reason::kSignal,
                       .number = static_cast<std::uint8_t>(WIFEXITED(status) ? WEXITSTATUS(status) : WTERMSIG(status)),
                       .wall_us = static_cast<std::uint64_t>(wall.count()),
-                      .cpu_us = cgroup_.cpu_us(),
-                      .max_memory_bytes = cgroup_.peak_memory(),
+                      .cpu_us = berth_.cgroup.cpu_us(),
+                      .max_memory_bytes = berth_.cgroup.peak_memory(),
                       .begun_tsc = begun_tsc_,
                       .ended_tsc = ended_tsc};
   // A shell may see its child killed, and exit by itself, before the kill reaches it.
   if (timed_out_) {
     exited.reason = Reason::kTimeout;
-  } else if (status != 0 && cgroup_.ran_out_of_memory()) {
+  } else if (status != 0 && berth_.cgroup.ran_out_of_memory()) {
     exited.reason = Reason::kOutOfMemory;
   } else {
     return exited;
@@ -144,7 +144,7 @@ void Command::on_child_exit(pid_t pid, int status) {
   if (pid != pid_ || exited_) return;
   const std::uint64_t ended_tsc = __builtin_ia32_rdtsc();
   for (auto& output : outputs_) drain(output);
-  replies_.send(describe_exit(status, ended_tsc));
+  replies().send(describe_exit(status, ended_tsc));
   exited_ = true;
   input_.reset();
 }

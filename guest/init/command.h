@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "guest/init/cgroup.h"
+#include "guest/init/berth.h"
 #include "guest/init/operation.h"
 
 namespace thaw::init {
@@ -10,7 +10,7 @@ namespace thaw::init {
 // A command is over when its first process ends. What that left running goes on, and its output is thrown away.
 class Command final : public Operation {
  public:
-  Command(const exec::Exec& request, Replies replies, Cgroups& cgroups);
+  Command(const exec::Exec& request, Replies replies, Berths& berths);
   ~Command() override;
 
   void on_input(std::string_view data) override;
@@ -25,10 +25,10 @@ class Command final : public Operation {
  private:
   struct Output {
     exec::Type type;
-    UniqueFd pipe;
+    UniqueFd& pipe;
   };
 
-  void start(const exec::Exec& request);
+  Replies& replies();
   void feed();
   std::size_t forward(Output& output, std::size_t limit);
   void drain(Output& output);
@@ -36,17 +36,17 @@ class Command final : public Operation {
 
   std::uint64_t begun_tsc_ = __builtin_ia32_rdtsc();
   Replies replies_;
-  Cgroups& cgroups_;
-  Cgroup cgroup_;
+  Berths& berths_;
+  Berth berth_;
   pid_t pid_ = 0;
   Clock::time_point started_, deadline_;
-  bool timed_out_ = false, exited_ = false;
+  bool announced_ = false, timed_out_ = false, exited_ = false;
 
-  UniqueFd input_;
+  UniqueFd& input_ = berth_.input.write_end;
   ByteQueue waiting_input_;
   bool input_ended_ = false;
 
-  std::array<Output, 2> outputs_{{{exec::Type::kStdout, {}}, {exec::Type::kStderr, {}}}};
+  std::array<Output, 2> outputs_{{{exec::Type::kStdout, berth_.out.read_end}, {exec::Type::kStderr, berth_.err.read_end}}};
   std::int64_t credit_ = exec::kOutputWindow;
 };
 

@@ -10,7 +10,7 @@
 
 namespace thaw::init {
 
-Connection::Connection(UniqueFd socket, Cgroups& cgroups) : socket_{std::move(socket)}, cgroups_{cgroups} {
+Connection::Connection(UniqueFd socket, Berths& berths) : socket_{std::move(socket)}, berths_{berths} {
   outgoing_.push(exec::pack(0, exec::Hello{}));
 }
 
@@ -82,13 +82,13 @@ void Connection::begin(const exec::Frame& frame) {
   try {
     switch (frame.type) {
       case exec::Type::kExec:
-        add(std::make_unique<Command>(decode<exec::Exec>(frame.payload), replies, cgroups_));
+        add(std::make_unique<Command>(decode<exec::Exec>(frame.payload), replies, berths_));
         break;
       case exec::Type::kWriteFile:
         add(std::make_unique<FileWriter>(decode<exec::WriteFile>(frame.payload), replies));
         break;
       case exec::Type::kSync:
-        cgroups_.prepare();
+        berths_.prepare();
         replies.send(exec::Done{});
         break;
       default: replies.send(exec::Done{ENOSYS});

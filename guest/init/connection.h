@@ -3,7 +3,7 @@
 #include <map>
 #include <memory>
 
-#include "guest/init/cgroup.h"
+#include "guest/init/berth.h"
 #include "guest/init/operation.h"
 
 namespace thaw::init {
@@ -11,7 +11,7 @@ namespace thaw::init {
 // One connection from the host, and its operations, which end with it.
 class Connection {
  public:
-  Connection(UniqueFd socket, Cgroups& cgroups);
+  Connection(UniqueFd socket, Berths& berths);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
 
@@ -27,7 +27,7 @@ class Connection {
   void begin(const exec::Frame& frame);
 
   UniqueFd socket_;
-  Cgroups& cgroups_;
+  Berths& berths_;
   ByteQueue incoming_, outgoing_;
   std::map<std::uint32_t, std::unique_ptr<Operation>> operations_;
 };

@@ -71,7 +71,7 @@ class Server {
     const timeval patience{.tv_sec = 60, .tv_usec = 0};
     ::setsockopt(socket.get(), AF_VSOCK, SO_VM_SOCKETS_CONNECT_TIMEOUT, &patience, sizeof patience);
     const bool answered = call_with_address(::connect, socket, VMADDR_CID_HOST) == 0;
-    dialled_ = answered ? &connections_.emplace_back(std::move(socket), cgroups_) : nullptr;
+    dialled_ = answered ? &connections_.emplace_back(std::move(socket), berths_) : nullptr;
   }
 
   // Only the host may give orders: a command that reached this port could ask to be root.
@@ -79,7 +79,7 @@ class Server {
     sockaddr_vm peer{};
     socklen_t size = sizeof peer;
     UniqueFd socket{::accept4(listener_.get(), reinterpret_cast<sockaddr*>(&peer), &size, SOCK_CLOEXEC)};
-    if (socket && peer.svm_cid == VMADDR_CID_HOST) connections_.emplace_back(std::move(socket), cgroups_);
+    if (socket && peer.svm_cid == VMADDR_CID_HOST) connections_.emplace_back(std::move(socket), berths_);
   }
 
   // Orphans come here too.
@@ -94,7 +94,7 @@ class Server {
 
   UniqueFd child_signals_ = take_child_signals();
   UniqueFd listener_ = vsock_socket(SOCK_NONBLOCK);
-  Cgroups cgroups_;
+  Berths berths_;
   std::list<Connection> connections_;
   Connection* dialled_ = nullptr;
 };

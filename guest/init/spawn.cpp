@@ -1,64 +1,93 @@
 #include "guest/init/spawn.h"
 
-#include <grp.h>
 #include <linux/sched.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 
 #include <csignal>
+#include <cstring>
 
 namespace thaw::init {
 namespace {
 
 constexpr int kCannotRun = 126, kNotFound = 127;
 
+// The child borrows our memory until its exec, so it must not allocate: all that it needs is made beforehand.
+struct Plan {
+  const exec::Exec& request;
+  const std::array<int, 3>& streams;
+  std::vector<char*> argv = pointers_to(request.argv), env = pointers_to(request.env);
+  std::string shown_program = printable(request.argv.front()), shown_workdir = printable(request.workdir);
+};
+
 [[noreturn]] void give_up(int code, std::string_view subject, std::string_view cause) {
-  const auto line = concat("thaw: ", printable(subject), ": ", cause, '\n');
-  retry_interrupted([&] { return ::write(STDERR_FILENO, line.data(), line.size()); });
+  const auto piece = [](std::string_view text) { return iovec{const_cast<char*>(text.data()), text.size()}; };
+  const std::array line{piece("thaw: "), piece(subject), piece(": "), piece(cause), piece("\n")};
+  retry_interrupted([&] { return ::writev(STDERR_FILENO, line.data(), line.size()); });
   ::_exit(code);
 }
 
 void require(long result, std::string_view subject) {
-  if (result < 0) give_up(kCannotRun, subject, describe_errno(errno));
+  if (result < 0) give_up(kCannotRun, subject, ::strerrordesc_np(errno));
 }
 
-[[noreturn]] void become(const exec::Exec& request, const std::array<int, 3>& streams, char** argv, char** env) {
-  for (std::size_t number = 0; number < streams.size(); ++number) {
-    require(::dup2(streams.at(number), static_cast<int>(number)), "dup2");
+[[noreturn]] void become(const Plan* plan) {
+  for (std::size_t number = 0; number < plan->streams.size(); ++number) {
+    require(::dup2(plan->streams[number], static_cast<int>(number)), "dup2");
   }
   require(::setsid(), "setsid");
-  // Leaving uid 0 drops every capability, and no set-uid program may bring one back.
-  const auto [uid, gid] = request.user;
-  require(::setgroups(0, nullptr), "setgroups");
+  // Leaving uid 0 drops every capability, and no set-uid program may bring one back. It also makes the borrowed
+  // memory undumpable, so that the user cannot trace this process into the init.
+  const auto [uid, gid] = plan->request.user;
   require(::setresgid(gid, gid, gid), "setresgid");
   require(::setresuid(uid, uid, uid), "setresuid");
   require(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no_new_privs");
-  require(::chdir(request.workdir.c_str()), request.workdir);
+  require(::chdir(plan->request.workdir.c_str()), plan->shown_workdir);
   sigset_t none;
   ::sigemptyset(&none);
   ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
 
-  environ = env;  // So that the command's own PATH is searched.
-  ::execvp(*argv, argv);
-  const int error = errno;
-  const bool searched = std::string_view{*argv}.find('/') == std::string_view::npos;
-  if (error == ENOENT) give_up(kNotFound, *argv, searched ? "command not found" : describe_errno(error));
-  give_up(kCannotRun, *argv, describe_errno(error));
+  environ = const_cast<char**>(plan->env.data());  // So that the command's own PATH is searched.
+  ::execvp(plan->argv.front(), plan->argv.data());
+  if (errno != ENOENT) give_up(kCannotRun, plan->shown_program, ::strerrordesc_np(errno));
+  const bool searched = plan->shown_program.find('/') == std::string::npos;
+  give_up(kNotFound, plan->shown_program, searched ? "command not found" : ::strerrordesc_np(errno));
+}
+
+// As vfork does, which spares copying our page tables and pages; but only clone3 starts a process inside a cgroup,
+// and moving it there afterwards would wait for a grace period. The C library has no wrapper for it. The child runs
+// on our stack, below the red zone, while we stand still.
+long vfork_into(const Cgroup& cgroup, const Plan& plan) {
+  clone_args arguments{};
+  arguments.flags = CLONE_VM | CLONE_VFORK | CLONE_INTO_CGROUP;
+  arguments.exit_signal = SIGCHLD;
+  arguments.cgroup = static_cast<std::uint64_t>(cgroup.fd());
+  long result = SYS_clone3;
+  asm volatile(
+      "syscall\n"
+      "test %%rax, %%rax\n"
+      "jnz 1f\n"
+      "sub $128, %%rsp\n"
+      "and $-16, %%rsp\n"
+      "mov %[plan], %%rdi\n"
+      "call *%[child]\n"
+      "1:"
+      : "+a"(result)
+      : "D"(&arguments), "S"(sizeof arguments), [plan] "d"(&plan), [child] "b"(&become)
+      : "rcx", "r11", "cc", "memory");
+  return result;
 }
 
 }  // namespace
 
 pid_t spawn(const exec::Exec& request, const Cgroup& cgroup, const std::array<int, 3>& streams) {
   if (request.argv.empty()) throw std::system_error{EINVAL, std::generic_category()};
-  auto argv = pointers_to(request.argv), env = pointers_to(request.env);
-  // Moving a process into a cgroup afterwards would wait for a grace period.
-  clone_args arguments{};
-  arguments.flags = CLONE_INTO_CGROUP;
-  arguments.exit_signal = SIGCHLD;
-  arguments.cgroup = static_cast<std::uint64_t>(cgroup.fd());
-  const auto pid = check(::syscall(SYS_clone3, &arguments, sizeof arguments), "clone3");
-  if (pid == 0) become(request, streams, argv.data(), env.data());
-  return static_cast<pid_t>(pid);
+  char** const own_environment = environ;
+  const auto result = vfork_into(cgroup, Plan{.request = request, .streams = streams});
+  environ = own_environment;
+  if (result < 0) throw std::system_error{static_cast<int>(-result), std::generic_category()};
+  return static_cast<pid_t>(result);
 }
 
 }  // namespace thaw::init

@@ -105,7 +105,7 @@ void wake(const exec::Wake& request) {
   check(::clock_settime(CLOCK_REALTIME, &now), "setting the clock");
 
   // Entropy alone would wait in the pool for the next periodic reseed, and until then all clones would agree.
-  const auto random = open_file("/dev/urandom", O_WRONLY);
+  static const auto random = open_file("/dev/urandom", O_WRONLY);  // Opened by the template's own waking.
   constexpr int kSeedBytes = sizeof request.seed;
   const auto entropy = encode(8 * kSeedBytes, kSeedBytes, request.seed);  // A rand_pool_info.
   check(::ioctl(random.get(), RNDADDENTROPY, entropy.data()), "adding entropy");

@@ -82,22 +82,29 @@ TEST_F(SavedRam, ACloneSavesWhatItNeverTouched) {
   EXPECT_EQ(again.bytes().back(), std::byte{2});
 }
 
-TEST_F(SavedRam, AWorkingSetIsPopulatedAsRecorded) {
-  const Ram probe{kSize, file_.get(), extents_}, clone{kSize, file_.get(), extents_};
+TEST_F(SavedRam, AWorkingSetTellsReadsFromWrites) {
+  const Ram probe{kSize, file_.get(), extents_};
   EXPECT_EQ(probe.bytes().back(), std::byte{2});
   probe.bytes()[kPageSize] = std::byte{5};
   const auto list = memory_file();
   write_working_set(list.get(), probe.touched());
-  clone.populate(read_working_set(list.get()), true);
-  EXPECT_EQ(clone.touched().written, (PageRuns{{1, 1}}));
-  EXPECT_EQ(clone.touched().read, (PageRuns{{kSize / kPageSize - 1, 1}}));
+  const auto pages = read_working_set(list.get());
+  EXPECT_EQ(pages.written, (PageRuns{{1, 1}}));
+  EXPECT_EQ(pages.read, (PageRuns{{kSize / kPageSize - 1, 1}}));
+}
+
+TEST(WorkingSet, OnlyARegionThatIsNeverWrittenIsShared) {
+  const auto file = memory_file(std::string(6 * kMiB, 'x'));
+  const Ram probe{6 * kMiB, file.get(), {{0, 1536}}};
+  probe.advise({0, 1024}, MADV_POPULATE_READ);
+  probe.bytes()[kMiB] = std::byte{1};
+  EXPECT_THAT(probe.touched().shared, ::testing::AllOf(::testing::Contains(PageRun{512, 512}), Not(::testing::Contains(PageRun{0, 512}))));
 }
 
 TEST_F(SavedRam, NothingIsMappedOutsideRamOrTheFile) {
   EXPECT_THROW(Ram(kSize, file_.get(), {{kSize / kPageSize, 1}}), BadInput);
   EXPECT_THROW(Ram(kSize, file_.get(), {{~0U, 2}}), BadInput);
   EXPECT_THROW(Ram(2 * kSize, file_.get(), extents_), BadInput);
-  EXPECT_THROW(Ram(kSize, file_.get(), extents_).populate({.read = {{0, ~0U}}}, true), BadInput);
 }
 
 }  // namespace

@@ -1,0 +1,45 @@
+#include "vmm/prefetch.h"
+
+#include <algorithm>
+
+namespace thaw {
+namespace {
+
+// All reads are asked for at once, and nothing around them, where each fault would wait for a read of its own.
+void read_from_disk(const Ram& ram, const WorkingSet& pages) {
+  for (const auto* runs : {&pages.written, &pages.read}) {
+    for (const auto& run : *runs) ram.advise(run, MADV_WILLNEED);
+  }
+}
+
+}  // namespace
+
+void prefetch(const Ram& ram, const Vcpu& vcpu, const WorkingSet& pages, const Techniques& techniques) {
+  for (const auto* runs : {&pages.read, &pages.written, &pages.shared}) check_runs(*runs, ram.bytes().size());
+  if (!pages.read.empty() && !ram.is_cached(pages.read[pages.read.size() / 2])) read_from_disk(ram, pages);
+
+  bool can_map_ahead = techniques.map_ahead;
+  const auto map_ahead = [&](PageRun run) {
+    return can_map_ahead = can_map_ahead && vcpu.map_ahead(GuestMemory::address_of(run.offset()), run.count * kPageSize);
+  };
+  // Mapping ahead takes a read fault on the host as it goes.
+  const auto map_for_reading = [&](PageRun run) {
+    if (!map_ahead(run)) ram.advise(run, MADV_POPULATE_READ);
+  };
+
+  for (const auto& run : pages.written) {
+    ram.advise(run, techniques.copy_ahead ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+    map_ahead(run);
+  }
+  PageRuns whole;
+  for (const auto& region : pages.shared) {
+    if (!techniques.share_huge) ram.advise(region, MADV_NOHUGEPAGE);
+    if (techniques.share_huge && ram.map_as_one(region)) map_ahead(whole.emplace_back(region));
+  }
+  for (const auto& run : pages.read) {
+    const auto covers = [&](PageRun region) { return region.first <= run.first && run.end() <= region.end(); };
+    if (std::ranges::none_of(whole, covers)) map_for_reading(run);
+  }
+}
+
+}  // namespace thaw

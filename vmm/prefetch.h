@@ -1,0 +1,13 @@
+#pragma once
+
+#include "vmm/kvm/vcpu.h"
+#include "vmm/ram.h"
+#include "vmm/techniques.h"
+
+namespace thaw {
+
+// Takes in bulk the faults that a restored guest would take one by one, each with a VM exit. All of it is only advice:
+// a page that is left out is faulted in when the guest needs it. Throws BadInput for pages outside `ram`.
+void prefetch(const Ram& ram, const Vcpu& vcpu, const WorkingSet& pages, const Techniques& techniques);
+
+}  // namespace thaw
