@@ -24,8 +24,9 @@ Exits with its code; with 124 after a timeout, and 125 if thaw itself fails.
 
 // Knowing that /dev/null is empty saves a thread and a frame.
 bool may_have_input() {
-  struct stat status {};
-  const bool is_null = ::fstat(STDIN_FILENO, &status) == 0 && S_ISCHR(status.st_mode) && status.st_rdev == makedev(1, 3);
+  struct stat status{};
+  const bool is_null =
+      ::fstat(STDIN_FILENO, &status) == 0 && S_ISCHR(status.st_mode) && status.st_rdev == makedev(1, 3);
   return !is_null && ::isatty(STDIN_FILENO) == 0;
 }
 

@@ -40,6 +40,7 @@ enum class Type : std::uint8_t {
   kSync = 2,
   kExec = 3,
   kWriteFile = 4,
+  kPreload = 5,
   // Within an operation:
   kInput = 32,  // Raw bytes.
   kInputEnd = 33,
@@ -80,6 +81,13 @@ struct Wake {
 
 // Has the init do now what it would otherwise do for the next command. After its Done, the connection is idle.
 using Sync = Empty<Type::kSync>;
+
+// Reads whole files into the page cache, in this order. One that is missing is skipped.
+struct Preload {
+  static constexpr Type kType = Type::kPreload;
+  std::vector<std::string> paths;
+  void fields(auto& codec) { codec(paths); }
+};
 
 struct User {
   std::uint32_t uid = 0, gid = 0;

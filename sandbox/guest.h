@@ -9,8 +9,8 @@ namespace thaw {
 
 constexpr std::string_view kKernelArguments =
     "console=ttyS0 quiet reboot=t panic=-1"  // The console only ever carries a failure.
-    " tsc=nowatchdog"   // A restore sets the TSC and kvmclock in turn, which the watchdog would take for a fault.
-    " noreplace-smp"    // Patching the kernel for a single CPU would write to most of its code.
+    " tsc=nowatchdog"    // A restore sets the TSC and kvmclock in turn, which the watchdog would take for a fault.
+    " noreplace-smp"     // Patching the kernel for a single CPU would write to most of its code.
     " swiotlb=noforce";  // No device needs bounce buffers, which take 64 MiB of a large guest.
 
 // All that a guest is made from, checked and opened. Throws BadInput.

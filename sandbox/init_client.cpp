@@ -88,6 +88,10 @@ void InitClient::write_file(const std::string& path, std::string_view contents, 
   operation.finish(concat("cannot write ", quote(path), " in the sandbox"));
 }
 
+void InitClient::preload(std::vector<std::string> paths) {
+  Operation{session_, exec::Preload{std::move(paths)}, kPatience}.finish("preloading files");
+}
+
 void InitClient::sync() { Operation{session_, exec::Sync{}, kPatience}.finish("preparing a snapshot"); }
 
 }  // namespace thaw

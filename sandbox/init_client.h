@@ -30,6 +30,8 @@ class InitClient {
   Process start(const Command& command, exec::User user = kUser);
   void write_file(const std::string& path, std::string_view contents, std::uint32_t mode);
 
+  void preload(std::vector<std::string> paths);
+
   // Before a snapshot. No operation may be under way.
   void sync();
 

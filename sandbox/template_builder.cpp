@@ -19,6 +19,11 @@ UniqueFd copy_of(const UniqueFd& fd) { return UniqueFd{check(::fcntl(fd.get(), F
 
 // What these read is in the guest's page cache, and so shared by all clones.
 void warm_up(InitClient& init) {
+  // Read before any process has run, these lie side by side in the guest's memory, with no page between them that a
+  // clone will write. The large one comes first, to fill the gaps that the boot has left.
+  init.preload({"/usr/bin/python3", "/lib64/ld-linux-x86-64.so.2", "/etc/ld.so.cache",
+                "/lib/x86_64-linux-gnu/libc.so.6", "/bin/true", "/bin/sh", "/bin/bash",
+                "/lib/x86_64-linux-gnu/libtinfo.so.6", "/lib/x86_64-linux-gnu/libm.so.6"});
   init.write_file("/tmp/warm-up", "\n", 0644);
   run_step(init, {"python3", "-c", "pass"});
   run_step(init, {"bash", "-c", "rm /tmp/warm-up"});

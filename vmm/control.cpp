@@ -23,13 +23,11 @@ void carry_out(Machine& machine, Datagram& request) {
       require_fds(request, 2);
       machine.snapshot(request.fds[0].get(), request.fds[1].get());
       break;
-    case monitor::Type::kRecordWorkingSet: {
+    case monitor::Type::kRecordWorkingSet:
       require_fds(request, 1);
-      const auto pages = machine.ram().touched();
-      write_working_set(request.fds[0].get(), pages);
-      machine.ram().gather(pages.shared);
+      write_working_set(request.fds[0].get(), machine.ram().touched());
+      machine.ram().gather();
       break;
-    }
     case monitor::Type::kConnect: {
       require_fds(request, 1);
       const auto port = monitor::unpack<monitor::Connect>(request.data).port;

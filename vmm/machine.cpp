@@ -48,7 +48,7 @@ Machine::Machine(const Kvm& kvm, Attachments attachments, BootSource source, std
               cpus,
               {.cpuid = guest_cpuid(kvm.supported_cpuid()), .board = Board::power_on_state(attachments)}} {
   source.command_line = board_.with_device_arguments(source.command_line);
-  const auto registers = prepare_boot(source, ram_, cpus, techniques.map_kernel);
+  const auto registers = prepare_boot(source, GuestMemory{ram_.bytes()}, cpus);
   timeline_.memory_ready = monotonic_ns();
   for (const auto& vcpu : vcpus_) vcpu.set_msrs(boot_msrs());
   const auto& first = vcpus_.front();

@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <malloc.h>
 
 #include <csignal>
 #include <cstdio>
@@ -96,6 +97,7 @@ int main(int argc, char** argv) {
   using namespace thaw;
   Owner owner;
   try {
+    ::mallopt(M_ARENA_MAX, 1);  // Our threads allocate little, and an arena costs each of them faults at its start.
     fill_standard_streams();
     std::signal(SIGPIPE, SIG_IGN);
     std::signal(SIGXFSZ, SIG_IGN);

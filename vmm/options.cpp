@@ -34,7 +34,6 @@ Techniques, which --without NAME switches off:
   copy-ahead           copies the pages of the working set that the guest will write
   map-ahead            enters the working set in the guest's page tables too (Linux 6.11 and later)
   share-huge           maps 2 MiB at once where the guest only reads, and the host's cache has a huge page
-  map-kernel           maps the kernel's file instead of reading it; the file must not change meanwhile
   huge-pages           asks for 2 MiB pages for a guest that boots
 
 Devices:
@@ -82,7 +81,7 @@ void store_snapshot_files(Options& options, const std::string& folder) {
 
 void switch_off(Options& options, const std::string& name) {
   // In the order of their names.
-  constexpr std::array kSwitches{&Techniques::copy_ahead, &Techniques::map_ahead, &Techniques::share_huge, &Techniques::map_kernel,
+  constexpr std::array kSwitches{&Techniques::copy_ahead, &Techniques::map_ahead, &Techniques::share_huge,
                                  &Techniques::huge_pages};
   static_assert(kSwitches.size() == monitor::kTechniques.size());
   const auto* found = std::ranges::find(monitor::kTechniques, name, &monitor::Technique::name);

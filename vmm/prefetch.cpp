@@ -18,9 +18,14 @@ void prefetch(const Ram& ram, const Vcpu& vcpu, const WorkingSet& pages, const T
   for (const auto* runs : {&pages.read, &pages.written, &pages.shared}) check_runs(*runs, ram.bytes().size());
   if (!pages.read.empty() && !ram.is_cached(pages.read[pages.read.size() / 2])) read_from_disk(ram, pages);
 
+  if (!techniques.share_huge) {
+    for (const auto& extent : ram.extents()) ram.advise(extent, MADV_NOHUGEPAGE);
+  }
+
   bool can_map_ahead = techniques.map_ahead;
   const auto map_ahead = [&](PageRun run) {
-    return can_map_ahead = can_map_ahead && vcpu.map_ahead(GuestMemory::address_of(run.offset()), run.count * kPageSize);
+    return can_map_ahead =
+               can_map_ahead && vcpu.map_ahead(GuestMemory::address_of(run.offset()), run.count * kPageSize);
   };
   // Mapping ahead takes a read fault on the host as it goes.
   const auto map_for_reading = [&](PageRun run) {
@@ -33,7 +38,6 @@ void prefetch(const Ram& ram, const Vcpu& vcpu, const WorkingSet& pages, const T
   }
   PageRuns whole;
   for (const auto& region : pages.shared) {
-    if (!techniques.share_huge) ram.advise(region, MADV_NOHUGEPAGE);
     if (techniques.share_huge && ram.map_as_one(region)) map_ahead(whole.emplace_back(region));
   }
   for (const auto& run : pages.read) {

@@ -23,8 +23,8 @@ struct Technique {
   std::string_view name;
   bool for_boot;
 };
-inline constexpr std::array kTechniques{Technique{"copy-ahead", false}, Technique{"map-ahead", false}, Technique{"share-huge", false},
-                                        Technique{"map-kernel", true}, Technique{"huge-pages", true}};
+inline constexpr std::array kTechniques{Technique{"copy-ahead", false}, Technique{"map-ahead", false},
+                                        Technique{"share-huge", false}, Technique{"huge-pages", true}};
 
 enum class Type : std::uint8_t {
   kStarted = 1,

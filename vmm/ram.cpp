@@ -62,17 +62,15 @@ Ram::Ram(std::uint64_t size, int file, const PageRuns& extents) : Ram{size, fals
   if (const auto found = file_size(file); found != size) {
     throw BadInput{"the snapshot's memory file has ", found, " bytes instead of ", size};
   }
-  for (const auto& extent : extents) map_file(extent, file, extent.offset());
-}
-
-void Ram::map_file(PageRun pages, int file, std::uint64_t offset) {
-  const auto part = pages.in(bytes_);
-  if (::mmap(part.data(), part.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file,
-             static_cast<off_t>(offset)) == MAP_FAILED) {
-    throw_errno("mapping a file into the guest");
+  extents_ = extents;
+  for (const auto& extent : extents_) {
+    const auto part = extent.in(bytes_);
+    if (::mmap(part.data(), part.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file,
+               static_cast<off_t>(extent.offset())) == MAP_FAILED) {
+      throw_errno("mapping the snapshot's memory");
+    }
+    advise(extent, MADV_DONTDUMP);
   }
-  ::madvise(part.data(), part.size(), MADV_DONTDUMP);
-  extend(extents_, pages);
 }
 
 // Registering for write protection has that effect, though no page is ever protected.
@@ -110,7 +108,11 @@ PageRuns Ram::save(int file) const {
   PageRuns extents;
   for (const auto& run : data) {
     write_at(file, run.in(bytes_), run.offset());
-    extend(extents, run, kExtentGap);
+    // In whole regions, which can be huge pages.
+    const auto first = std::max(round_down(run.first, kRegionPages), extents.empty() ? 0 : extents.back().end());
+    const auto end = std::min(round_up(run.end(), kRegionPages), bytes_.size() / kPageSize);
+    if (end > first)
+      extend(extents, {static_cast<std::uint32_t>(first), static_cast<std::uint32_t>(end - first)}, kExtentGap);
   }
   return extents;
 }
@@ -130,12 +132,16 @@ WorkingSet Ram::touched() const {
   return pages;
 }
 
-void Ram::gather(const PageRuns& regions) {
+void Ram::gather() {
   constexpr int kCollapse = 25;  // MADV_COLLAPSE.
   fault_watcher_.reset();
-  for (const auto& region : regions) {
-    advise(region, MADV_HUGEPAGE);
-    advise(region, kCollapse);
+  for (const auto& extent : extents_) {
+    advise(extent, MADV_HUGEPAGE);
+    // One at a time, since a region that is all hole would end the whole call.
+    for (auto first = round_up(extent.first, kRegionPages); first + kRegionPages <= extent.end();
+         first += kRegionPages) {
+      advise({static_cast<std::uint32_t>(first), kRegionPages}, kCollapse);
+    }
   }
 }
 

@@ -28,9 +28,6 @@ class Ram {
 
   const PageRuns& extents() const { return extents_; }
 
-  // Puts a private mapping of `file` in place of `pages`, which lie above all that are mapped already.
-  void map_file(PageRun pages, int file, std::uint64_t offset);
-
   // Writes to an empty file, and returns its extents.
   PageRuns save(int file) const;
 
@@ -38,8 +35,8 @@ class Ram {
   void fault_singly();
   WorkingSet touched() const;
 
-  // Has the file's cache hold each region in one huge page, where it can: on tmpfs, from Linux 6.1.
-  void gather(const PageRuns& regions);
+  // Has the host's cache hold the file in huge pages, where it can: on tmpfs, from Linux 6.1.
+  void gather();
   // Maps a region for reading, and returns whether a single huge page did that.
   bool map_as_one(PageRun region) const;
 

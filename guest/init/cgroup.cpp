@@ -38,7 +38,10 @@ std::uint64_t read_number(const UniqueFd& file, std::string_view label) {
 }  // namespace
 
 Cgroup::Cgroup(std::string path)
-    : path_{std::move(path)}, folder_{make_cgroup(path_)}, cpu_stat_{open("cpu.stat", O_RDONLY)}, memory_peak_{open("memory.peak", O_RDONLY)} {
+    : path_{std::move(path)},
+      folder_{make_cgroup(path_)},
+      cpu_stat_{open("cpu.stat", O_RDONLY)},
+      memory_peak_{open("memory.peak", O_RDONLY)} {
   // A command that lost some of its processes would only fail in a more puzzling way.
   write_all(open("memory.oom.group", O_WRONLY).get(), "1");
 }

@@ -25,7 +25,8 @@ Command::Command(const exec::Exec& request, Replies replies, Berths& berths)
       started_{Clock::now()},
       deadline_{started_ + std::chrono::milliseconds{request.timeout_ms}} {
   if (!request.has_input) input_.reset();
-  const auto input = std::move(berth_.input.read_end), out = std::move(berth_.out.write_end), err = std::move(berth_.err.write_end);
+  const auto input = std::move(berth_.input.read_end), out = std::move(berth_.out.write_end),
+             err = std::move(berth_.err.write_end);
   try {
     pid_ = spawn(request, berth_.cgroup, {input.get(), out.get(), err.get()});
   } catch (...) {

@@ -46,7 +46,8 @@ class Command final : public Operation {
   ByteQueue waiting_input_;
   bool input_ended_ = false;
 
-  std::array<Output, 2> outputs_{{{exec::Type::kStdout, berth_.out.read_end}, {exec::Type::kStderr, berth_.err.read_end}}};
+  std::array<Output, 2> outputs_{
+      {{exec::Type::kStdout, berth_.out.read_end}, {exec::Type::kStderr, berth_.err.read_end}}};
   std::int64_t credit_ = exec::kOutputWindow;
 };
 

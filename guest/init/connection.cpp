@@ -87,6 +87,10 @@ void Connection::begin(const exec::Frame& frame) {
       case exec::Type::kWriteFile:
         add(std::make_unique<FileWriter>(decode<exec::WriteFile>(frame.payload), replies));
         break;
+      case exec::Type::kPreload:
+        preload(decode<exec::Preload>(frame.payload));
+        replies.send(exec::Done{});
+        break;
       case exec::Type::kSync:
         berths_.prepare();
         replies.send(exec::Done{});

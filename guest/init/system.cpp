@@ -5,6 +5,7 @@
 #include <net/if.h>
 #include <sched.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -96,6 +97,17 @@ void set_up_system() {
   check(::setpriority(PRIO_PROCESS, 0, PRIO_MIN), "setting the init's priority");
   const rlimit files{.rlim_cur = kOpenFiles, .rlim_max = kOpenFiles};
   check(::setrlimit(RLIMIT_NOFILE, &files), "raising the limit on open files");
+}
+
+void preload(const exec::Preload& request) {
+  for (const auto& path : request.paths) {
+    const UniqueFd file{::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+    struct stat status{};
+    if (::fstat(file.get(), &status) < 0 || !S_ISREG(status.st_mode) || status.st_size == 0) continue;
+    const auto size = static_cast<std::size_t>(status.st_size);
+    void* start = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE | MAP_POPULATE, file.get(), 0);
+    if (start != MAP_FAILED) ::munmap(start, size);
+  }
 }
 
 void wake(const exec::Wake& request) {

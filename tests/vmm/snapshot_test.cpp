@@ -61,7 +61,7 @@ TEST_F(SavedRam, PagesOfZerosTakeNoSpace) {
   ASSERT_EQ(::fstat(file_.get(), &status), 0);
   EXPECT_EQ(status.st_size, kSize);
   EXPECT_EQ(status.st_blocks * 512, 2 * kPageSize);
-  EXPECT_EQ(extents_, (PageRuns{{1, 1}, {kSize / kPageSize - 1, 1}}));
+  EXPECT_EQ(extents_, (PageRuns{{0, 512}, {kSize / kPageSize - 512, 512}}));
 }
 
 TEST_F(SavedRam, ClonesSeeNothingOfEachOther) {
@@ -98,7 +98,8 @@ TEST(WorkingSet, OnlyARegionThatIsNeverWrittenIsShared) {
   const Ram probe{6 * kMiB, file.get(), {{0, 1536}}};
   probe.advise({0, 1024}, MADV_POPULATE_READ);
   probe.bytes()[kMiB] = std::byte{1};
-  EXPECT_THAT(probe.touched().shared, ::testing::AllOf(::testing::Contains(PageRun{512, 512}), Not(::testing::Contains(PageRun{0, 512}))));
+  EXPECT_THAT(probe.touched().shared,
+              ::testing::AllOf(::testing::Contains(PageRun{512, 512}), Not(::testing::Contains(PageRun{0, 512}))));
 }
 
 TEST_F(SavedRam, NothingIsMappedOutsideRamOrTheFile) {

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/codec.h"
+#include "base/mapping.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 #include "vmm/x86/boot.h"
@@ -31,8 +32,8 @@ class Boot : public ::testing::Test {
 
   std::string kernel() const { return encode(header_, segment_) + "code"; }
   kvm_regs boot(const std::string& file, const std::string& line = "quiet") {
-    return prepare_boot({.kernel = memory_file(file), .initrd = memory_file("initrd"), .command_line = line}, ram_, 2,
-                        true);
+    return prepare_boot({.kernel = memory_file(file), .initrd = memory_file("initrd"), .command_line = line}, memory_,
+                        2);
   }
   std::string text_at(std::uint64_t address, std::size_t size) const {
     return {reinterpret_cast<const char*>(memory_.slice(GuestAddr{address}, size).data()), size};
@@ -40,7 +41,7 @@ class Boot : public ::testing::Test {
 
   Elf64_Ehdr header_{};
   Elf64_Phdr segment_{};
-  Ram ram_{5 * kGiB, false};
+  Mapping ram_ = Mapping::anonymous(5 * kGiB);
   GuestMemory memory_{ram_.bytes()};
 };
 
@@ -50,20 +51,6 @@ TEST_F(Boot, PlacesKernelInitrdAndCommandLine) {
   EXPECT_EQ(text_at(registers.rip, 4), "code");
   EXPECT_EQ(text_at(parameters.hdr.ramdisk_image, parameters.hdr.ramdisk_size), "initrd");
   EXPECT_STREQ(text_at(parameters.hdr.cmd_line_ptr, 64).c_str(), "quiet");
-}
-
-TEST_F(Boot, AMappedKernelIsWholeInASnapshotThoughNeverTouched) {
-  const auto code = random_bytes(2 * kPageSize + 5, 7);
-  segment_.p_offset = kPageSize;
-  segment_.p_filesz = segment_.p_memsz = code.size();
-  auto file = kernel();
-  file.resize(kPageSize);
-  boot(file + code + "not the segment's");
-  const auto saved = memory_file();
-  ram_.save(saved.get());
-  std::string found(code.size() + 1, '?');
-  read_at(saved.get(), std::as_writable_bytes(std::span{found}), segment_.p_paddr);
-  EXPECT_TRUE(found == code + '\0');
 }
 
 TEST_F(Boot, MemoryGoesOnAboveTheHole) {

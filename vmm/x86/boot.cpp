@@ -70,13 +70,12 @@ kvm_segment flat_segment(std::uint16_t selector, std::uint8_t type) {
 
 }  // namespace
 
-kvm_regs prepare_boot(const BootSource& source, Ram& ram, std::uint32_t cpus, bool map_kernel) {
-  const GuestMemory memory{ram.bytes()};
+kvm_regs prepare_boot(const BootSource& source, GuestMemory memory, std::uint32_t cpus) {
   const auto& line = source.command_line;
   if (line.size() > kMaxCommandLine) {
     throw BadInput{"the kernel's command line has ", line.size(), " bytes with its devices; ", kMaxCommandLine, " fit"};
   }
-  const auto kernel = load_kernel(source.kernel.get(), ram, map_kernel);
+  const auto kernel = load_kernel(source.kernel.get(), memory);
   std::memcpy(memory.slice(layout::kCommandLine, line.size() + 1).data(), line.c_str(), line.size() + 1);
 
   boot_params parameters{};

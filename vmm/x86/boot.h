@@ -6,7 +6,6 @@
 #include "base/unique_fd.h"
 #include "devices/guest_memory.h"
 #include "vmm/kvm/api.h"
-#include "vmm/ram.h"
 
 // Linux's 64-bit boot protocol.
 namespace thaw {
@@ -18,7 +17,7 @@ struct BootSource {
 };
 
 // Puts all that the kernel expects into RAM, and returns the first CPU's registers. Throws BadInput.
-kvm_regs prepare_boot(const BootSource& source, Ram& ram, std::uint32_t cpus, bool map_kernel);
+kvm_regs prepare_boot(const BootSource& source, GuestMemory memory, std::uint32_t cpus);
 
 // Turns the state after reset into long mode, on the tables that `prepare_boot` wrote.
 kvm_sregs enter_long_mode(kvm_sregs special);

@@ -35,7 +35,7 @@ Elf64_Ehdr read_header(int file, std::uint64_t size) {
   return header;
 }
 
-void check_segment(const Elf64_Phdr& segment, std::uint64_t size, std::span<std::byte> ram) {
+void load_segment(int file, std::uint64_t size, const Elf64_Phdr& segment, std::span<std::byte> ram) {
   if (segment.p_filesz > segment.p_memsz || !lies_within(segment.p_offset, segment.p_filesz, size)) {
     throw BadInput{"the kernel file is truncated or damaged; build or copy it again"};
   }
@@ -44,22 +44,12 @@ void check_segment(const Elf64_Phdr& segment, std::uint64_t size, std::span<std:
   if (!lies_within(segment.p_paddr, segment.p_memsz, ram.size())) {
     throw BadInput{"the kernel does not fit in ", format_size(ram.size()), " of memory; raise --memory"};
   }
-}
-
-void load_segment(int file, const Elf64_Phdr& segment, Ram& ram, bool map) {
-  const bool aligned = (segment.p_paddr | segment.p_offset) % kPageSize == 0;
-  const auto mapped = map && aligned ? round_down(segment.p_filesz, kPageSize) : 0;
-  if (mapped > 0) {
-    ram.map_file(
-        {static_cast<std::uint32_t>(segment.p_paddr / kPageSize), static_cast<std::uint32_t>(mapped / kPageSize)}, file,
-        segment.p_offset);
-  }
-  read_at(file, ram.bytes().subspan(segment.p_paddr + mapped, segment.p_filesz - mapped), segment.p_offset + mapped);
+  read_at(file, ram.subspan(segment.p_paddr, segment.p_filesz), segment.p_offset);
 }
 
 }  // namespace
 
-LoadedKernel load_kernel(int file, Ram& ram, bool map) {
+LoadedKernel load_kernel(int file, GuestMemory memory) {
   const auto size = file_size(file);
   const auto header = read_header(file, size);
   std::vector<Elf64_Phdr> segments(header.e_phnum);
@@ -69,8 +59,7 @@ LoadedKernel load_kernel(int file, Ram& ram, bool map) {
   bool entry_is_loaded = false;
   for (const auto& segment : segments) {
     if (segment.p_type != PT_LOAD || segment.p_memsz == 0) continue;
-    check_segment(segment, size, GuestMemory{ram.bytes()}.below_hole());
-    load_segment(file, segment, ram, map && segment.p_paddr >= kernel.end);
+    load_segment(file, size, segment, memory.below_hole());
     kernel.end = std::max(kernel.end, segment.p_paddr + segment.p_memsz);
     entry_is_loaded = entry_is_loaded || header.e_entry - segment.p_paddr < segment.p_filesz;
   }
