@@ -12,19 +12,24 @@ target_link_libraries(test_support PUBLIC thaw_devices GTest::gmock GTest::gtest
 add_executable(native-tests
   apps/bad_input_test.cpp
   base/base_test.cpp
+  bench/results_test.cpp
   devices/block_test.cpp devices/legacy_test.cpp devices/virtio_test.cpp devices/vsock_test.cpp
   project/layers_test.cpp
   sandbox/library_test.cpp sandbox/session_test.cpp
   vmm/snapshot_test.cpp vmm/x86_test.cpp)
-target_link_libraries(native-tests PRIVATE test_support thaw_monitor libthaw)
+target_link_libraries(native-tests PRIVATE test_support thaw_monitor thaw_bench_results libthaw)
 gtest_discover_tests(native-tests PROPERTIES LABELS native TIMEOUT 120)
+
+add_test(NAME microbenchmarks COMMAND thaw-microbench --benchmark_min_time=0.001)
+set_tests_properties(microbenchmarks PROPERTIES LABELS native FAIL_REGULAR_EXPRESSION "ERROR OCCURRED")
 
 add_executable(script-tests project/with_kvm_test.cpp)
 target_link_libraries(script-tests PRIVATE test_support)
 gtest_discover_tests(script-tests PROPERTIES LABELS scripts RUN_SERIAL ON TIMEOUT 600)
 
 # One test to ctest, so that the emulated host starts once.
-add_executable(kvm-tests kvm/guest_test.cpp kvm/monitor_test.cpp kvm/restore_test.cpp kvm/run_test.cpp)
+add_executable(kvm-tests
+  kvm/bench_test.cpp kvm/guest_test.cpp kvm/monitor_test.cpp kvm/restore_test.cpp kvm/run_test.cpp)
 target_link_libraries(kvm-tests PRIVATE test_support libthaw nlohmann_json::nlohmann_json)
 add_test(NAME kvm-tests COMMAND ${PROJECT_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)
 set_tests_properties(kvm-tests PROPERTIES

@@ -89,6 +89,15 @@ TEST(BadInput, ToTheMonitor) {
                                            });
 }
 
+TEST(BadInput, ToTheBenchmark) {
+  expect_refusals({built("bin/thaw-bench")}, {{{"--scenario", "nap"}, "'nap'"},
+                                              {{"--runs", "0"}, "--runs"},
+                                              {{"--prefetch", "all"}, "--prefetch"},
+                                              {{"--without", "luck"}, "'luck'"},
+                                              {{"--svg", "/nowhere/plot"}, "/nowhere/plot"},
+                                              {{"extra"}, "'extra'"}});
+}
+
 TEST(Help, IsNoError) {
   const auto thaw = built("bin/thaw");
   for (const Argv& argv :
