@@ -66,9 +66,7 @@ class FirecrackerInstance final : public PeerInstance {
     if (!socket) throw_errno("connecting to Firecracker's vsock");
     socket = blocking(std::move(socket));
     send_all(socket.get(), concat("CONNECT ", exec::kPort, '\n'));
-    read_line(socket.get());
-    end_phase("connect");
-    attach(std::move(socket));
+    attach(std::move(socket), true);  // The request follows at once, and the "OK" is skipped when it comes.
   }
 
   // The restore would reset the connection anyway.

@@ -79,6 +79,13 @@ std::vector<Scenario> chosen_scenarios(const CommandLine& line, const SandboxOpt
   return scenarios;
 }
 
+std::string huge_page_mode() {
+  constexpr const char* kSetting = "/sys/kernel/mm/transparent_hugepage/enabled";
+  const auto modes = ::access(kSetting, R_OK) == 0 ? read_file(kSetting, kPageSize) : "[never]";
+  const auto start = modes.find('[') + 1;
+  return modes.substr(start, modes.find(']') - start);
+}
+
 Report describe_run(const CommandLine& line, const SandboxOptions& options, const Systems& systems) {
   utsname host{};
   check(::uname(&host), "uname");
@@ -87,6 +94,8 @@ Report describe_run(const CommandLine& line, const SandboxOptions& options, cons
                 .host = {{"cpu", field_of("/proc/cpuinfo", "model name")},
                          {"cores", concat(std::thread::hardware_concurrency())},
                          {"kernel", host.release},
+                         {"huge_pages", huge_page_mode()},
+                         {"snapshots", is_in_memory(options.locations.home) ? "on tmpfs" : "on disk"},
                          {"guest", concat(options.cpus, " vCPU, ", format_size(options.memory_bytes))},
                          {"command", line.value("command").value_or("/bin/true")}}};
   for (const auto& system : systems) report.versions.emplace_back(system->name(), system->version());
@@ -94,6 +103,10 @@ Report describe_run(const CommandLine& line, const SandboxOptions& options, cons
   report.versions.emplace_back("guest_kernel", release.substr(0, release.find('\n')));
   if (::access("/sys/kernel/debug/kvm", R_OK) < 0)
     report.notes.emplace_back("VM exits are counted only where KVM's debugfs is readable: run as root");
+  if (systems.size() > 1 && huge_page_mode() == "madvise") {
+    report.notes.emplace_back(
+        "Firecracker boots on small pages here: set transparent huge pages to `always` for a fair boot-exec");
+  }
   return report;
 }
 
@@ -150,6 +163,10 @@ int bench(cli::Words words) {
   for (const auto& scenario : chosen_scenarios(line, options)) {
     if (scenario.needs_disk && is_in_memory(work.path())) {
       report.notes.push_back(scenario.name + " was left out: the snapshots are kept in memory here");
+      continue;
+    }
+    if (scenario.name == "whole-command" && (line.has("prefetch") || line.has("without"))) {
+      report.notes.push_back(scenario.name + " was left out: `thaw run` always uses every technique");
       continue;
     }
     const auto taking_part = std::span{systems}.first(scenario.has_peers ? systems.size() : 1);

@@ -89,6 +89,7 @@ Sample restore_from_cold_cache(System& system, const SandboxOptions& options, co
   evict_from_cache(folder);
   const auto before = cached_bytes(folder);
   auto sample = start_and_run([&] { return system.restore(options); }, command, true);
+  // What came into the cache, so a hole that was filled with zeros counts too.
   sample.figures.emplace_back("bytes_read", cached_bytes(folder) - before);
   return sample;
 }
@@ -106,24 +107,19 @@ Sample take_snapshot(System& system, const SandboxOptions& options) {
   return sample;
 }
 
+// A worker's clock stops before its thread ends, and the counts come from one more run, off the clock.
 Sample run_many(System& system, const SandboxOptions& options, const Argv& command, unsigned threads, unsigned each) {
   const auto work = [&] {
-    Counters last;
-    for (unsigned done = 1; done <= each; ++done) {
-      const auto instance = system.restore(options);
-      run(*instance, command);
-      if (done == each) last = read_counters(instance->pid());
-    }
-    return last;
+    for (unsigned done = 0; done < each; ++done) run(*system.restore(options), command);
+    return Clock::now();
   };
   const auto began = Clock::now();
-  std::vector<std::future<Counters>> workers(threads);
+  std::vector<std::future<Clock::time_point>> workers(threads);
   for (auto& worker : workers) worker = std::async(std::launch::async, work);
-  Counters last;
-  for (auto& worker : workers) last = worker.get();
-  Sample sample{.ms = to_ms(Clock::now() - began)};
-  sample.figures.emplace_back("runs_per_s", threads * each / sample.ms * 1000);
-  add_counters(sample, last);
+  auto ended = began;
+  for (auto& worker : workers) ended = std::max(ended, worker.get());
+  Sample sample{.ms = to_ms(ended - began), .figures = restore_and_run(system, options, command).figures};
+  sample.figures.emplace(sample.figures.begin(), "runs_per_s", threads * each / sample.ms * 1000);
   return sample;
 }
 

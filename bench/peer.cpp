@@ -66,12 +66,13 @@ std::string PeerInstance::read_line(int fd) const {
   return line;
 }
 
-void PeerInstance::attach(UniqueFd socket) {
+void PeerInstance::attach(UniqueFd socket, bool skip_first_line) {
   socket_ = std::move(socket);
   init_
       .emplace(Session::Peer{.socket = socket_.get(),
                              .kill = [] {},
-                             .last_words = [] { return monitor::Stopped{.reason = "the connection closed"}; }},
+                             .last_words = [] { return monitor::Stopped{.reason = "the connection closed"}; },
+                             .skip_first_line = skip_first_line},
                InitClient::Connection::kNew)
       .wake(requested_);
 }

@@ -26,11 +26,17 @@ constexpr const char* kSocketParent = "/dev/shm";
 
 class PeerInstance : public Instance {
  public:
+  // First, as with thaw, so that the guest does not live to see its connection close.
+  ~PeerInstance() override {
+    if (process_) process_->kill();
+  }
+
   InitClient& init() override { return init_.value(); }  // NOLINT(*-optional-access): constructors attach.
   pid_t pid() override { return process_->pid(); }
   std::vector<Phase> phases() override { return phases_; }
 
  protected:
+  PeerInstance() = default;
   void spawn(const std::string& program, std::vector<Argument> arguments);
   void end_phase(std::string name);
 
@@ -41,7 +47,7 @@ class PeerInstance : public Instance {
   std::string read_line(int fd) const;
 
   // Takes a connection to the init, and wakes the guest without waiting for its greeting.
-  void attach(UniqueFd socket);
+  void attach(UniqueFd socket, bool skip_first_line = false);
   void detach();
 
  private:

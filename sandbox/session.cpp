@@ -86,7 +86,9 @@ monitor::Stopped Session::converse() {
     if (waits[0].revents != 0) {
       const auto count = ::recv(peer_.socket, buffer.data(), buffer.size(), 0);
       if (count <= 0) return peer_.last_words();
-      received.push({buffer.data(), static_cast<std::size_t>(count)});
+      std::string_view data{buffer.data(), static_cast<std::size_t>(count)};
+      for (; peer_.skip_first_line && !data.empty(); data.remove_prefix(1)) peer_.skip_first_line = data[0] != '\n';
+      received.push(data);
       deliver(received);
     }
     if (waits[1].revents != 0 && !check_deadlines()) return {.reason = "the guest stopped answering", .console = {}};

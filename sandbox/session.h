@@ -23,7 +23,8 @@ class Session {
     int socket;
     std::function<void()> kill;
     std::function<monitor::Stopped()> last_words;
-    GuestClock clock;  // Optional.
+    GuestClock clock;              // Optional.
+    bool skip_first_line = false;  // For a socket on which a vsock proxy first confirms the connection.
   };
 
   // A guest that is booting greets us: `hello` is then the operation that awaits that, under number zero.

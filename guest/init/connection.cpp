@@ -44,6 +44,7 @@ void Connection::receive() {
     if (count == 0 || errno != EAGAIN) socket_.reset();
     return;
   }
+  was_used_ = true;
   incoming_.push({buffer.data(), static_cast<std::size_t>(count)});
   try {
     while (const auto frame = exec::take_frame(incoming_, exec::kMaxRequest)) dispatch(*frame);

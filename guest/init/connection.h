@@ -18,6 +18,7 @@ class Connection {
   // Sends what the last round produced, and registers for the next.
   void watch(Poller& poller);
   void on_child_exit(pid_t pid, int status);
+  bool was_used() const { return was_used_; }
   bool closed() const { return !socket_; }
 
  private:
@@ -28,6 +29,7 @@ class Connection {
 
   UniqueFd socket_;
   Berths& berths_;
+  bool was_used_ = false;
   ByteQueue incoming_, outgoing_;
   std::map<std::uint32_t, std::unique_ptr<Operation>> operations_;
 };

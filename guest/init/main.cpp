@@ -55,8 +55,10 @@ class Server {
       poller.when_readable(listener_.get(), [this] { accept(); });
       for (auto& connection : connections_) connection.watch(poller);
       const bool lost = dialled_ != nullptr && dialled_->closed();
+      const bool dial_again = lost && dialled_->was_used();  // A host that only hangs up must not make us spin.
+      if (lost) dialled_ = nullptr;
       connections_.remove_if([](const Connection& connection) { return connection.closed(); });
-      if (lost) {
+      if (dial_again) {
         dial();
         poller.at(Clock::now(), [] {});  // The new connection has yet to register.
       }

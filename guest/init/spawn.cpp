@@ -4,6 +4,7 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 
 #include <csignal>
 #include <cstring>
@@ -13,12 +14,15 @@ namespace {
 
 constexpr int kCannotRun = 126, kNotFound = 127;
 
-// The child borrows our memory until its exec, so it must not allocate: all that it needs is made beforehand.
+// A complaint has to fit in the pipe, which we cannot read while we wait for the child.
+std::string shown(std::string_view name) { return printable(name.substr(0, 1024)); }
+
+// The child may borrow our memory until its exec, so it must not allocate: all that it needs is made beforehand.
 struct Plan {
   const exec::Exec& request;
   const std::array<int, 3>& streams;
   std::vector<char*> argv = pointers_to(request.argv), env = pointers_to(request.env);
-  std::string shown_program = printable(request.argv.front()), shown_workdir = printable(request.workdir);
+  std::string shown_program = shown(request.argv.front()), shown_workdir = shown(request.workdir);
 };
 
 [[noreturn]] void give_up(int code, std::string_view subject, std::string_view cause) {
@@ -51,16 +55,24 @@ void require(long result, std::string_view subject) {
   environ = const_cast<char**>(plan->env.data());  // So that the command's own PATH is searched.
   ::execvp(plan->argv.front(), plan->argv.data());
   if (errno != ENOENT) give_up(kCannotRun, plan->shown_program, ::strerrordesc_np(errno));
-  const bool searched = plan->shown_program.find('/') == std::string::npos;
+  const bool searched = plan->request.argv.front().find('/') == std::string::npos;
   give_up(kNotFound, plan->shown_program, searched ? "command not found" : ::strerrordesc_np(errno));
 }
 
-// As vfork does, which spares copying our page tables and pages; but only clone3 starts a process inside a cgroup,
-// and moving it there afterwards would wait for a grace period. The C library has no wrapper for it. The child runs
-// on our stack, below the red zone, while we stand still.
-long vfork_into(const Cgroup& cgroup, const Plan& plan) {
+// Every process descends from us.
+bool is_alone() {
+  siginfo_t child{};
+  return ::waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT | __WALL) < 0 && errno == ECHILD;
+}
+
+// Only clone3 starts a process inside a cgroup; moving it there afterwards would wait for a grace period. The C
+// library has no wrapper for it.
+//
+// A vfork spares copying our pages: the child runs on our stack, below the red zone, while we stand still. Any other
+// process could hold us there by stopping or starving the child, so it is only for a guest that has none.
+long fork_into(const Cgroup& cgroup, const Plan& plan) {
   clone_args arguments{};
-  arguments.flags = CLONE_VM | CLONE_VFORK | CLONE_INTO_CGROUP;
+  arguments.flags = CLONE_INTO_CGROUP | (is_alone() ? CLONE_VM | CLONE_VFORK : 0);
   arguments.exit_signal = SIGCHLD;
   arguments.cgroup = static_cast<std::uint64_t>(cgroup.fd());
   long result = SYS_clone3;
@@ -84,7 +96,7 @@ long vfork_into(const Cgroup& cgroup, const Plan& plan) {
 pid_t spawn(const exec::Exec& request, const Cgroup& cgroup, const std::array<int, 3>& streams) {
   if (request.argv.empty()) throw std::system_error{EINVAL, std::generic_category()};
   char** const own_environment = environ;
-  const auto result = vfork_into(cgroup, Plan{.request = request, .streams = streams});
+  const auto result = fork_into(cgroup, Plan{.request = request, .streams = streams});
   environ = own_environment;
   if (result < 0) throw std::system_error{static_cast<int>(-result), std::generic_category()};
   return static_cast<pid_t>(result);

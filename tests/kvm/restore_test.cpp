@@ -107,6 +107,17 @@ TEST(Templates, AreBuiltOnceAndAgainWhenDamaged) {
   EXPECT_EQ(survivor.run(shell("echo alive")).out.data, "alive\n");
 }
 
+TEST(Sandbox, NoCommandCanHoldTheInit) {
+  Sandbox sandbox{test_options()};
+  EXPECT_EQ(sandbox.run({.argv = {std::string(100'000, '\1')}}).exit_code, 126);
+  auto stopper = sandbox.start(shell("echo ready; while :; do kill -STOP -1; done"));
+  stopper.read();
+  // The long search gives the stopper time to catch the child before its exec.
+  const Command stopped{.argv = {"absent"}, .env = {{"PATH", std::string(100'000, ':')}}, .timeout = 1s};
+  const auto result = sandbox.run(stopped);
+  EXPECT_EQ(result.failure, "");
+}
+
 TEST(Sandbox, EndsItsCommandsWhenItGoes) {
   std::optional<Sandbox> sandbox{test_options()};
   auto process = sandbox->start({.argv = {"sleep", "1000"}});
