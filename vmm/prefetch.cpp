@@ -12,6 +12,14 @@ void read_from_disk(const Ram& ram, const WorkingSet& pages) {
   }
 }
 
+// Fewer runs are fewer system calls.
+PageRuns joined(const WorkingSet& pages) {
+  PageRuns all(pages.read.size() + pages.written.size()), runs;
+  std::ranges::merge(pages.read, pages.written, all.begin(), {}, &PageRun::first, &PageRun::first);
+  for (const auto& run : all) extend(runs, run);
+  return runs;
+}
+
 }  // namespace
 
 void prefetch(const Ram& ram, const Vcpu& vcpu, const WorkingSet& pages, const Techniques& techniques) {
@@ -27,22 +35,17 @@ void prefetch(const Ram& ram, const Vcpu& vcpu, const WorkingSet& pages, const T
     return can_map_ahead =
                can_map_ahead && vcpu.map_ahead(GuestMemory::address_of(run.offset()), run.count * kPageSize);
   };
-  // Mapping ahead takes a read fault on the host as it goes.
-  const auto map_for_reading = [&](PageRun run) {
-    if (!map_ahead(run)) ram.advise(run, MADV_POPULATE_READ);
-  };
 
-  for (const auto& run : pages.written) {
+  for (const auto& run : pages.written)
     ram.advise(run, techniques.copy_ahead ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
-    map_ahead(run);
-  }
   PageRuns whole;
   for (const auto& region : pages.shared) {
     if (techniques.share_huge && ram.map_as_one(region)) map_ahead(whole.emplace_back(region));
   }
-  for (const auto& run : pages.read) {
+  for (const auto& run : joined(pages)) {
     const auto covers = [&](PageRun region) { return region.first <= run.first && run.end() <= region.end(); };
-    if (std::ranges::none_of(whole, covers)) map_for_reading(run);
+    // Mapping ahead takes the host's read faults as it goes.
+    if (std::ranges::none_of(whole, covers) && !map_ahead(run)) ram.advise(run, MADV_POPULATE_READ);
   }
 }
 
