@@ -160,6 +160,7 @@ int bench(cli::Words words) {
   if (const auto path = line.value("qemu")) systems.push_back(make_qemu(*path, options));
 
   auto report = describe_run(line, options, systems);
+  std::string failure;
   for (const auto& scenario : chosen_scenarios(line, options)) {
     if (scenario.needs_disk && is_in_memory(work.path())) {
       report.notes.push_back(scenario.name + " was left out: the snapshots are kept in memory here");
@@ -170,10 +171,18 @@ int bench(cli::Words words) {
       continue;
     }
     const auto taking_part = std::span{systems}.first(scenario.has_peers ? systems.size() : 1);
-    for (const auto& variant : scenario.variants) run_variant(scenario, variant, taking_part, report);
+    for (const auto& variant : scenario.variants) {
+      try {
+        run_variant(scenario, variant, taking_part, report);
+      } catch (const std::runtime_error& error) {  // The other results are worth keeping.
+        failure =
+            report.notes.emplace_back(concat(scenario.name, ' ', variant.name, " failed: ", printable(error.what())));
+      }
+    }
   }
   write_all(STDOUT_FILENO, line.has("json") ? as_json(report) : as_table(report));
   if (plot) write_file(*plot, as_svg(report), 0666);
+  if (!failure.empty()) throw std::runtime_error{failure};
   return 0;
 }
 

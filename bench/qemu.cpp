@@ -178,7 +178,7 @@ class Qemu final : public System {
     add("-cpu", "host");
     add("-smp", options.cpus);
     add("-m", format_size(options.memory_bytes));
-    add("-object", backend, ",id=ram,size=", options.memory_bytes);
+    add("-object", backend, ",id=ram,reserve=off,size=", options.memory_bytes);
     add("-display", "none");
     add("-L", firmware_.path());
     add("-bios", "qboot.rom");
