@@ -86,7 +86,7 @@ class FirecrackerInstance final : public PeerInstance {
  private:
   void await_api() {
     while (!(api_ = connect_unix(api_path_))) {
-      if (errno == ECONNREFUSED && !has_ended()) {  // It has bound the socket, and is about to listen.
+      if (::access(api_path_.c_str(), F_OK) == 0 && !has_ended()) {  // It has bound the socket, and is about to listen.
         ::sched_yield();
         continue;
       }
