@@ -103,7 +103,7 @@ void preload(const exec::Preload& request) {
   for (const auto& path : request.paths) {
     const UniqueFd file{::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
     struct stat status{};
-    if (::fstat(file.get(), &status) < 0 || !S_ISREG(status.st_mode) || status.st_size == 0) continue;
+    if (!file || ::fstat(file.get(), &status) < 0 || !S_ISREG(status.st_mode) || status.st_size == 0) continue;
     const auto size = static_cast<std::size_t>(status.st_size);
     void* start = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE | MAP_POPULATE, file.get(), 0);
     if (start != MAP_FAILED) ::munmap(start, size);
