@@ -97,7 +97,8 @@ int main(int argc, char** argv) {
   using namespace thaw;
   Owner owner;
   try {
-    ::mallopt(M_ARENA_MAX, 1);  // Our threads allocate little, and an arena costs each of them faults at its start.
+    // Our threads allocate little, and an arena would cost each of them faults at its start.
+    ::mallopt(M_ARENA_MAX, 1);  // NOLINT(concurrency-mt-unsafe): there is one thread yet.
     fill_standard_streams();
     std::signal(SIGPIPE, SIG_IGN);
     std::signal(SIGXFSZ, SIG_IGN);
