@@ -1,25 +1,15 @@
 #pragma once
 
-#include <chrono>
-#include <cstdint>
-#include <map>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
+#include "thaw/command.h"
 #include "thaw/result.h"
 
 namespace thaw {
-
-struct Command {
-  std::vector<std::string> argv;           // No shell reads it.
-  std::map<std::string, std::string> env;  // Over PATH, HOME, USER and LANG. Nothing is inherited.
-  std::string workdir = "/home/user";
-  std::chrono::milliseconds timeout{60'000};
-  bool has_input = false;  // Whether `Process::write` feeds standard input. Without, it is empty.
-};
 
 struct Output {
   enum class Stream { kStdout, kStderr };
@@ -27,13 +17,15 @@ struct Output {
   std::string data;
 };
 
-class Operation;
+using OutputHandler = std::function<void(const Output&)>;
 
-// A command in a sandbox. One thread may write while another reads. Destroying it kills a command that still runs.
+class Execution;
+
+// A command or a cell in a sandbox. One thread reads, while others may write, resize and signal.
+// Destroying it kills a command that still runs, and interrupts a cell.
 class Process {
  public:
-  static constexpr std::uint64_t kDefaultOutputLimit = 10 << 20;
-
+  explicit Process(std::unique_ptr<Execution> execution);
   Process(Process&&) noexcept;
   Process& operator=(Process&&) noexcept;
   ~Process();
@@ -41,6 +33,7 @@ class Process {
   // Waits while the command is not reading. Returns false once it takes no more.
   bool write(std::string_view input);
   void close_input();
+  void resize(TerminalSize size);
 
   // To its process group. SIGKILL reaches all that it has started.
   void signal(int number);
@@ -48,15 +41,17 @@ class Process {
   // Waits for output, and returns none once the command is over. A command whose output is not read stalls.
   std::optional<Output> read();
 
-  // Both read to the end. One throws the rest of the output away; the other keeps up to `limit` bytes of each stream.
+  // All three read to the end. Only `collect` keeps the output in the result.
   Outcome wait();
-  Result collect(std::uint64_t limit = kDefaultOutputLimit);
+  Result stream(const OutputHandler& handler);
+  Result collect(const OutputHandler& handler = {});
+
+  // Leaves it running in the background under its limits, with its input closed and its output thrown away.
+  // Returns its process id in the guest. Throws if it could not be started.
+  int detach();
 
  private:
-  friend class InitClient;
-  explicit Process(std::unique_ptr<Operation> operation);
-
-  std::unique_ptr<Operation> operation_;
+  std::unique_ptr<Execution> execution_;
 };
 
 }  // namespace thaw

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,7 +10,7 @@
 
 namespace thaw {
 
-enum class Status { kExited, kSignaled, kTimeout, kOutOfMemory, kVmFailure };
+enum class Status { kExited, kSignaled, kTimeout, kCpuLimit, kOutOfMemory, kForbiddenSyscall, kVmFailure };
 
 // As in the JSON result: "exited", "signaled", and so on.
 std::string_view status_name(Status status);
@@ -30,6 +31,39 @@ struct Phase {
 // In the Trace Event format, which Perfetto opens.
 std::string trace_json(const std::vector<Phase>& phases);
 
+// What Python or JavaScript code raised, or why it did not parse.
+struct CodeError {
+  std::string type, message;
+  std::optional<std::uint32_t> line, column;  // From 1, in the user's own code.
+  std::string traceback;
+};
+
+// A regular file that the command created or changed in its working folder, outside folders that start with a dot.
+struct Artifact {
+  std::string path;
+  std::uint64_t size = 0;
+  std::string mime;
+  bool skipped = false;  // Over the limit, or unreadable, and so not copied.
+};
+
+// One value of a cell, from MIME type to data, as in Jupyter. Binary data is in base64.
+using Display = std::map<std::string, std::string>;
+
+struct Limits {
+  std::chrono::milliseconds timeout{};
+  std::optional<std::chrono::milliseconds> cpu_time;
+  std::uint64_t memory_bytes = 0, disk_bytes = 0;
+  std::uint32_t cpus = 0, processes = 0;
+  std::optional<std::uint64_t> output_bytes;
+  std::uint64_t artifact_bytes = 0;
+};
+
+// What a result came from.
+struct Provenance {
+  std::string image, request;  // Digests.
+  Limits limits;
+};
+
 // How a command ended, mostly by the guest's own account.
 struct Outcome {
   Status status = Status::kVmFailure;
@@ -39,6 +73,14 @@ struct Outcome {
   std::string console;           // The guest kernel's last lines then.
   Metrics metrics;
   std::vector<Phase> phases;  // From the request for this command on. Empty if the VM ended.
+
+  std::optional<CodeError> error;
+  std::vector<Artifact> artifacts;  // Sorted by path.
+  bool artifacts_truncated = false;
+
+  std::optional<std::vector<Display>> results;  // Of a cell.
+  bool results_truncated = false;
+  bool context_lost = false;  // The cell's interpreter has ended, and the next cell starts a new one.
 
   // The exit code of `thaw run`: the command's own, 128 plus a signal, 124 for a timeout, or 125.
   int shell_code() const;
@@ -51,6 +93,8 @@ struct Captured {
 
 struct Result : Outcome {
   Captured out, err;
+  std::optional<Provenance> record;  // From `thaw::run`.
+  bool cached = false;
 
   // One line, without its end.
   std::string json() const;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "thaw/process.h"
 
@@ -28,40 +29,78 @@ struct Tuning {
   std::vector<std::string> without;
 };
 
+// What a sandbox will run first, whose pages a restore maps ahead. A wrong guess only costs time.
+enum class Workload { kCommand, kPython, kPythonData };
+Workload workload_of(const Command& command);
+
 struct SandboxOptions {
   std::string image = "default";
   std::uint64_t memory_bytes = 512 << 20;
+  std::uint64_t disk_bytes = 256 << 20;
   std::uint32_t cpus = 1;
+  // Goes on from the sandbox that was saved under this name. The four above are then that one's, and its defaults
+  // stand behind these.
+  std::string from;
+  Command defaults;   // For every command: variables, secrets, user, working folder, limits and tools.
   bool cold = false;  // Boots instead of restoring.
+  Workload workload = Workload::kCommand;
   Locations locations;
   Tuning tuning;
   // Told of each step that takes long, such as building a template.
   std::function<void(std::string_view)> progress;
 };
 
-class Guest;
+// Names the image's contents. Throws for options that no sandbox can be made from.
+std::string image_digest(const SandboxOptions& options);
+
+class Backend;
 
 // A fresh virtual machine, restored from a template that is built on first use. Any thread may use it.
 // The machine ends with this object, or with this process.
 class Sandbox {
  public:
   explicit Sandbox(const SandboxOptions& options = {});
+  explicit Sandbox(std::unique_ptr<Backend> backend);
   Sandbox(Sandbox&&) noexcept;
   Sandbox& operator=(Sandbox&&) noexcept;
   ~Sandbox();
 
-  // Commands run concurrently, as `user`.
+  // Commands run concurrently. The cells of one interpreter take turns, and their timeouts count the wait.
   Process start(const Command& command);
   Result run(Command command, std::string_view input = {});
+  Result eval(std::string source, Language language = Language::kPython);  // A cell in the context "default".
 
-  // A relative path starts at /home/user. Missing folders are made.
+  // These have the rights of the default user, and a relative guest path starts at the default working folder.
+  // Missing folders are made.
   void write_file(const std::string& path, std::string_view contents, std::uint32_t mode = 0644);
+  std::string read_file(const std::string& path, std::uint64_t limit = 64 << 20);
+
+  // A file or a whole folder, streamed. If `to` is a folder or ends with a slash, the copy goes inside it under its own
+  // name; of a `from` that ends with "/.", only the contents do. A link that `from` names is followed, and links
+  // within it stay links. Nothing that the guest says leads a write outside `to`.
+  void copy_in(const std::string& from, const std::string& to);
+  void copy_out(const std::string& from, const std::string& to);
+
+  // The same sandbox, with these defaults in front of its own. Both handles must go for the machine to end.
+  Sandbox with(const Command& defaults) const;
+
+  // Both keep memory, files and running processes, and this sandbox goes on. In the copy, a command that was under way
+  // runs in the background, and a cell is interrupted. Saving under a name that is taken replaces it.
+  std::vector<Sandbox> fork(unsigned count = 1);
+  void save(const std::string& name);
+
+  // As it really is: with a saved sandbox's shape and defaults.
+  const SandboxOptions& options() const { return options_; }
+  std::string image_digest() const;
 
   // The phases of its restore or boot.
   const std::vector<Phase>& phases() const;
 
  private:
-  std::unique_ptr<Guest> guest_;
+  Sandbox(std::shared_ptr<Backend> backend, SandboxOptions options);
+
+  std::shared_ptr<Backend> backend_;
+  SandboxOptions options_;
 };
 
 }  // namespace thaw

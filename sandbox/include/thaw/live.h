@@ -1,0 +1,66 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "thaw/sandbox.h"
+
+namespace thaw {
+
+// A paused sandbox does not expire, and its time on disk is not counted.
+struct Expiry {
+  std::chrono::milliseconds idle = std::chrono::minutes{20};  // With nobody attached.
+  std::chrono::milliseconds lifetime = std::chrono::hours{24};
+};
+
+struct Listing {
+  enum class State { kRunning, kPaused, kSaved };
+  std::string name;  // A live sandbox's id, or the name that one was saved under.
+  State state = State::kRunning;
+  std::string image;
+  std::uint64_t memory_bytes = 0, disk_bytes = 0;
+  std::uint32_t cpus = 0;
+  std::chrono::system_clock::time_point created;
+  std::string problem;  // Why it cannot be read, if so. Then only the name and the state are known.
+
+  // One line, without its end.
+  std::string json() const;
+};
+
+// The sandboxes of one home that outlive their callers. Each running one has a small process of its own, `thaw-keeper`,
+// which starts and ends with it. Any thread may use this. Wherever an id is asked for, a unique start of it will do.
+class LiveSandboxes {
+ public:
+  explicit LiveSandboxes(Locations locations = {}) : locations_{std::move(locations)} {}
+
+  // Returns the id. Tools stay with the caller, so `options.defaults` cannot have any; give them to each command.
+  std::string create(SandboxOptions options, const Expiry& expiry = {}) const;
+
+  // A handle on a running one. Destroying the handle ends its commands, but not those in the background.
+  Sandbox attach(const std::string& id) const;
+
+  // A paused sandbox is on disk, and has no process. Each does nothing to one that is in that state already.
+  void pause(const std::string& id) const;
+  void resume(const std::string& id) const;
+
+  // Of a running or a paused one. The copies run, and expire as the original was to. Returns their ids.
+  std::vector<std::string> fork(const std::string& id, unsigned count = 1) const;
+  void save(const std::string& id, const std::string& name) const;
+
+  // Live ones, oldest first, and then the saved ones.
+  std::vector<Listing> list() const;
+
+  // Takes an id, or a saved sandbox's name.
+  void remove(const std::string& name) const;
+
+  // Frees what nothing needs: templates of other releases (or all templates, so that they are built anew), and the
+  // remains of interrupted work. Paused and saved sandboxes keep all that they need. Returns the bytes freed.
+  std::uint64_t collect_garbage(bool all_templates = false) const;
+
+ private:
+  Locations locations_;
+};
+
+}  // namespace thaw

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "thaw/sandbox.h"
+
+// One whole run: files in, a command, and a result that says what it came from.
+namespace thaw {
+
+struct InputFile {
+  std::string host_path;                // A file or a folder; or else
+  std::optional<std::string> contents;  // the file's bytes.
+  std::string guest_path;               // By default the host path's own name, in the working folder.
+};
+
+struct Request {
+  SandboxOptions sandbox;
+  Command command;
+  std::vector<InputFile> files;
+  std::string input;  // Standard input.
+};
+
+// A JSON object, as a line of `thaw batch` has it, laid over `base`.
+Request parse_request(std::string_view json, Request base = {});
+
+class Pool;
+
+struct RunOptions {
+  int input_fd = -1;  // Forwarded after the request's input. The run does not wait for its end.
+  OutputHandler on_output;
+  bool keep_output = true;
+  std::string record;  // A file to write the run's record to.
+  // Takes the result of an equal request that is younger than this, and keeps this one's. Reads all input first.
+  std::optional<std::chrono::milliseconds> cache;
+  Pool* pool = nullptr;
+  // Called before the sandbox is torn down, which takes longer than a short run. The phases begin with the restore's.
+  std::function<void(const Result&)> on_result;
+};
+
+// In a fresh sandbox.
+Result run(const Request& request, const RunOptions& options = {});
+
+// In this one, whose state is no part of the request: so there is no cache, and no record to replay.
+Result run(Sandbox& sandbox, const Request& request, const RunOptions& options = {});
+
+}  // namespace thaw
