@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,7 +15,7 @@
 // The one binary encoding, for stored state and for both protocols.
 //
 // A type lists its fields once, in `void fields(auto& codec)`. Numbers, and the kernel's own structures, are their
-// little-endian bytes. A string or a vector has a 32-bit count in front, and an optional has a bool.
+// little-endian bytes. A string, a vector or a map has a 32-bit count in front, and an optional has a bool.
 namespace thaw {
 
 class Encoder;
@@ -57,6 +58,12 @@ class Encoder {
   void put(const std::optional<T>& value) {
     put(value.has_value());
     if (value) put(*value);
+  }
+
+  template <typename Key, typename Value>
+  void put(const std::map<Key, Value>& entries) {
+    put(static_cast<std::uint32_t>(entries.size()));
+    for (const auto& [key, value] : entries) (*this)(key, value);
   }
 
   std::string& out_;
@@ -109,6 +116,12 @@ class Decoder {
   void get(std::optional<T>& value) {
     value.reset();
     if (next<bool>()) get(value.emplace());
+  }
+
+  template <typename Key, typename Value>
+  void get(std::map<Key, Value>& entries) {
+    entries.clear();
+    for (auto count = next<std::uint32_t>(); count > 0; --count) get(entries[next<Key>()]);
   }
 
   std::string_view in_;

@@ -1,10 +1,15 @@
 #include "base/io.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/file.h>
+#include <sys/mman.h>
 
+#include <algorithm>
 #include <array>
+#include <memory>
 
 #include "base/error.h"
 #include "base/units.h"
@@ -84,6 +89,35 @@ void write_file(const std::string& path, std::string_view data, mode_t mode) {
     throw std::system_error{error.code(), concat("cannot write ", quote(path))};
   }
 }
+
+std::vector<std::string> list_folder(const std::string& path) {
+  std::vector<std::string> names;
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder{::opendir(path.c_str()), ::closedir};
+  if (!folder && errno != ENOENT) throw_errno("cannot read ", quote(path));
+  while (folder) {
+    errno = 0;
+    const auto* entry = ::readdir(folder.get());  // NOLINT(concurrency-mt-unsafe): the stream is ours alone.
+    if (entry == nullptr && errno != 0) throw_errno("cannot read ", quote(path));
+    if (entry == nullptr) break;
+    if (const std::string_view name = entry->d_name; name != "." && name != "..") names.emplace_back(name);
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+UniqueFd lock_file(const std::string& path, Lock kind) {
+  auto file = open_file(path, O_RDWR | O_CREAT);
+  const int how = kind == Lock::kShared ? LOCK_SH : kind == Lock::kExclusive ? LOCK_EX : LOCK_EX | LOCK_NB;
+  if (retry_interrupted([&] { return ::flock(file.get(), how); }) == 0) return file;
+  if (errno != EWOULDBLOCK) throw_errno("cannot lock ", quote(path));
+  return {};
+}
+
+UniqueFd duplicate(int fd) { return UniqueFd{fd < 0 ? -1 : check(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "copying a descriptor")}; }
+
+UniqueFd memory_file() { return UniqueFd{check(::memfd_create("thaw", MFD_CLOEXEC), "making a file in memory")}; }
+
+void grow_descriptor_table(int count) { const UniqueFd highest{::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, count)}; }
 
 void set_nonblocking(int fd) {
   check(::fcntl(fd, F_SETFL, check(::fcntl(fd, F_GETFL), "F_GETFL") | O_NONBLOCK), "F_SETFL");

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/unique_fd.h"
 
@@ -29,7 +30,19 @@ std::string read_to_end(int fd, std::size_t limit);
 std::string read_file(const std::string& path, std::size_t limit);
 void write_file(const std::string& path, std::string_view data, mode_t mode = 0600);
 
+// Sorted names. A folder that is not there has none.
+std::vector<std::string> list_folder(const std::string& path);
+
+// Makes the file if need be. The lock lasts while the descriptor is open; kIfFree returns none rather than wait.
+enum class Lock { kShared, kExclusive, kIfFree };
+UniqueFd lock_file(const std::string& path, Lock kind);
+
+UniqueFd duplicate(int fd);  // None, of none.
+UniqueFd memory_file();
 void set_nonblocking(int fd);
+
+// Makes room for this many descriptors, which takes tens of milliseconds once there are threads.
+void grow_descriptor_table(int count);
 
 // Gives closed standard streams /dev/null, so that no file opened later is taken for one.
 void fill_standard_streams();

@@ -53,6 +53,29 @@ UniqueFd connect_unix(const std::string& path) {
   return socket;
 }
 
+UniqueFd listen_abstract(const std::string& name) {
+  UniqueFd socket{check(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "making a socket")};
+  if (call_with_address(::bind, socket.get(), '\0' + name) < 0) {
+    if (errno == EADDRINUSE) return {};
+    throw_errno("cannot listen on @", name);
+  }
+  check(::listen(socket.get(), SOMAXCONN), "listen");
+  return socket;
+}
+
+UniqueFd connect_abstract(const std::string& name) {
+  UniqueFd socket{check(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0), "making a socket")};
+  if (retry_interrupted([&] { return call_with_address(::connect, socket.get(), '\0' + name); }) == 0) return socket;
+  if (errno != ECONNREFUSED) throw_errno("cannot connect to @", name);
+  return {};
+}
+
+bool peer_is_this_user(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == ::geteuid();
+}
+
 bool send_all(int socket, std::string_view data) {
   while (!data.empty()) {
     const auto count = retry_interrupted([&] { return ::send(socket, data.data(), data.size(), MSG_NOSIGNAL); });

@@ -131,12 +131,6 @@ void run_variant(const Scenario& scenario, const Variant& variant, std::span<con
   }
 }
 
-// Growing the descriptor table later, with threads, would stall a sample.
-void make_room_for_descriptors() {
-  constexpr int kNeeded = 1000;
-  const UniqueFd highest{::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, kNeeded)};
-}
-
 int bench(cli::Words words) {
   const auto described = describe_options();
   const CommandLine line{"thaw-bench", described, words};
@@ -192,7 +186,7 @@ int bench(cli::Words words) {
 int main(int argc, char** argv) {
   try {
     thaw::fill_standard_streams();
-    thaw::bench::make_room_for_descriptors();
+    thaw::grow_descriptor_table(1000);
     std::signal(SIGPIPE, SIG_IGN);
     return thaw::bench::bench(std::vector<std::string>{argv + std::min(argc, 1), argv + argc});
   } catch (const std::exception& error) {

@@ -7,7 +7,6 @@
 #include <sys/wait.h>
 
 #include <array>
-#include <filesystem>
 
 #include "base/io.h"
 #include "base/units.h"
@@ -17,16 +16,13 @@ namespace {
 
 constexpr int kPatienceMs = 120'000;
 
+bool skip_line(ByteQueue& received) {
+  const auto end = received.view().find('\n');
+  received.pop(end == std::string_view::npos ? received.size() : end + 1);
+  return end != std::string_view::npos;
+}
+
 }  // namespace
-
-WorkFolder::WorkFolder(const std::string& parent) : path_{parent + "/thaw-bench-XXXXXX"} {
-  if (::mkdtemp(path_.data()) == nullptr) throw_errno("cannot make a folder in ", quote(parent));
-}
-
-WorkFolder::~WorkFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
 
 // Unlike thaw-vmm, a peer would outlive a harness that is killed, so it stays in our process group and gets our Ctrl-C.
 void PeerInstance::spawn(const std::string& program, std::vector<Argument> arguments) {
@@ -72,7 +68,7 @@ void PeerInstance::attach(UniqueFd socket, bool skip_first_line) {
       .emplace(Session::Peer{.socket = socket_.get(),
                              .kill = [] {},
                              .last_words = [] { return monitor::Stopped{.reason = "the connection closed"}; },
-                             .skip_first_line = skip_first_line},
+                             .skip_preamble = skip_first_line ? skip_line : nullptr},
                InitClient::Connection::kNew)
       .wake(requested_);
 }

@@ -2,23 +2,14 @@
 
 #include <optional>
 
+#include "base/temp_folder.h"
 #include "bench/system.h"
 
 // What Firecracker's and QEMU's harnesses share. Nothing here sleeps: each wait is on a descriptor.
 namespace thaw::bench {
 
-// A folder that is removed with this object.
-class WorkFolder {
- public:
-  explicit WorkFolder(const std::string& parent);
-  WorkFolder(const WorkFolder&) = delete;
-  WorkFolder& operator=(const WorkFolder&) = delete;
-  ~WorkFolder();
-
-  const std::string& path() const { return path_; }
-
- private:
-  std::string path_;
+struct WorkFolder : TempFolder {
+  explicit WorkFolder(const std::string& parent) : TempFolder{parent + "/thaw-bench-"} {}
 };
 
 // Sockets need a short path, on a local file system.

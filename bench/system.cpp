@@ -22,6 +22,7 @@ class ThawInstance final : public Instance {
 
   void snapshot(const std::string& folder) override {
     guest_->monitor().snapshot(open_file(folder + "/state", O_WRONLY | O_CREAT).get(),
+                               open_file(folder + "/changes", O_WRONLY | O_CREAT).get(),
                                open_file(folder + "/memory", O_WRONLY | O_CREAT).get());
   }
 
@@ -47,7 +48,7 @@ class Thaw final : public System {
 
   std::unique_ptr<Instance> restore(const SandboxOptions& options) override {
     const auto requested = Clock::now();
-    return std::make_unique<ThawInstance>(clone_template(GuestSpec{options}, requested, {}));
+    return std::make_unique<ThawInstance>(clone_template(GuestSpec{options}, options.workload, requested, {}));
   }
 };
 
@@ -61,7 +62,7 @@ std::string System::prepare(const SandboxOptions& options) {
   auto folder = snapshot_folder(options);
   if (std::filesystem::create_directory(folder)) {
     const auto original = boot(options, Purpose::kSnapshot);
-    warm_up(original->init());
+    warm_up(original->init(), options.memory_bytes);
     original->settle();
     original->snapshot(folder);
   }

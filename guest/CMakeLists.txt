@@ -1,12 +1,18 @@
 thaw_program(thaw-init
-  init/berth.cpp init/cgroup.cpp init/command.cpp init/connection.cpp init/file_writer.cpp init/main.cpp init/poller.cpp
-  init/spawn.cpp init/system.cpp)
+  init/berth.cpp init/cgroup.cpp init/command.cpp init/connection.cpp init/file_transfer.cpp init/forbidden_calls.cpp
+  init/job.cpp init/jobs.cpp init/main.cpp init/poller.cpp init/spawn.cpp init/system.cpp init/walker.cpp)
 target_link_libraries(thaw-init PRIVATE thaw_base)
 
+find_library(SECCOMP_LIBRARY seccomp REQUIRED)
+add_executable(compile-filter compile_filter.cpp)
+set_target_properties(compile-filter PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(compile-filter PRIVATE ${SECCOMP_LIBRARY})
+
+file(GLOB_RECURSE drivers CONFIGURE_DEPENDS drivers/*.py drivers/*.js drivers/*.sh)
 set(initrd ${PROJECT_BINARY_DIR}/share/thaw/initrd)
 add_custom_command(
   OUTPUT ${initrd} ${initrd}.sha256
-  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/init/pack $<TARGET_FILE:thaw-init> ${initrd}
-  DEPENDS thaw-init init/pack
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/init/pack $<TARGET_FILE:thaw-init> $<TARGET_FILE:compile-filter> ${initrd}
+  DEPENDS thaw-init compile-filter init/pack ${drivers}
   VERBATIM)
 add_custom_target(initrd ALL DEPENDS ${initrd})

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -31,8 +32,14 @@ constexpr std::size_t kInputWindow = 512 * 1024UL, kOutputWindow = 512 * 1024UL;
 constexpr std::size_t kCreditStep = 128 * 1024UL;  // The least that is given back, since each frame costs VM exits.
 constexpr std::size_t output_cost(std::size_t size) { return size + 64; }
 
-// Once a command has ended, what its pipes still hold is sent without credit, up to this much for each.
+// Once a command has ended, what its three streams still hold is sent without credit, up to this much for each.
 constexpr std::size_t kMaxDrain = 1024 * 1024UL;
+
+// Where an interpreter's driver finds its channel. It ends a command or a cell there with a NUL and the exit code.
+constexpr int kChannelFd = 60;
+
+// An interrupted cell has this long to end, before its interpreter is killed.
+constexpr std::chrono::seconds kInterruptGrace{3};
 
 enum class Type : std::uint8_t {
   // From the host. Requests:
@@ -41,11 +48,19 @@ enum class Type : std::uint8_t {
   kExec = 3,
   kWriteFile = 4,
   kPreload = 5,
+  kReadFile = 6,
+  kWalk = 7,
+  kStock = 8,
+  kFreeze = 9,
+  kUnfreeze = 10,
   // Within an operation:
   kInput = 32,  // Raw bytes.
   kInputEnd = 33,
   kOutputCredit = 34,
   kSignal = 35,
+  kAnswer = 36,  // Raw bytes for the driver's channel: a whole message.
+  kResize = 37,
+  kDetach = 38,
 
   // From the guest.
   kHello = 64,
@@ -56,6 +71,7 @@ enum class Type : std::uint8_t {
   kInputClosed = 69,
   kExited = 70,
   kDone = 71,
+  kReport = 72,  // Raw bytes from the driver's channel.
 };
 
 template <Type T>
@@ -72,12 +88,20 @@ struct Credit {
 };
 
 // Makes a clone unique. It has no answer: if it fails, the guest stops rather than run anything.
+// In a frozen guest it also ends every operation and every other connection; commands go on in the background.
 struct Wake {
   static constexpr Type kType = Type::kWake;
   std::int64_t unix_ns = 0;
   std::array<std::uint8_t, 32> seed{};
-  void fields(auto& codec) { codec(unix_ns, seed); }
+  std::uint64_t disk_bytes = 0;  // Unless zero, the new size of a writable layer that is in memory.
+  void fields(auto& codec) { codec(unix_ns, seed, disk_bytes); }
 };
+constexpr std::uint64_t kBootDiskBytes = 256 << 20;
+
+// For a snapshot of a guest that is in use. After its Done, the init says nothing, and hears only this connection,
+// until Unfreeze or Wake. Unfreeze has no answer.
+using Freeze = Empty<Type::kFreeze>;
+using Unfreeze = Empty<Type::kUnfreeze>;
 
 // Has the init do now what it would otherwise do for the next command. After its Done, the connection is idle.
 using Sync = Empty<Type::kSync>;
@@ -95,24 +119,83 @@ struct User {
   void fields(auto& codec) { codec(uid, gid); }
 };
 
+struct Resize {
+  static constexpr Type kType = Type::kResize;
+  std::uint16_t rows = 0, columns = 0;
+  void fields(auto& codec) { codec(rows, columns); }
+};
+
+constexpr std::uint32_t kUsualProcesses = 256;
+
 struct Exec {
   static constexpr Type kType = Type::kExec;
   std::vector<std::string> argv, env;
   std::string workdir;
   User user;
-  std::uint64_t timeout_ms = 0;
-  bool has_input = true;
-  void fields(auto& codec) { codec(argv, env, workdir, user, timeout_ms, has_input); }
+  std::uint64_t timeout_ms = 0, cpu_ms = 0;  // Zero is no limit on CPU time.
+  std::uint32_t processes = kUsualProcesses;
+  bool has_input = true, has_channel = false;
+  bool marks_time = false;  // For Exited's `begun_unix_ns`.
+  std::optional<Resize> terminal;
+  // Names a process that outlives the command, which is then a cell: it waits for its turn, starts `argv` only if
+  // there is no such process, and is interrupted rather than killed. `message` is written to its channel.
+  std::string context, message;
+  // Contexts whose processes are warm interpreters. A copy of the first that is there stands in for `argv`.
+  std::vector<std::string> warm;
+  void fields(auto& codec) {
+    codec(argv, env, workdir, user, timeout_ms, cpu_ms, processes, has_input, has_channel, marks_time, terminal, context,
+          message, warm);
+  }
 };
 
-// The operation's input becomes the file's contents.
+// Has a warm interpreter make its next copy now.
+struct Stock {
+  static constexpr Type kType = Type::kStock;
+  std::string warm;
+  void fields(auto& codec) { codec(warm); }
+};
+
+struct Entry {
+  enum class Kind : std::uint8_t { kFile = 0, kFolder = 1, kLink = 2, kOther = 3, kUnreadable = 4 };
+  std::string path;
+  Kind kind = Kind::kFile;
+  std::uint32_t mode = 0;
+  std::uint64_t size = 0;
+  std::optional<std::int64_t> modified_ns;
+  std::string target;  // Of a link.
+  void fields(auto& codec) { codec(path, kind, mode, size, modified_ns, target); }
+};
+
+// Makes a file, a folder or a link. The operation's input becomes a file's contents.
 struct WriteFile {
   static constexpr Type kType = Type::kWriteFile;
+  Entry entry;
+  User user;
+  void fields(auto& codec) { codec(entry, user); }
+};
+
+// The file's contents come as kStdout.
+struct ReadFile {
+  static constexpr Type kType = Type::kReadFile;
   std::string path;
   User user;
-  std::uint32_t mode = 0;
-  void fields(auto& codec) { codec(path, user, mode); }
+  void fields(auto& codec) { codec(path, user); }
 };
+
+// Whole entries come as kStdout, with paths from `path`, whose own entry is the first and has none. A folder comes
+// before what it holds. Only `path` itself is followed if it is a link.
+struct Walk {
+  static constexpr Type kType = Type::kWalk;
+  std::string path;
+  User user;
+  bool recursive = true;
+  // Asks for artifacts instead: regular files that have changed since, outside other mounts and dot folders.
+  std::optional<std::int64_t> changed_since_ns;
+  void fields(auto& codec) { codec(path, user, recursive, changed_since_ns); }
+};
+
+// Ends the operation with Done, unless it is over. A command goes on in the background, and a cell is interrupted.
+using Detach = Empty<Type::kDetach>;
 
 using InputEnd = Empty<Type::kInputEnd>;
 using OutputCredit = Credit<Type::kOutputCredit>;
@@ -142,17 +225,21 @@ using InputClosed = Empty<Type::kInputClosed>;
 
 // Follows all of the command's output.
 struct Exited {
-  enum class Reason : std::uint8_t { kExit = 0, kSignal = 1, kTimeout = 2, kOutOfMemory = 3 };
+  enum class Reason : std::uint8_t { kExit = 0, kSignal = 1, kTimeout = 2, kOutOfMemory = 3, kCpuLimit = 4, kForbidden = 5 };
 
   static constexpr Type kType = Type::kExited;
   Reason reason = Reason::kExit;
   std::uint8_t number = 0;  // The exit code, or else the signal.
   std::uint64_t wall_us = 0, cpu_us = 0, max_memory_bytes = 0;
   std::uint64_t begun_tsc = 0, ended_tsc = 0;  // By which the host places the command on its own clock.
-  void fields(auto& codec) { codec(reason, number, wall_us, cpu_us, max_memory_bytes, begun_tsc, ended_tsc); }
+  std::int64_t begun_unix_ns = 0;  // Later than every change of a file before the command, and no later than its own.
+  bool context_lost = false;
+  void fields(auto& codec) {
+    codec(reason, number, wall_us, cpu_us, max_memory_bytes, begun_tsc, ended_tsc, begun_unix_ns, context_lost);
+  }
 };
 
-// Ends an operation that is no command, or a command that could not be started.
+// Ends an operation that is no command, or a command that could not be started or has been detached.
 struct Done {
   static constexpr Type kType = Type::kDone;
   std::int32_t error = 0;  // An errno.

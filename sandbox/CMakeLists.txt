@@ -1,7 +1,13 @@
 add_library(libthaw STATIC
-  child_process.cpp code.cpp doctor.cpp guest.cpp init_client.cpp installation.cpp monitor.cpp operation.cpp operation_state.cpp
-  process.cpp result.cpp sandbox.cpp session.cpp template_builder.cpp template_cache.cpp)
-set_target_properties(libthaw PROPERTIES OUTPUT_NAME thaw)
+  backend.cpp child_process.cpp command.cpp doctor.cpp execution.cpp guest.cpp init_client.cpp installation.cpp
+  manifest.cpp masker.cpp monitor.cpp operation.cpp operation_state.cpp process.cpp reports.cpp result.cpp sandbox.cpp
+  scratch_disk.cpp script.cpp session.cpp store.cpp template_builder.cpp template_cache.cpp
+  files/artifacts.cpp files/copy.cpp files/destination.cpp files/guest_files.cpp
+  live/client.cpp live/garbage.cpp live/listing.cpp live/live.cpp live/protocol.cpp)
+set_target_properties(libthaw PROPERTIES OUTPUT_NAME thaw POSITION_INDEPENDENT_CODE ON)
 target_compile_features(libthaw PUBLIC cxx_std_20)
 target_include_directories(libthaw PUBLIC include)
-target_link_libraries(libthaw PUBLIC thaw_base Threads::Threads PRIVATE nlohmann_json::nlohmann_json ${XXHASH_LIBRARY})
+target_link_libraries(libthaw PUBLIC thaw_base Threads::Threads PRIVATE nlohmann_json::nlohmann_json)
+
+thaw_program(thaw-keeper live/keeper.cpp live/main.cpp)
+target_link_libraries(thaw-keeper PRIVATE libthaw)

@@ -61,10 +61,10 @@ class SpawnPlan {
     }
   }
 
-  pid_t spawn(std::string program, std::vector<Argument>& arguments) const {
-    std::vector<char*> argv{program.data()};
-    for (auto& argument : arguments) argv.push_back(argument.text.data());
-    argv.push_back(nullptr);
+  pid_t spawn(const std::string& program, std::vector<Argument>& arguments) const {
+    std::vector<std::string> words{program};
+    for (auto& argument : arguments) words.push_back(std::move(argument.text));
+    const auto argv = pointers_to(words);
     std::array<char*, 1> no_environment{};
     pid_t pid = 0;
     require(::posix_spawn(&pid, program.c_str(), &actions_, &attributes_, argv.data(), no_environment.data()),
@@ -96,7 +96,7 @@ ChildProcess::ChildProcess(const std::string& program, std::vector<Argument> arg
   const int error = errno;
   ::kill(pid_, SIGKILL);
   ::waitpid(pid_, nullptr, 0);
-  require(error, "watching the monitor");
+  require(error, concat("watching ", quote(program)));
 }
 
 ChildProcess::~ChildProcess() {
@@ -105,6 +105,12 @@ ChildProcess::~ChildProcess() {
 }
 
 void ChildProcess::kill() const { ::syscall(SYS_pidfd_send_signal, pidfd_.get(), SIGKILL, nullptr, 0); }
+
+// An embedder that reaps its children leaves us nothing to go by.
+bool ChildProcess::failed() const {
+  const auto info = wait_for(pidfd_, WNOWAIT);
+  return info.si_pid != 0 && (info.si_code != CLD_EXITED || info.si_status != 0);
+}
 
 std::string ChildProcess::describe_end() const {
   const auto info = wait_for(pidfd_, WNOWAIT);

@@ -29,7 +29,8 @@ class ChildProcess {
   int ended_fd() const { return pidfd_.get(); }  // Readable once it has ended.
   void kill() const;
 
-  // Waits for its end, and puts that in words.
+  // Both wait for its end.
+  bool failed() const;
   std::string describe_end() const;
 
  private:

@@ -42,6 +42,7 @@ std::vector<Finding> examine_host(const SandboxOptions& options) {
   std::vector findings{
       examine("KVM", look_at_kvm),
       examine("monitor", [&] { return printable(installation().monitor()); }),
+      examine("keeper", [&] { return printable(installation().keeper()); }),
       examine("kernel", [&] { return printable(installation().kernel().path); }),
       examine("init", [&] { return printable(installation().initrd().path); }),
       examine("image", [&] { return printable(installation().image(options.image).path); }),

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "base/io.h"
 #include "base/units.h"
+#include "sandbox/scratch_disk.h"
 
 namespace thaw {
 namespace {
@@ -22,6 +24,11 @@ std::uint64_t checked_memory(std::uint64_t bytes) {
   return round_up(bytes, monitor::kMemoryStep);
 }
 
+std::uint64_t checked_disk(std::uint64_t bytes) {
+  if (bytes < kMiB || bytes > 900 * kGiB) throw BadInput{"--disk: give a size from 1M to 900G"};
+  return round_up(bytes, kPageSize);
+}
+
 Tuning checked_tuning(Tuning tuning) {
   for (const auto& name : tuning.without) {
     if (std::ranges::count(monitor::kTechniques, name, &monitor::Technique::name) == 0) {
@@ -31,33 +38,7 @@ Tuning checked_tuning(Tuning tuning) {
   return tuning;
 }
 
-std::vector<Argument> with_common(const GuestSpec& spec, std::vector<Argument> arguments) {
-  arguments.push_back({"--kvm=fd:", spec.kvm.get()});
-  arguments.push_back({"--ro-disk=fd:", spec.image.file.get()});
-  for (const auto& technique : spec.tuning.without) arguments.push_back({"--without=" + technique});
-  return arguments;
-}
-
-std::vector<Argument> boot_arguments(const GuestSpec& spec) {
-  return with_common(spec, {{"--kernel=fd:", spec.kernel.file.get()},
-                            {"--initrd=fd:", spec.initrd.file.get()},
-                            {concat("--cmdline=", kKernelArguments)},
-                            {concat("--cpus=", spec.cpus)},
-                            {concat("--memory=", format_size(spec.memory_bytes))}});
-}
-
-std::vector<Argument> restore_arguments(const GuestSpec& spec, const SnapshotFiles& snapshot) {
-  auto arguments =
-      with_common(spec, {{"--state=fd:", snapshot.state.get()}, {"--memory-file=fd:", snapshot.memory.get()}});
-  if (!snapshot.working_set) {
-    arguments.push_back({"--probe"});
-  } else if (spec.tuning.memory == Tuning::Memory::kPrefetched) {
-    arguments.push_back({"--working-set=fd:", snapshot.working_set.get()});
-  } else if (spec.tuning.memory == Tuning::Memory::kEager) {
-    arguments.push_back({"--eager"});
-  }
-  return arguments;
-}
+std::uint64_t new_disk_bytes(const GuestSpec& spec) { return spec.disk_bytes == exec::kBootDiskBytes ? 0 : spec.disk_bytes; }
 
 Clock::time_point at_ns(std::int64_t nanoseconds) { return Clock::time_point{std::chrono::nanoseconds{nanoseconds}}; }
 
@@ -87,37 +68,95 @@ std::vector<Phase> phases_of(const monitor::Timeline& steps, Clock::time_point r
 }  // namespace
 
 // In this order, a mistake in the request is named even on a host that cannot run it.
-GuestSpec::GuestSpec(const SandboxOptions& options)
+GuestSpec::GuestSpec(const SandboxOptions& options, std::optional<Asset> own_image)
     : cpus{checked_cpus(options.cpus)},
       memory_bytes{checked_memory(options.memory_bytes)},
+      disk_bytes{checked_disk(options.disk_bytes)},
       tuning{checked_tuning(options.tuning)},
       installation{options.locations},
-      image{installation.image(options.image)},
+      image{own_image ? std::move(*own_image) : installation.image(options.image)},
       kernel{installation.kernel()},
       initrd{installation.initrd()},
       monitor{installation.monitor()},
       kvm{open_kvm(cpu)} {}
 
-Guest::Guest(const GuestSpec& spec, std::vector<Argument> arguments, InitClient::Connection connection,
-             Clock::time_point requested)
-    : monitor_{spec.monitor, std::move(arguments)},
+bool GuestSpec::has_scratch_disk() const { return needs_scratch_disk(disk_bytes, memory_bytes); }
+
+// The monitor's command line, and the files that are opened only for it.
+struct Guest::Launch {
+  explicit Launch(const GuestSpec& spec) : arguments{{"--kvm=fd:", spec.kvm.get()}, {"--ro-disk=fd:", spec.image.file.get()}} {
+    if (spec.has_scratch_disk()) give("--scratch=fd:", make_scratch_file(spec.installation));
+    for (const auto& technique : spec.tuning.without) arguments.push_back({"--without=" + technique});
+  }
+
+  static Launch boot(const GuestSpec& spec) {
+    Launch launch{spec};
+    const bool has_disk = spec.has_scratch_disk();
+    if (has_disk) launch.give("--scratch-image=fd:", format_scratch_image(spec.disk_bytes));
+    launch.arguments.insert(launch.arguments.end(), {{"--kernel=fd:", spec.kernel.file.get()},
+                                                     {"--initrd=fd:", spec.initrd.file.get()},
+                                                     {concat("--cmdline=", kKernelArguments, has_disk ? " scratch=/dev/vdb" : "")},
+                                                     {concat("--cpus=", spec.cpus)},
+                                                     {concat("--memory=", format_size(spec.memory_bytes))}});
+    return launch;
+  }
+
+  static Launch restore(const GuestSpec& spec, const SnapshotFiles& snapshot, Origin origin) {
+    Launch launch{spec};
+    auto& words = launch.arguments;
+    words.insert(words.end(), {{"--state=fd:", snapshot.state.get()}, {"--memory-file=fd:", snapshot.memory.get()}});
+    if (snapshot.changes) words.push_back({"--changes=fd:", snapshot.changes.get()});
+    if (origin == Origin::kProbe) {
+      words.push_back({"--probe"});
+    } else if (spec.tuning.memory == Tuning::Memory::kEager) {
+      words.push_back({"--eager"});
+    } else if (spec.tuning.memory == Tuning::Memory::kPrefetched && snapshot.working_set) {
+      words.push_back({"--working-set=fd:", snapshot.working_set.get()});
+    }
+    return launch;
+  }
+
+  void give(std::string option, UniqueFd file) {
+    arguments.push_back({std::move(option), files.emplace_back(std::move(file)).get()});
+  }
+
+  std::vector<Argument> arguments;
+  std::vector<UniqueFd> files;
+};
+
+Guest::Guest(const GuestSpec& spec, Launch launch, InitClient::Connection connection, Clock::time_point requested)
+    : monitor_{spec.monitor, std::move(launch.arguments)},
       init_{{.socket = monitor_.channel(),
              .kill = [this] { monitor_.kill(); },
              .last_words = [this] { return monitor_.last_words(); },
+             .was_held = [this] { return was_held(); },
              .clock = clock_from(monitor_.started().clock)},
             connection},
       phases_{phases_of(monitor_.started().timeline, requested, spawned_)} {}
 
 Guest::Guest(const GuestSpec& spec, Clock::time_point requested)
-    : Guest{spec, boot_arguments(spec), InitClient::Connection::kNew, requested} {
+    : Guest{spec, Launch::boot(spec), InitClient::Connection::kNew, requested} {
   init_.await_greeting();
   phases_.push_back({"boot", phases_.back().end, Clock::now()});
-  init_.wake(requested);
+  init_.wake(requested, new_disk_bytes(spec));
 }
 
-Guest::Guest(const GuestSpec& spec, const SnapshotFiles& snapshot, Clock::time_point requested)
-    : Guest{spec, restore_arguments(spec, snapshot), InitClient::Connection::kRestored, requested} {
-  init_.wake(requested);
+Guest::Guest(const GuestSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested)
+    : Guest{spec, Launch::restore(spec, snapshot, origin), InitClient::Connection::kRestored, requested} {
+  init_.wake(requested, origin == Origin::kSaved ? 0 : new_disk_bytes(spec));
+  restored_from_ = {.memory = std::move(snapshot.memory), .working_set = std::move(snapshot.working_set)};
+}
+
+void Guest::snapshot(int state_file, int changes_file, int memory_file, const std::function<void()>& then) {
+  init_.while_frozen([&] {
+    struct Hold {
+      ~Hold() { until = Clock::now(); }
+      std::atomic<Clock::time_point>& until;
+    } const hold{held_until_};
+    held_until_ = Clock::time_point::max();
+    monitor_.snapshot(state_file, changes_file, memory_file);
+    if (then) then();
+  });
 }
 
 }  // namespace thaw

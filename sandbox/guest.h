@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "base/kvm_host.h"
 #include "sandbox/init_client.h"
 #include "sandbox/installation.h"
@@ -15,10 +17,13 @@ constexpr std::string_view kKernelArguments =
 
 // All that a guest is made from, checked and opened. Throws BadInput.
 struct GuestSpec {
-  explicit GuestSpec(const SandboxOptions& options);
+  // A saved sandbox brings its own image.
+  explicit GuestSpec(const SandboxOptions& options, std::optional<Asset> own_image = std::nullopt);
+
+  bool has_scratch_disk() const;
 
   std::uint32_t cpus;
-  std::uint64_t memory_bytes;
+  std::uint64_t memory_bytes, disk_bytes;
   Tuning tuning;
   Installation installation;
   Asset image, kernel, initrd;
@@ -28,30 +33,41 @@ struct GuestSpec {
 };
 
 struct SnapshotFiles {
-  UniqueFd state, memory;
-  UniqueFd working_set;  // Without one, the clone is a probe, to record one from.
+  UniqueFd state, memory, changes;
+  UniqueFd working_set;  // Optional.
 };
 
 // A monitor, and a client of the init inside it. The guest has its own entropy and the right time.
 class Guest {
  public:
+  // A probe is a clone of a template to record a working set from.
+  enum class Origin { kTemplate, kProbe, kSaved };
+
   // Boots. `requested` is when the caller's wait began.
   Guest(const GuestSpec& spec, Clock::time_point requested);
   // Restores. Throws BadInput if the monitor refuses the snapshot.
-  Guest(const GuestSpec& spec, const SnapshotFiles& snapshot, Clock::time_point requested);
+  Guest(const GuestSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested);
+  ~Guest() { monitor_.kill(); }
 
   InitClient& init() { return init_; }
   Monitor& monitor() { return monitor_; }
   const std::vector<Phase>& phases() const { return phases_; }
+  SnapshotFiles take_base() { return std::move(restored_from_); }  // Its memory and working set, unless it booted.
+
+  // As the monitor's, but of a guest that is in use. `then` is called before that goes on.
+  void snapshot(int state_file, int changes_file, int memory_file, const std::function<void()>& then = {});
+  bool was_held() const { return held_until_.load() > Clock::now() - kGrace; }
 
  private:
-  Guest(const GuestSpec& spec, std::vector<Argument> arguments, InitClient::Connection connection,
-        Clock::time_point requested);
+  struct Launch;
+  Guest(const GuestSpec& spec, Launch launch, InitClient::Connection connection, Clock::time_point requested);
 
   Clock::time_point spawned_ = Clock::now();
+  std::atomic<Clock::time_point> held_until_ = Clock::time_point::min();
   Monitor monitor_;
   InitClient init_;
   std::vector<Phase> phases_;
+  SnapshotFiles restored_from_;
 };
 
 }  // namespace thaw

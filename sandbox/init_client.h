@@ -3,15 +3,13 @@
 #include <atomic>
 #include <memory>
 
-#include "sandbox/operation.h"
+#include "sandbox/execution.h"
 
 namespace thaw {
 
-// Requests to a guest's init, under whichever monitor. Any thread may use it. The VM ends with it.
+// Requests to a guest's init, under whichever monitor. Any thread may use it. Its operations end with it.
 class InitClient {
  public:
-  static constexpr exec::User kUser{.uid = 1000, .gid = 1000};
-
   // A new connection begins with the init's greeting; one that has come through a snapshot does not.
   enum class Connection { kNew, kRestored };
 
@@ -25,14 +23,18 @@ class InitClient {
 
   // Gives the guest its own entropy and the right time. Call it before any command, once the guest runs.
   // The first command's `start_ms` counts the time since `requested` too.
-  void wake(Clock::time_point requested);
+  void wake(Clock::time_point requested, std::uint64_t new_disk_bytes = 0);
 
-  Process start(const Command& command, exec::User user = kUser);
-  void write_file(const std::string& path, std::string_view contents, std::uint32_t mode);
+  Process start(Command command, Surroundings surroundings = {});
+  GuestFiles files(const Command& defaults = {}) { return {session_, Place{defaults}}; }
+  bool is_open() { return session_->is_open(); }
 
+  // Calls `take_snapshot` while the connection is idle, whatever is under way.
+  void while_frozen(const std::function<void()>& take_snapshot);
+
+  // For a template. `warm_up` returns false if the image cannot run that interpreter.
   void preload(std::vector<std::string> paths);
-
-  // Before a snapshot. No operation may be under way.
+  bool warm_up(Workload workload, std::chrono::milliseconds timeout);
   void sync();
 
  private:

@@ -7,6 +7,7 @@
 #include <array>
 #include <climits>
 #include <cstdlib>
+#include <filesystem>
 #include <memory>
 #include <vector>
 
@@ -60,9 +61,7 @@ std::string hash_contents(int file) {
   return concat("xxh3:", hex(hash.high64), '-', hex(hash.low64));
 }
 
-}  // namespace
-
-std::string Asset::digest() const {
+std::string digest_of(const std::string& path, const UniqueFd& file) {
   const UniqueFd stated{::open((path + ".sha256").c_str(), O_RDONLY | O_CLOEXEC)};
   if (stated && status_of(stated.get()).st_mtime >= status_of(file.get()).st_mtime) {
     std::array<char, kSha256Digits> digits{};
@@ -71,14 +70,20 @@ std::string Asset::digest() const {
   return hash_contents(file.get());
 }
 
-Installation::Installation(const Locations& locations)
-    : prefix_{locations.prefix.empty() ? default_prefix() : locations.prefix},
-      home_{locations.home.empty() ? default_home() : locations.home} {}
+std::string absolute(std::string path) {
+  return path.empty() || path.starts_with('/') ? std::move(path) : std::filesystem::absolute(path).string();
+}
 
-std::string Installation::monitor() const {
-  auto path = prefix_ + "/bin/thaw-vmm";
+}  // namespace
+
+Installation::Installation(const Locations& locations)
+    : prefix_{absolute(locations.prefix.empty() ? default_prefix() : locations.prefix)},
+      home_{absolute(locations.home.empty() ? default_home() : locations.home)} {}
+
+std::string Installation::program(std::string_view name, std::string_view what) const {
+  auto path = concat(prefix_, "/bin/", name);
   if (::access(path.c_str(), X_OK) < 0) {
-    throw BadInput{"cannot run the monitor, ", quote(path), ": ", describe_errno(errno), kRemedy};
+    throw BadInput{"cannot run ", what, ", ", quote(path), ": ", describe_errno(errno), kRemedy};
   }
   return path;
 }
@@ -87,6 +92,7 @@ Asset Installation::shared(const std::string& name, std::string_view what) const
   Asset asset{.path = concat(prefix_, "/share/thaw/", name), .file = {}};
   asset.file.reset(::open(asset.path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!asset.file) throw BadInput{"cannot open ", what, ", ", quote(asset.path), ": ", describe_errno(errno), kRemedy};
+  asset.digest = digest_of(asset.path, asset.file);
   return asset;
 }
 
@@ -97,6 +103,7 @@ Asset Installation::image(const std::string& name) const {
 
 std::string Installation::make_state_folder(const std::string& name) const {
   auto path = concat(home_, '/', name);
+  if (::access(path.c_str(), W_OK | X_OK) == 0) return path;
   for (auto end = path.find('/', 1);; end = path.find('/', end + 1)) {
     const auto folder = path.substr(0, end);
     if (::mkdir(folder.c_str(), 0700) < 0 && errno != EEXIST) {

@@ -11,9 +11,8 @@ namespace thaw {
 struct Asset {
   std::string path;
   UniqueFd file;
-
   // Names the contents: by the digest in `<path>.sha256`, or, if that is missing or older, by reading them all.
-  std::string digest() const;
+  std::string digest;
 };
 
 // Finds thaw's programs, its guest files and its state. Each call throws BadInput, with the remedy.
@@ -21,16 +20,19 @@ class Installation {
  public:
   explicit Installation(const Locations& locations);
 
-  std::string monitor() const;
+  std::string monitor() const { return program("thaw-vmm", "the monitor"); }
+  std::string keeper() const { return program("thaw-keeper", "the keeper"); }
   Asset kernel() const { return shared("vmlinux", "the guest kernel"); }
   Asset initrd() const { return shared("initrd", "the guest's init"); }
   Asset image(const std::string& name) const;
 
   const std::string& home() const { return home_; }
+  Locations locations() const { return {prefix_, home_}; }  // Both absolute.
   // Makes a folder in the home, private to this user, and returns its path.
   std::string make_state_folder(const std::string& name) const;
 
  private:
+  std::string program(std::string_view name, std::string_view what) const;
   Asset shared(const std::string& name, std::string_view what) const;
 
   std::string prefix_, home_;

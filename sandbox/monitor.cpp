@@ -66,9 +66,15 @@ void Monitor::request(const std::string& message, std::span<const int> fds) {
   monitor::unpack<monitor::Done>(await_answer());
 }
 
-void Monitor::snapshot(int state_file, int memory_file) {
-  request(monitor::pack(monitor::Snapshot{}), std::array{state_file, memory_file});
+void Monitor::snapshot(int state_file, int changes_file, int memory_file) {
+  if (memory_file < 0) {
+    request(monitor::pack(monitor::SaveChanges{}), std::array{state_file, changes_file});
+  } else {
+    request(monitor::pack(monitor::Snapshot{}), std::array{state_file, memory_file, changes_file});
+  }
 }
+
+void Monitor::connect(int socket) { request(monitor::pack(monitor::Connect{exec::kPort}), std::array{socket}); }
 
 void Monitor::record_working_set(int file) { request(monitor::pack(monitor::RecordWorkingSet{}), std::array{file}); }
 

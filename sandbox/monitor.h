@@ -23,8 +23,12 @@ class Monitor {
   pid_t pid() const { return process_.pid(); }
   const monitor::Started& started() const { return started_; }
 
-  // The channel must be idle.
-  void snapshot(int state_file, int memory_file);
+  int ended_fd() const { return process_.ended_fd(); }
+
+  // The channel must be idle. Without a `memory_file`, RAM is saved as a difference from the file that it came from.
+  void snapshot(int state_file, int changes_file, int memory_file);
+  // Joins a stream socket to the init.
+  void connect(int socket);
   void record_working_set(int file);
 
   void kill() const { process_.kill(); }

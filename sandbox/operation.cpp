@@ -8,32 +8,51 @@ namespace thaw {
 namespace {
 
 // How long a guest may take to start a command, before its timeout begins.
-constexpr std::chrono::milliseconds kStartPatience = std::chrono::seconds{30};
+constexpr std::chrono::seconds kStartPatience{30};
 
 }  // namespace
 
-Operation::Operation(std::shared_ptr<Session> session, exec::Type type, const std::string& request,
-                     std::chrono::milliseconds timeout, Clock::duration start_up)
-    : session_{std::move(session)}, state_{std::make_shared<OperationState>()} {
-  if (request.size() > exec::kMaxRequest) {
-    throw BadInput{"the arguments and variables take more than ", format_size(exec::kMaxRequest), "; use a file"};
-  }
+Operation::Operation(std::shared_ptr<Session> session, exec::Type type) : session_{std::move(session)} {
   state_->request = type;
-  state_->requested = Clock::now();
-  state_->start_up = start_up;
-  state_->timeout = timeout;
-  state_->deadline = state_->requested + (type == exec::Type::kExec ? kStartPatience : timeout);
-  session_->add(state_);
-  session_->send(exec::pack({type, state_->id, request}));
 }
 
-bool Operation::over() {
+Operation::Operation(std::shared_ptr<Session> session, const exec::Exec& request, Clock::duration start_up)
+    : Operation{std::move(session), exec::Type::kExec} {
+  state_->start_up = start_up;
+  state_->timeout = std::chrono::milliseconds{request.timeout_ms};
+  state_->input_closed = !request.has_input;
+  const bool may_wait = !request.context.empty() || !request.warm.empty();
+  begin(encode(request), may_wait ? kStartPatience + state_->timeout : kStartPatience);
+}
+
+void Operation::begin(const std::string& request, std::chrono::milliseconds patience) {
+  if (request.size() > exec::kMaxRequest) {
+    throw BadInput{"the code, arguments and variables take more than ", format_size(exec::kMaxRequest), "; use a file"};
+  }
+  state_->requested = Clock::now();
+  state_->deadline = state_->requested + patience;
+  session_->add(state_);
+  session_->send(exec::pack({state_->request, state_->id, request}));
+  pass_turn(false);
+}
+
+Operation::~Operation() {
+  try {
+    if (state_->id != 0) detach();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its deadline will end it.
+  }
+}
+
+// A file's source may be slow, which is not the guest's fault.
+void Operation::pass_turn(bool to_guest) {
+  if (state_->request != exec::Type::kWriteFile) return;
   const auto held = session_->lock();
-  return state_->outcome.has_value();
+  session_->set_deadline(*state_, to_guest ? Clock::now() + kPatience : Clock::time_point::max());
 }
 
 bool Operation::write(std::string_view input) {
   while (!input.empty()) {
+    pass_turn(true);
     auto held = session_->lock();
     const auto refused = [this] { return state_->outcome || state_->input_closed; };
     state_->changed.wait(held, [&] { return refused() || state_->input_credit > 0; });
@@ -44,40 +63,51 @@ bool Operation::write(std::string_view input) {
     session_->send(exec::pack({exec::Type::kInput, state_->id, part}));
     input.remove_prefix(part.size());
   }
+  pass_turn(false);
   return true;
 }
 
 void Operation::close_input() {
   auto held = session_->lock();
-  if (std::exchange(state_->input_closed, true) || state_->outcome) return;
+  if (std::exchange(state_->input_closed, true)) return;
   held.unlock();
-  session_->send(exec::pack(state_->id, exec::InputEnd{}));
+  state_->changed.notify_all();
+  pass_turn(true);
+  send(exec::InputEnd{});
 }
 
-void Operation::refuse_input() {
-  const auto held = session_->lock();
+void Operation::detach() {
+  auto held = session_->lock();
+  if (state_->outcome || std::exchange(state_->detaching, true)) return;
   state_->input_closed = true;
+  session_->set_deadline(*state_, std::min(state_->deadline, Clock::now() + kPatience));
+  held.unlock();
+  send(exec::Detach{});
 }
 
-void Operation::signal(int number) {
-  if (!over()) session_->send(exec::pack(state_->id, exec::Signal{number}));
+void Operation::send(exec::Type type, std::string_view payload) {
+  auto held = session_->lock();
+  if (state_->outcome) return;
+  held.unlock();
+  session_->send(exec::pack({type, state_->id, payload}));
 }
 
-std::optional<Output> Operation::read() {
+std::optional<Piece> Operation::read() {
   auto held = session_->lock();
   state_->changed.wait(held, [this] { return state_->outcome || !state_->output.empty(); });
   if (state_->output.empty()) return std::nullopt;
-  auto output = std::move(state_->output.front());
+  auto piece = std::move(state_->output.front());
   state_->output.pop_front();
-
-  state_->output_consumed += exec::output_cost(output.data.size());
+  state_->output_consumed += exec::output_cost(piece.data.size());
   if (!state_->outcome && state_->output_consumed >= exec::kCreditStep) {
     const auto amount = std::exchange(state_->output_consumed, 0);
     state_->output_charged -= amount;
+    // A transfer may take as long as it moves.
+    if (state_->request != exec::Type::kExec) state_->deadline = Clock::now() + kPatience;
     held.unlock();
     session_->send(exec::pack(state_->id, exec::OutputCredit{static_cast<std::uint32_t>(amount)}));
   }
-  return output;
+  return piece;
 }
 
 Outcome Operation::wait() {
@@ -90,7 +120,7 @@ Outcome Operation::wait() {
 void Operation::finish(std::string_view what) {
   const auto outcome = wait();
   if (outcome.status != Status::kExited) throw std::runtime_error{concat(what, ": ", describe_failure(outcome))};
-  if (state_->error != 0) throw std::system_error{state_->error, std::generic_category(), std::string{what}};
+  if (state_->error != 0) throw GuestError{state_->error, std::string{what}};
 }
 
 std::string describe_failure(const Outcome& outcome) {

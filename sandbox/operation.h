@@ -6,32 +6,54 @@
 
 namespace thaw {
 
+// For a boot, and for each step of an operation that is no command. Only a broken guest comes near it.
+constexpr std::chrono::seconds kPatience{120};
+
+// The guest's refusal, as opposed to a failure of the host's.
+class GuestError : public std::system_error {
+ public:
+  GuestError(int error, const std::string& what) : std::system_error{error, std::generic_category(), what} {}
+};
+
 // A caller's handle on one operation in the guest. One thread may write while another reads.
+// Destroying it detaches an operation that is not over.
 class Operation {
  public:
-  // Sends the request. `start_up` is how long the caller has waited for the VM.
+  // Both send the request. `start_up` is how long the caller has waited for the VM.
+  Operation(std::shared_ptr<Session> session, const exec::Exec& request, Clock::duration start_up = {});
   template <typename Request>
-  Operation(std::shared_ptr<Session> session, const Request& request, std::chrono::milliseconds timeout,
-            Clock::duration start_up = {})
-      : Operation{std::move(session), Request::kType, encode(request), timeout, start_up} {}
+  Operation(std::shared_ptr<Session> session, const Request& request) : Operation{std::move(session), Request::kType} {
+    begin(encode(request), kPatience);
+  }
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  ~Operation();
 
   bool write(std::string_view input);
   void close_input();
-  void refuse_input();  // For a request that said that it has none.
-  void signal(int number);
-  std::optional<Output> read();
-  Outcome wait();  // Throws unread output away.
+  void detach();
 
-  // For an operation that is no command. Throws if it failed, or if the VM did.
+  // Both do nothing once it is over.
+  void send(exec::Type type, std::string_view payload);
+  template <typename Message>
+  void send(const Message& message) {
+    send(Message::kType, encode(message));
+  }
+
+  std::optional<Piece> read();
+  Outcome wait();  // Throws unread output away.
+  const OperationState& state() const { return *state_; }  // Only after `wait`.
+
+  // For an operation that is no command. Throws GuestError if it failed, and std::runtime_error if the VM did.
   void finish(std::string_view what);
 
  private:
-  Operation(std::shared_ptr<Session> session, exec::Type type, const std::string& request,
-            std::chrono::milliseconds timeout, Clock::duration start_up);
-  bool over();
+  Operation(std::shared_ptr<Session> session, exec::Type type);
+  void begin(const std::string& request, std::chrono::milliseconds patience);
+  void pass_turn(bool to_guest);
 
   std::shared_ptr<Session> session_;
-  std::shared_ptr<OperationState> state_;
+  std::shared_ptr<OperationState> state_ = std::make_shared<OperationState>();
 };
 
 // The reason, with the console's account of it, on one line.

@@ -9,12 +9,10 @@ namespace {
 
 using Type = exec::Type;
 
-// The time that a guest has, after a command's timeout, to kill it and say so.
-constexpr std::chrono::seconds kGrace{5};
 constexpr std::chrono::milliseconds kNoticeablyLate{50};
 
-// The window, what a last read of each pipe may overdraw, and what both hold at the exit; with room for their costs.
-constexpr std::size_t kMaxCharged = exec::kOutputWindow + 4 * exec::kMaxData + 2 * exec::kMaxDrain + 64 * 1024UL;
+// The window, what a last read of each stream may overdraw, and what all hold at the exit; with room for their costs.
+constexpr std::size_t kMaxCharged = exec::kOutputWindow + 8 * exec::kMaxData + 3 * exec::kMaxDrain;
 
 Outcome outcome_of(const exec::Exited& exited) {
   using Reason = exec::Exited::Reason;
@@ -24,10 +22,13 @@ Outcome outcome_of(const exec::Exited& exited) {
     case Reason::kSignal: outcome.status = Status::kSignaled; break;
     case Reason::kTimeout: outcome.status = Status::kTimeout; break;
     case Reason::kOutOfMemory: outcome.status = Status::kOutOfMemory; break;
+    case Reason::kCpuLimit: outcome.status = Status::kCpuLimit; break;
+    case Reason::kForbidden: outcome.status = Status::kForbiddenSyscall; break;
     default: throw BadInput{"an unknown reason for an exit"};
   }
   if (exited.reason != Reason::kExit && (exited.number == 0 || exited.number >= NSIG)) throw BadInput{"no such signal"};
   (exited.reason == Reason::kExit ? outcome.exit_code : outcome.signal) = exited.number;
+  outcome.context_lost = exited.context_lost;
   outcome.metrics = {.wall_ms = static_cast<double>(exited.wall_us) / 1000,
                      .cpu_ms = static_cast<double>(exited.cpu_us) / 1000,
                      .max_memory_bytes = exited.max_memory_bytes};
@@ -59,28 +60,29 @@ void OperationState::accept(const exec::Frame& frame, const GuestClock& guest_cl
       break;
     case Type::kStarted:
       require(request == Type::kExec && !started);
+      pid = decode<exec::Started>(frame.payload).pid;
       started = Clock::now();
       deadline = *started + timeout + kGrace;
       break;
     case Type::kStdout:
     case Type::kStderr:
-      require(started.has_value());
+    case Type::kReport:
+      require(started || (frame.type == Type::kStdout && (request == Type::kReadFile || request == Type::kWalk)));
       output_charged += exec::output_cost(frame.payload.size());
       if (output_charged > kMaxCharged) throw BadInput{"output beyond its credit"};
-      output.push_back({frame.type == Type::kStdout ? Output::Stream::kStdout : Output::Stream::kStderr,
-                        std::string{frame.payload}});
+      output.push_back({frame.type, std::string{frame.payload}});
       break;
     case Type::kInputCredit: {
       const auto amount = decode<exec::InputCredit>(frame.payload).amount;
       input_credit += amount;
       if (amount < exec::kCreditStep || input_credit > exec::kInputWindow) throw BadInput{"false credit for input"};
-      if (request != Type::kExec) deadline = Clock::now() + timeout;  // A transfer may take as long as it moves.
       break;
     }
     case Type::kInputClosed: input_closed = true; break;
     case Type::kExited: {
       require(started.has_value());
       const auto exited = decode<exec::Exited>(frame.payload);
+      begun_unix_ns = exited.begun_unix_ns;
       outcome = outcome_of(exited);
       outcome->phases = phases_of(exited, requested, guest_clock);
       const auto forked = guest_clock ? outcome->phases.front().end : started.value_or(requested);
@@ -88,14 +90,14 @@ void OperationState::accept(const exec::Frame& frame, const GuestClock& guest_cl
       break;
     }
     case Type::kDone:
-      require(!started && request != Type::kHello);
+      require((!started || detaching) && request != Type::kHello);
       error = decode<exec::Done>(frame.payload).error;
       outcome = Outcome{.status = Status::kExited};
-      if (request != Type::kExec) break;
+      if (request != Type::kExec || started) break;
       // As a shell reports a failed fork.
       outcome->exit_code = 126;
       output.push_back(
-          {Output::Stream::kStderr, concat("thaw: cannot start the command: ", describe_errno(error), '\n')});
+          {Type::kStderr, concat("thaw: cannot start the command: ", describe_errno(error), '\n')});
       break;
     default: throw BadInput{"an unknown frame"};
   }
@@ -106,6 +108,11 @@ void OperationState::check_deadline() {
   const auto now = Clock::now();
   if (now - kNoticeablyLate > deadline && !std::exchange(excused, true)) deadline = now + kGrace;
   overdue = deadline <= now;
+}
+
+void OperationState::excuse() {
+  overdue = false;
+  deadline = std::max(deadline, Clock::now() + kGrace);
 }
 
 void OperationState::fail(const std::string& reason, const std::string& console) {

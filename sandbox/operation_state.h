@@ -8,12 +8,21 @@
 
 #include "base/timeline.h"
 #include "guest/protocol.h"
-#include "thaw/process.h"
+#include "thaw/result.h"
 
 namespace thaw {
 
 // Turns a guest's time-stamp counter into the host's time.
 using GuestClock = std::function<Clock::time_point(std::uint64_t tsc)>;
+
+// The time that a guest has, after a command's timeout, to end it and say so.
+constexpr std::chrono::seconds kGrace = exec::kInterruptGrace + std::chrono::seconds{2};
+
+// What one frame of a stream held.
+struct Piece {
+  exec::Type stream{};
+  std::string data;
+};
 
 // All that the host knows of one operation. Its session's lock guards it.
 struct OperationState {
@@ -22,6 +31,7 @@ struct OperationState {
 
   // Sets `overdue`.
   void check_deadline();
+  void excuse();
 
   // Ends it from the host's side, because the VM has ended.
   void fail(const std::string& reason, const std::string& console);
@@ -31,6 +41,8 @@ struct OperationState {
   Clock::time_point requested;
   Clock::duration start_up{};
   std::optional<Clock::time_point> started;
+  int pid = 0;
+  bool detaching = false;
   // When the host stops waiting and kills the VM. The guest enforces a command's timeout; this is for one that cannot.
   Clock::time_point deadline;
   std::chrono::milliseconds timeout{};
@@ -39,12 +51,13 @@ struct OperationState {
   std::size_t input_credit = exec::kInputWindow;
   bool input_closed = false;
 
-  std::deque<Output> output;
+  std::deque<Piece> output;
   std::size_t output_charged = 0;   // Received, and not yet given back as credit.
   std::size_t output_consumed = 0;  // The part of that which has been read.
 
   std::optional<Outcome> outcome;  // Set when it is over.
   int error = 0;                   // From Done.
+  std::int64_t begun_unix_ns = 0;  // From Exited.
   std::condition_variable changed;
 };
 

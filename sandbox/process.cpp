@@ -2,51 +2,49 @@
 
 #include <csignal>
 
-#include "sandbox/operation.h"
+#include "sandbox/execution.h"
 
 namespace thaw {
 
-Process::Process(std::unique_ptr<Operation> operation) : operation_{std::move(operation)} {}
+Process::Process(std::unique_ptr<Execution> execution) : execution_{std::move(execution)} {}
 Process::Process(Process&&) noexcept = default;
+Process& Process::operator=(Process&&) noexcept = default;
+Process::~Process() = default;
 
-Process& Process::operator=(Process&& other) noexcept {
-  Process replaced{std::move(other)};
-  std::swap(operation_, replaced.operation_);
-  return *this;
-}
-
-Process::~Process() {
-  try {
-    if (operation_) operation_->signal(SIGKILL);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its timeout will end it.
-  }
-}
-
-bool Process::write(std::string_view input) { return operation_->write(input); }
-void Process::close_input() { operation_->close_input(); }
+bool Process::write(std::string_view input) { return execution_->operation().write(input); }
+void Process::close_input() { execution_->operation().close_input(); }
+void Process::resize(TerminalSize size) { execution_->operation().send(exec::Resize{size.rows, size.columns}); }
 
 void Process::signal(int number) {
   if (number <= 0 || number >= NSIG) throw BadInput{"there is no signal ", number};
-  operation_->signal(number);
+  execution_->operation().send(exec::Signal{number});
 }
 
-std::optional<Output> Process::read() { return operation_->read(); }
+std::optional<Output> Process::read() { return execution_->read(); }
+Outcome Process::wait() { return execution_->wait(); }
+int Process::detach() { return execution_->detach(); }
 
-Outcome Process::wait() {
-  auto outcome = operation_->wait();
-  outcome.failure = describe_failure(outcome);
-  return outcome;
-}
-
-Result Process::collect(std::uint64_t limit) {
-  Result result;
+Result Process::stream(const OutputHandler& handler) {
   while (const auto output = read()) {
-    auto& captured = output->stream == Output::Stream::kStdout ? result.out : result.err;
-    const auto room = limit - captured.data.size();
-    captured.data.append(output->data, 0, room);
-    captured.truncated = captured.truncated || output->data.size() > room;
+    if (handler) handler(*output);
   }
-  static_cast<Outcome&>(result) = wait();
+  return {wait(),
+          {.truncated = execution_->was_truncated(Output::Stream::kStdout)},
+          {.truncated = execution_->was_truncated(Output::Stream::kStderr)}};
+}
+
+Result Process::collect(const OutputHandler& handler) {
+  const auto limit = execution_->command().output_limit.value_or(kDefaultOutputLimit);
+  Captured out, err;
+  auto result = stream([&](const Output& output) {
+    auto& captured = output.stream == Output::Stream::kStdout ? out : err;
+    const auto room = limit - captured.data.size();
+    captured.data.append(output.data, 0, room);
+    captured.truncated = captured.truncated || output.data.size() > room;
+    if (handler) handler(output);
+  });
+  result.out = {std::move(out.data), out.truncated || result.out.truncated};
+  result.err = {std::move(err.data), err.truncated || result.err.truncated};
   return result;
 }
 

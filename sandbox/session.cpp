@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 #include <sys/timerfd.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/socket.h"
@@ -23,7 +24,6 @@ void Session::close() {
     const auto held = lock();
     if (std::exchange(closing_, true)) return;
   }
-  peer_.kill();
   ::shutdown(peer_.socket, SHUT_RDWR);
   listener_.join();
   const std::lock_guard held{sending_};
@@ -46,6 +46,16 @@ void Session::send(std::string_view frames) {
   can_send_ = can_send_ && send_all(peer_.socket, frames);
 }
 
+void Session::set_deadline(OperationState& operation, Clock::time_point deadline) {
+  operation.deadline = deadline;
+  set_timer();
+}
+
+bool Session::is_open() {
+  const auto held = lock();
+  return !ended_ && !closing_;
+}
+
 // The timer only moves closer. Ringing early is harmless, and saves a system call for most changes.
 void Session::set_timer() {
   auto due = timer_due_;
@@ -61,12 +71,11 @@ void Session::listen() {
   monitor::Stopped ending;
   try {
     ending = converse();
-  } catch (const BadInput& error) {
-    ending.reason = concat("the guest broke the protocol: ", error.what());
   } catch (const std::exception& error) {
-    ending.reason = error.what();
+    const bool is_breach = dynamic_cast<const BadInput*>(&error) != nullptr;
+    ending.reason = concat(is_breach ? "the guest broke the protocol: " : "", error.what());
+    peer_.kill();
   }
-  peer_.kill();
   ::shutdown(peer_.socket, SHUT_RDWR);  // Frees a caller that is blocked in `send`.
 
   const auto held = lock();
@@ -85,13 +94,12 @@ monitor::Stopped Session::converse() {
     check(retry_interrupted([&] { return ::poll(waits.data(), waits.size(), -1); }), "poll");
     if (waits[0].revents != 0) {
       const auto count = ::recv(peer_.socket, buffer.data(), buffer.size(), 0);
-      if (count <= 0) return peer_.last_words();
-      std::string_view data{buffer.data(), static_cast<std::size_t>(count)};
-      for (; peer_.skip_first_line && !data.empty(); data.remove_prefix(1)) peer_.skip_first_line = data[0] != '\n';
-      received.push(data);
+      if (count <= 0) return is_open() ? peer_.last_words() : monitor::Stopped{};
+      received.push({buffer.data(), static_cast<std::size_t>(count)});
+      if (peer_.skip_preamble && peer_.skip_preamble(received)) peer_.skip_preamble = {};
       deliver(received);
     }
-    if (waits[1].revents != 0 && !check_deadlines()) return {.reason = "the guest stopped answering", .console = {}};
+    if (waits[1].revents != 0 && !check_deadlines()) throw std::runtime_error{"the guest stopped answering"};
   }
 }
 
@@ -109,17 +117,19 @@ void Session::deliver(ByteQueue& received) {
 }
 
 bool Session::check_deadlines() {
-  const auto held = lock();
+  auto held = lock();
   const itimerspec never{};
   ::timerfd_settime(timer_.get(), 0, &never, nullptr);
   timer_due_ = Clock::time_point::max();
-  bool all_in_time = true;
-  for (const auto& [id, operation] : operations_) {
-    operation->check_deadline();
-    all_in_time = all_in_time && !operation->overdue;
+  for (const auto& [id, operation] : operations_) operation->check_deadline();
+  if (std::ranges::any_of(operations_, [](const auto& entry) { return entry.second->overdue; })) {
+    held.unlock();
+    if (!peer_.was_held || !peer_.was_held()) return false;
+    held.lock();
+    for (const auto& [id, operation] : operations_) operation->excuse();
   }
   set_timer();
-  return all_in_time;
+  return true;
 }
 
 }  // namespace thaw

@@ -21,10 +21,12 @@ class Session {
   // The VM behind the socket.
   struct Peer {
     int socket;
-    std::function<void()> kill;
-    std::function<monitor::Stopped()> last_words;
+    std::function<void()> kill;                    // For a guest that breaks the protocol or a deadline.
+    std::function<monitor::Stopped()> last_words;  // Once the socket has closed.
+    std::function<bool()> was_held;                // Optional: whether a snapshot has stopped the guest just now.
     GuestClock clock;              // Optional.
-    bool skip_first_line = false;  // For a socket on which a vsock proxy first confirms the connection.
+    // Optional: takes off the stream what comes before the first frame, and returns false if there is more of that.
+    std::function<bool(ByteQueue&)> skip_preamble;
   };
 
   // A guest that is booting greets us: `hello` is then the operation that awaits that, under number zero.
@@ -33,7 +35,7 @@ class Session {
   Session& operator=(const Session&) = delete;
   ~Session() { close(); }
 
-  // Ends the VM and every operation. After this, the peer is not used again.
+  // Ends every operation. After this, the peer is not used again.
   void close();
 
   // Numbers the operation, and watches its deadline. If the VM has ended, it fails at once.
@@ -42,6 +44,11 @@ class Session {
   // Frames for a VM that has ended are dropped.
   void send(std::string_view frames);
 
+  void set_deadline(OperationState& operation, Clock::time_point deadline);  // Under the lock.
+  bool is_open();
+
+  // Keeps other threads from sending.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> take_the_floor() { return std::unique_lock{sending_}; }
   [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock{mutex_}; }
 
  private:
@@ -54,7 +61,7 @@ class Session {
   Peer peer_;
   UniqueFd timer_;
 
-  std::mutex sending_;  // Keeps frames whole. Never taken under `mutex_`.
+  std::recursive_mutex sending_;  // Keeps frames whole. Never taken under `mutex_`.
   bool can_send_ = true;
 
   std::mutex mutex_;

@@ -2,46 +2,98 @@
 
 #include <fcntl.h>
 
+#include "base/io.h"
+#include "base/units.h"
+
 namespace thaw {
 namespace {
 
-constexpr std::chrono::minutes kStepTimeout{5};
+constexpr std::chrono::minutes kStepTimeout{10};
+constexpr std::uint64_t kRoomForData = 384 * kMiB;
+
+struct Probe {
+  Workload workload;
+  const char* file;
+  const char* python;
+};
+
+constexpr std::array kProbes{
+    Probe{Workload::kCommand, "working-set", nullptr},
+    Probe{Workload::kPython, "working-set-python", "for word in 'a b'.split():\n    print(f'{word}', len(word) / 2)\n"},
+    Probe{Workload::kPythonData, "working-set-data",
+          "import numpy as np, pandas as pd\n"
+          "table = pd.DataFrame({'x': np.arange(10), 'y': [0.5] * 10})\n"
+          "print(table['x'].sum(), table.y.mean())\n"},
+};
 
 // A program that fails, or that the image lacks, is merely not warm.
-void run_step(InitClient& init, std::vector<std::string> argv) {
-  const auto outcome = init.start({.argv = std::move(argv), .timeout = kStepTimeout}).wait();
+void run_step(InitClient& init, Command command) {
+  command.timeout = kStepTimeout;
+  const auto outcome = init.start(std::move(command)).wait();
   if (!outcome.failure.empty()) throw std::runtime_error{"cannot build a template: " + outcome.failure};
 }
 
-UniqueFd copy_of(const UniqueFd& fd) { return UniqueFd{check(::fcntl(fd.get(), F_DUPFD_CLOEXEC, 0), "dup")}; }
+Workload within_reach(Workload workload, std::uint64_t memory_bytes) {
+  return workload == Workload::kPythonData && memory_bytes < kRoomForData ? Workload::kPython : workload;
+}
 
 }  // namespace
 
 // What these read is in the guest's page cache, and so shared by all clones.
-void warm_up(InitClient& init) {
+void warm_up(InitClient& init, std::uint64_t memory_bytes) {
   // Read before any process has run, these lie side by side in the guest's memory, with no page between them that a
   // clone will write. The large one comes first, to fill the gaps that the boot has left.
   init.preload({"/usr/bin/python3", "/lib64/ld-linux-x86-64.so.2", "/etc/ld.so.cache",
                 "/lib/x86_64-linux-gnu/libc.so.6", "/bin/true", "/bin/sh", "/bin/bash",
                 "/lib/x86_64-linux-gnu/libtinfo.so.6", "/lib/x86_64-linux-gnu/libm.so.6"});
-  init.write_file("/tmp/warm-up", "\n", 0644);
-  run_step(init, {"python3", "-c", "pass"});
-  run_step(init, {"bash", "-c", "rm /tmp/warm-up"});
-  run_step(init, {"sh", "-c", "/bin/true"});
-  run_step(init, {"true"});
+  init.warm_up(Workload::kPython, kStepTimeout);
+  if (memory_bytes >= kRoomForData) {
+    init.warm_up(Workload::kPythonData, kStepTimeout);
+    run_step(init, {.code = Code{"0", Language::kJavaScript}});
+  }
+  init.files().write("/tmp/warm-up", "\n", 0644);
+  run_step(init, {.argv = {"bash", "-c", "rm /tmp/warm-up"}, .list_artifacts = true});
+  run_step(init, {.argv = {"sh", "-c", "/bin/true"}});
+  run_step(init, {.argv = {"true"}});
   init.sync();
   std::this_thread::sleep_for(kSettleTime);
 }
 
-void build_template(const GuestSpec& spec, const SnapshotFiles& files) {
+void build_template(const GuestSpec& spec, const std::string& folder) {
+  std::vector<UniqueFd> files;
+  const auto create = [&](const char* name) {
+    return files.emplace_back(open_file(concat(folder, '/', name), O_RDWR | O_CREAT | O_EXCL, 0400)).get();
+  };
+  const int state = create("state"), changes = create("changes"), memory = create("memory");
   {
     Guest original{spec, Clock::now()};
-    warm_up(original.init());
-    original.monitor().snapshot(files.state.get(), files.memory.get());
+    warm_up(original.init(), spec.memory_bytes);
+    original.monitor().snapshot(state, changes, memory);
   }
-  Guest probe{spec, {.state = copy_of(files.state), .memory = copy_of(files.memory)}, Clock::now()};
-  run_step(probe.init(), {"/bin/true"});
-  probe.monitor().record_working_set(files.working_set.get());
+  for (const auto& [workload, file, python] : kProbes) {
+    if (within_reach(workload, spec.memory_bytes) != workload) continue;
+    Guest probe{spec, {duplicate(state), duplicate(memory), duplicate(changes)}, Guest::Origin::kProbe, Clock::now()};
+    run_step(probe.init(), python == nullptr ? Command{.argv = {"/bin/true"}} : Command{.code = Code{python}});
+    probe.monitor().record_working_set(create(file));
+  }
+  for (const auto& file : files) check(::fsync(file.get()), "cannot store the template ", quote(folder));
+}
+
+std::optional<SnapshotFiles> open_template(const GuestSpec& spec, const std::string& folder, Workload workload) {
+  const UniqueFd at{::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC)};
+  bool is_whole = true;
+  const auto open = [&](const char* name) {
+    UniqueFd file{at ? ::openat(at.get(), name, O_RDONLY | O_CLOEXEC) : -1};
+    if (!file && errno != ENOENT && errno != ENOTDIR) throw_errno("cannot open the template ", quote(folder));
+    is_whole = is_whole && file;
+    return file;
+  };
+  const auto* probe = std::ranges::find(kProbes, within_reach(workload, spec.memory_bytes), &Probe::workload);
+  SnapshotFiles files{.state = open("state"),
+                      .memory = open("memory"),
+                      .changes = spec.has_scratch_disk() ? open("changes") : UniqueFd{},
+                      .working_set = open(probe->file)};
+  return is_whole ? std::optional{std::move(files)} : std::nullopt;
 }
 
 }  // namespace thaw

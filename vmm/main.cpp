@@ -23,11 +23,6 @@ struct Owner {
   UniqueFd control;  // If it is a program.
 };
 
-// Growing the descriptor table takes tens of milliseconds once there are threads.
-void grow_descriptor_table() {
-  const UniqueFd highest{::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, static_cast<int>(Vsock::kMaxConnections) + 128)};
-}
-
 UniqueFd open_if_named(std::string_view option, const std::string& name) {
   return name.empty() ? UniqueFd{} : open_named(option, name, O_RDONLY);
 }
@@ -108,7 +103,7 @@ int main(int argc, char** argv) {
       return 0;
     }
     owner.control = open_if_named("--control", options.control);
-    grow_descriptor_table();
+    grow_descriptor_table(Vsock::kMaxConnections + 128);
     options.kernel.empty() ? restore(options, owner) : boot(options, owner);
   } catch (const std::exception& error) {
     try {

@@ -1,8 +1,8 @@
 #include "vmm/snapshot.h"
 
 #include "base/codec.h"
+#include "base/sealed_file.h"
 #include "vmm/protocol.h"
-#include "vmm/sealed_file.h"
 
 namespace thaw {
 namespace {

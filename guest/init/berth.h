@@ -4,20 +4,31 @@
 
 #include "base/io.h"
 #include "guest/init/cgroup.h"
-#include "guest/protocol.h"
+#include "guest/init/spawn.h"
 
 namespace thaw::init {
 
 // What a command needs besides its process.
 struct Berth {
-  explicit Berth(Cgroup its_cgroup);
+  struct Ends {
+    UniqueFd input, out, err, channel;
+  };
 
-  // Opening /dev/stdout checks the pipe's owner.
+  explicit Berth(Cgroups& cgroups);
+
+  // Opening /dev/stdout checks the owner of what is behind it.
   void give_to(exec::User user);
+  void add_channel();
+  // In place of the pipes. Our `err` is then closed.
+  void use_terminal(exec::Resize size);
+  void resize(exec::Resize size) const;
 
+  Streams streams() const { return {theirs.input.get(), theirs.out.get(), theirs.err.get(), theirs.channel.get()}; }
+
+  Ends ours, theirs;  // Ours do not block.
   Cgroup cgroup;
-  Pipe input, out, err;  // Our ends do not block.
   exec::User owner;
+  bool is_terminal = false;
 };
 
 // A berth that is made before the snapshot costs a clone nothing.
@@ -25,7 +36,6 @@ class Berths {
  public:
   void prepare();
   Berth take(exec::User user);
-  void retire(const Berth& berth) { cgroups_.retire(berth.cgroup); }
 
  private:
   Cgroups cgroups_;

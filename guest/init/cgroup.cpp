@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/io.h"
 #include "base/units.h"
+#include "guest/protocol.h"
 
 namespace thaw::init {
 namespace {
@@ -44,7 +45,25 @@ Cgroup::Cgroup(std::string path)
       memory_peak_{open("memory.peak", O_RDONLY)} {
   // A command that lost some of its processes would only fail in a more puzzling way.
   write_all(open("memory.oom.group", O_WRONLY).get(), "1");
+  limit_processes(exec::kUsualProcesses);
 }
+
+// The kernel refuses a number above its own limit.
+void Cgroup::limit_processes(std::uint32_t count) {
+  constexpr std::uint32_t kMost = 1 << 22;
+  if (std::exchange(processes_, count) != count) write_all(open("pids.max", O_WRONLY).get(), concat(std::min(count, kMost)));
+}
+
+bool Cgroup::remove() const { return ::rmdir(path_.c_str()) == 0 || errno == ENOENT; }
+
+bool Cgroup::holds(pid_t pid) const {
+  const UniqueFd file{::open(concat("/proc/", pid, "/cgroup").c_str(), O_RDONLY | O_CLOEXEC)};
+  return read_number(file, concat(kParent.substr(kRoot.size()), '/')) == parse_number(path_.substr(kParent.size() + 1));
+}
+
+pid_t Cgroup::first_process() const { return static_cast<pid_t>(read_number(open("cgroup.procs", O_RDONLY), "")); }
+
+std::uint64_t Cgroup::refused_forks() const { return read_number(open("pids.events", O_RDONLY), "max "); }
 
 UniqueFd Cgroup::open(const char* file, int flags) const { return UniqueFd{::openat(fd(), file, flags | O_CLOEXEC)}; }
 
@@ -67,9 +86,6 @@ Cgroups::Cgroups() {
              concat(std::max(system.freeram * system.mem_unit, 2 * kReserve) - kReserve));
 }
 
-Cgroup Cgroups::make() {
-  std::erase_if(retired_, [](const std::string& path) { return ::rmdir(path.c_str()) == 0 || errno == ENOENT; });
-  return Cgroup{concat(kParent, '/', ++made_)};
-}
+Cgroup Cgroups::make() { return Cgroup{concat(kParent, '/', ++made_)}; }
 
 }  // namespace thaw::init

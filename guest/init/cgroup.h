@@ -1,9 +1,9 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <string>
-#include <string_view>
-#include <vector>
 
 #include "base/unique_fd.h"
 
@@ -15,32 +15,34 @@ class Cgroup {
   explicit Cgroup(std::string path);
 
   int fd() const { return folder_.get(); }
-  const std::string& path() const { return path_; }
+  UniqueFd open(const char* file, int flags) const;
 
+  void limit_processes(std::uint32_t count);
   void kill() const;
+  // Fails while it holds a process. It is slow, so nobody should wait for it.
+  bool remove() const;
+
+  bool holds(pid_t pid) const;
+  pid_t first_process() const;
   std::uint64_t cpu_us() const;
   std::uint64_t peak_memory() const;
+  std::uint64_t refused_forks() const;
   bool ran_out_of_memory() const;
 
  private:
-  UniqueFd open(const char* file, int flags) const;
-
   std::string path_;
   UniqueFd folder_, cpu_stat_, memory_peak_;  // Each command's end reads these two.
+  std::uint32_t processes_ = 0;
 };
 
 // All commands share one parent, whose memory limit leaves the init and the kernel a reserve.
 class Cgroups {
  public:
   Cgroups();
-
   Cgroup make();
-  // It is removed later, once it is empty: that is slow, and nobody should wait for it.
-  void retire(const Cgroup& cgroup) { retired_.push_back(cgroup.path()); }
 
  private:
   std::uint64_t made_ = 0;
-  std::vector<std::string> retired_;
 };
 
 }  // namespace thaw::init

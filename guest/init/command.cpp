@@ -1,153 +1,200 @@
 #include "guest/init/command.h"
 
-#include <sys/ioctl.h>
+#include <sys/sysinfo.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
 
-#include "base/io.h"
-#include "guest/init/spawn.h"
+#include "guest/init/system.h"
 
 namespace thaw::init {
-
 namespace {
 
-// No earlier than the kernel's next tick, so that it needs no timer of its own.
-constexpr std::chrono::milliseconds kAnnounceWithin{10};
+using std::chrono::microseconds;
+using std::chrono::milliseconds;
+
+// The kernel's tick. A timer that is no earlier costs no interrupt of its own.
+constexpr milliseconds kTick{10};
+constexpr std::string_view kEndOfTerminalInput = "\x04";
+
+int signal_for(exec::Exited::Reason reason) {
+  using Reason = exec::Exited::Reason;
+  return reason == Reason::kCpuLimit ? SIGXCPU : reason == Reason::kForbidden ? SIGSYS : SIGKILL;
+}
 
 }  // namespace
 
-Command::Command(const exec::Exec& request, Replies replies, Berths& berths)
-    : replies_{replies},
-      berths_{berths},
-      berth_{berths.take(request.user)},
-      started_{Clock::now()},
-      deadline_{started_ + std::chrono::milliseconds{request.timeout_ms}} {
-  if (!request.has_input) input_.reset();
-  const auto input = std::move(berth_.input.read_end), out = std::move(berth_.out.write_end),
-             err = std::move(berth_.err.write_end);
+Command::Command(exec::Exec request, Replies replies, Jobs& jobs)
+    : Operation{replies}, request_{std::move(request)}, jobs_{jobs}, input_ended_{!request_.has_input} {
+  if (request_.marks_time) exited_.begun_unix_ns = mark_time();
+  job_ = jobs_.find_or_start(request_);
+  if (job_->is_free()) begin();
+}
+
+void Command::wait_for_turn() {
   try {
-    pid_ = spawn(request, berth_.cgroup, {input.get(), out.get(), err.get()});
-  } catch (...) {
-    berths_.retire(berth_);
-    throw;
+    if (job_->has_ended()) {
+      request_.warm.clear();
+      job_ = jobs_.find_or_start(request_);
+    }
+    if (job_->is_free()) begin();
+  } catch (const std::system_error& error) {
+    finish(exec::Done{error.code().value()});
   }
 }
 
-Command::~Command() {
-  if (!exited_) berth_.cgroup.kill();
-  berths_.retire(berth_);
+void Command::begin() {
+  if (is_cell()) job_->berth().cgroup.limit_processes(request_.processes);
+  if (is_cell() || !request_.warm.empty()) cpu_before_us_ = job_->berth().cgroup.cpu_us();
+  begun_ = true;
+  started_ = Clock::now();
+  job_->hand_to(this);
+  job_->tell(std::exchange(request_.message, {}));
+  feed();
+  if (detaching_) on_detach();
 }
 
-Replies& Command::replies() {
-  if (!std::exchange(announced_, true)) replies_.send(exec::Started{pid_});
-  return replies_;
+// A spare has been told what to run already, and is nobody else's.
+void Command::give_up_waiting(Reason reason, int signal) {
+  if (!is_cell()) job_->kill_for(reason);
+  exited_.reason = reason;
+  exited_.number = static_cast<std::uint8_t>(signal);
+  exited_.ended_tsc = __builtin_ia32_rdtsc();
+  announced();
+  finish(exited_);
+}
+
+Replies& Command::announced() {
+  if (!std::exchange(announced_, true)) replies().send(exec::Started{job_->pid()});
+  return replies();
 }
 
 void Command::watch(Poller& poller) {
-  if (input_ && !waiting_input_.empty()) poller.when_writable(input_.get(), [this] { feed(); });
-  for (auto& output : outputs_) {
-    if (!output.pipe || (credit_ <= 0 && !exited_)) continue;
-    poller.when_readable(output.pipe.get(), [this, &output] { forward(output, exec::kMaxData); });
+  if (!begun_) wait_for_turn();
+  if (finished()) return;
+  watch_limits(poller);
+  if (!begun_) return;
+  const auto& input = job_->berth().ours.input;
+  if (input && !waiting_input_.empty()) poller.when_writable(input.get(), [this] { feed(); });
+  if (!announced_) poller.at(started_ + kTick, [this] { announced(); });
+}
+
+void Command::watch_limits(Poller& poller) {
+  if (kill_at_) {
+    poller.at(*kill_at_, [this] {
+      kill_at_.reset();
+      if (!finished()) job_->signal(SIGKILL);
+    });
   }
-  if (!announced_) poller.at(started_ + kAnnounceWithin, [this] { replies(); });
-  if (exited_ || timed_out_) return;
-  poller.at(deadline_, [this] {
-    timed_out_ = true;
-    if (!exited_) berth_.cgroup.kill();
-  });
+  if (stopped_for_) return;
+  poller.at((is_cell() ? requested_ : started_) + milliseconds{request_.timeout_ms}, [this] { stop(Reason::kTimeout); });
+  if (begun_ && request_.cpu_ms != 0) poller.at(next_cpu_check_, [this] { check_cpu_time(); });
+}
+
+// Looks again when all CPUs together could have used up what is left.
+void Command::check_cpu_time() {
+  static const int cpus = ::get_nprocs();
+  const auto left = milliseconds{request_.cpu_ms} - microseconds{job_->berth().cgroup.cpu_us() - cpu_before_us_};
+  const auto wait = std::chrono::duration_cast<Clock::duration>(left / static_cast<unsigned>(cpus));
+  if (left.count() <= 0) stop(Reason::kCpuLimit);
+  next_cpu_check_ = Clock::now() + std::max<Clock::duration>(wait, kTick);
+}
+
+void Command::stop(Reason reason) {
+  if (finished() || stopped_for_) return;
+  stopped_for_ = reason;
+  if (!begun_) {
+    give_up_waiting(reason, signal_for(reason));
+  } else if (is_cell()) {
+    job_->signal(SIGINT);
+    kill_at_ = Clock::now() + exec::kInterruptGrace;
+  } else {
+    job_->signal(SIGKILL);
+  }
 }
 
 void Command::on_input(std::string_view data) {
-  if (!input_) return;
+  if (input_ended_) return;
   if (waiting_input_.size() + data.size() > exec::kInputWindow) throw BadInput{"input beyond its credit"};
   waiting_input_.push(data);
   feed();
 }
 
 void Command::on_input_end() {
-  input_ended_ = true;
+  if (!std::exchange(input_ended_, true) && request_.terminal) waiting_input_.push(kEndOfTerminalInput);
   feed();
 }
 
 void Command::feed() {
-  if (input_ && !waiting_input_.empty()) {
-    const auto count = ::write(input_.get(), waiting_input_.view().data(), waiting_input_.size());
+  if (!begun_ || finished()) return;
+  auto& input = job_->berth().ours.input;
+  if (input && !waiting_input_.empty()) {
+    const auto count = ::write(input.get(), waiting_input_.view().data(), waiting_input_.size());
     if (count > 0) {
       waiting_input_.pop(static_cast<std::size_t>(count));
-      replies().input_consumed(static_cast<std::size_t>(count));
+      if (!input_ended_) announced().input_consumed(static_cast<std::size_t>(count));
     } else if (errno != EAGAIN) {
-      input_.reset();
-      replies().send(exec::InputClosed{});
+      input.reset();
+      input_ended_ = true;
+      announced().send(exec::InputClosed{});
     }
   }
-  if (input_ended_ && waiting_input_.empty()) input_.reset();
+  if (input_ended_ && waiting_input_.empty()) input.reset();
 }
 
-std::size_t Command::forward(Output& output, std::size_t limit) {
-  if (!output.pipe) return 0;
-  std::array<char, exec::kMaxData> buffer;  // NOLINT(*-member-init): filled by the read.
-  const auto count = ::read(output.pipe.get(), buffer.data(), std::min(limit, buffer.size()));
-  if (count <= 0) {
-    if (count == 0 || errno != EAGAIN) output.pipe.reset();
-    return 0;
-  }
-  const auto size = static_cast<std::size_t>(count);
-  if (!exited_) replies().send_data(output.type, {buffer.data(), size});
-  credit_ -= static_cast<std::int64_t>(exec::output_cost(size));
-  return size;
+void Command::on_answer(std::string_view message) {
+  if (begun_) job_->tell(message);
 }
 
-// Only what the pipe holds now: a child in the background may go on filling it.
-void Command::drain(Output& output) {
-  int held = 0;
-  if (!output.pipe || ::ioctl(output.pipe.get(), FIONREAD, &held) < 0) return;
-  for (auto left = std::min(static_cast<std::size_t>(held), exec::kMaxDrain); left > 0;) {
-    const auto size = forward(output, left);
-    if (size == 0) return;
-    left -= size;
-  }
-}
+void Command::on_resize(exec::Resize size) { job_->berth().resize(size); }
 
 void Command::on_signal(int number) {
-  if (exited_) return;
-  if (number == SIGKILL) {
-    berth_.cgroup.kill();
-  } else if (::kill(-pid_, number) < 0) {
-    ::kill(pid_, number);  // It has not made its group yet.
-  }
-}
-
-exec::Exited Command::describe_exit(int status, std::uint64_t ended_tsc) const {
-  using Reason = exec::Exited::Reason;
-  const auto wall = std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - started_);
-  exec::Exited exited{.reason = WIFEXITED(status) ? Reason::kExit : Reason::kSignal,
-                      .number = static_cast<std::uint8_t>(WIFEXITED(status) ? WEXITSTATUS(status) : WTERMSIG(status)),
-                      .wall_us = static_cast<std::uint64_t>(wall.count()),
-                      .cpu_us = berth_.cgroup.cpu_us(),
-                      .max_memory_bytes = berth_.cgroup.peak_memory(),
-                      .begun_tsc = begun_tsc_,
-                      .ended_tsc = ended_tsc};
-  // A shell may see its child killed, and exit by itself, before the kill reaches it.
-  if (timed_out_) {
-    exited.reason = Reason::kTimeout;
-  } else if (status != 0 && berth_.cgroup.ran_out_of_memory()) {
-    exited.reason = Reason::kOutOfMemory;
+  if (begun_) {
+    job_->signal(number);
   } else {
-    return exited;
+    give_up_waiting(Reason::kSignal, number);
   }
-  exited.number = SIGKILL;
-  return exited;
 }
 
-void Command::on_child_exit(pid_t pid, int status) {
-  if (pid != pid_ || exited_) return;
-  const std::uint64_t ended_tsc = __builtin_ia32_rdtsc();
-  for (auto& output : outputs_) drain(output);
-  replies().send(describe_exit(status, ended_tsc));
-  exited_ = true;
-  input_.reset();
+void Command::on_detach() {
+  detaching_ = true;
+  if (!begun_ && !is_cell()) return;  // The host wants its process id.
+  announced().send(exec::Done{});
+  replies().cut();
+  on_parting(Parting::kCloned);
+}
+
+// Nobody will answer a tool's call, so its caller is told that the channel has ended.
+void Command::on_parting(Parting why) {
+  if (is_cell() || why == Parting::kHungUp) {
+    stop(Reason::kSignal);
+    return;
+  }
+  input_ended_ = true;
+  feed();
+  if (begun_) job_->stop_telling();
+}
+
+void Command::on_output(exec::Type stream, std::string_view data) { announced().send_data(stream, data); }
+
+void Command::on_end(int status) {
+  const auto& cgroup = job_->berth().cgroup;
+  exited_.ended_tsc = __builtin_ia32_rdtsc();
+  exited_.wall_us = static_cast<std::uint64_t>(std::chrono::duration_cast<microseconds>(Clock::now() - started_).count());
+  exited_.cpu_us = std::max(cgroup.cpu_us(), cpu_before_us_) - cpu_before_us_;
+  exited_.max_memory_bytes = cgroup.peak_memory();
+  exited_.context_lost = is_cell() && job_->has_ended();
+
+  // A shell may see its child killed, and exit by itself, before the kill reaches it.
+  auto verdict = job_->verdict() ? job_->verdict() : stopped_for_;
+  if (!verdict && status != 0 && cgroup.ran_out_of_memory()) verdict = Reason::kOutOfMemory;
+  exited_.reason = verdict.value_or(WIFEXITED(status) ? Reason::kExit : Reason::kSignal);
+  const int number = verdict ? signal_for(*verdict) : WIFEXITED(status) ? WEXITSTATUS(status) : WTERMSIG(status);
+  exited_.number = static_cast<std::uint8_t>(number);
+  if (verdict == Reason::kTimeout && !job_->has_ended() && is_cell()) exited_.number = SIGINT;
+  announced();
+  finish(exited_);
 }
 
 }  // namespace thaw::init

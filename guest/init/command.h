@@ -1,54 +1,69 @@
 #pragma once
 
-#include <array>
-
-#include "guest/init/berth.h"
+#include "guest/init/jobs.h"
 #include "guest/init/operation.h"
 
 namespace thaw::init {
 
-// A command is over when its first process ends. What that left running goes on, and its output is thrown away.
-class Command final : public Operation {
+// One turn of a job, under its limits. It is over when the first process ends, or when its driver says so.
+class Command final : public Operation, private Job::Owner {
  public:
-  Command(const exec::Exec& request, Replies replies, Berths& berths);
-  ~Command() override;
+  Command(exec::Exec request, Replies replies, Jobs& jobs);
 
   void on_input(std::string_view data) override;
   void on_input_end() override;
-  void on_output_credit(std::uint32_t amount) override { credit_ += amount; }
+  void on_answer(std::string_view message) override;
+  void on_resize(exec::Resize size) override;
   void on_signal(int number) override;
-  void on_child_exit(pid_t pid, int status) override;
-
+  void on_detach() override;
+  void on_parting(Parting why) override;
   void watch(Poller& poller) override;
-  bool finished() const override { return exited_ && !outputs_[0].pipe && !outputs_[1].pipe; }
 
  private:
-  struct Output {
-    exec::Type type;
-    UniqueFd& pipe;
-  };
+  using Reason = exec::Exited::Reason;
 
-  Replies& replies();
+  bool takes_output() const override { return replies().has_credit(); }
+  void on_output(exec::Type stream, std::string_view data) override;
+  void on_end(int status) override;
+
+  bool is_cell() const { return !request_.context.empty(); }
+  void wait_for_turn();
+  void begin();
+  void give_up_waiting(Reason reason, int signal);
+  Replies& announced();
   void feed();
-  std::size_t forward(Output& output, std::size_t limit);
-  void drain(Output& output);
-  exec::Exited describe_exit(int status, std::uint64_t ended_tsc) const;
+  void watch_limits(Poller& poller);
+  void check_cpu_time();
+  void stop(Reason reason);
 
-  std::uint64_t begun_tsc_ = __builtin_ia32_rdtsc();
-  Replies replies_;
-  Berths& berths_;
-  Berth berth_;
-  pid_t pid_ = 0;
-  Clock::time_point started_, deadline_;
-  bool announced_ = false, timed_out_ = false, exited_ = false;
+  exec::Exited exited_{.begun_tsc = __builtin_ia32_rdtsc()};
+  Clock::time_point requested_ = Clock::now(), started_ = requested_;
+  exec::Exec request_;
+  Jobs& jobs_;
+  std::shared_ptr<Job> job_;
+  bool begun_ = false, announced_ = false, detaching_ = false;
 
-  UniqueFd& input_ = berth_.input.write_end;
+  std::uint64_t cpu_before_us_ = 0;
+  Clock::time_point next_cpu_check_;
+  std::optional<Reason> stopped_for_;
+  std::optional<Clock::time_point> kill_at_;
+
   ByteQueue waiting_input_;
   bool input_ended_ = false;
+};
 
-  std::array<Output, 2> outputs_{
-      {{exec::Type::kStdout, berth_.out.read_end}, {exec::Type::kStderr, berth_.err.read_end}}};
-  std::int64_t credit_ = exec::kOutputWindow;
+// Ends when a warm interpreter's spare is ready.
+class Stocking final : public Operation {
+ public:
+  Stocking(const exec::Stock& request, Replies replies, Jobs& jobs)
+      : Operation{replies}, spare_{jobs.stock(request.warm)} {}
+
+  void watch(Poller& /*poller*/) override {
+    if (spare_->is_free() || spare_->has_ended()) finish(exec::Done{spare_->has_ended() ? ESRCH : 0});
+  }
+
+ private:
+  std::shared_ptr<Job> spare_;
 };
 
 }  // namespace thaw::init

@@ -5,26 +5,51 @@
 #include <cstdio>
 
 #include "guest/init/command.h"
-#include "guest/init/file_writer.h"
-#include "guest/init/system.h"
+#include "guest/init/file_transfer.h"
+#include "guest/init/walker.h"
 
 namespace thaw::init {
 
-Connection::Connection(UniqueFd socket, Berths& berths) : socket_{std::move(socket)}, berths_{berths} {
+using exec::Type;
+using Parting = Operation::Parting;
+
+Connection::Connection(UniqueFd socket, Commons& commons) : socket_{std::move(socket)}, commons_{commons} {
   outgoing_.push(exec::pack(0, exec::Hello{}));
 }
 
 void Connection::watch(Poller& poller) {
+  // Only now, since the round in which it was asked for may have had more to say.
+  if (const auto id = std::exchange(unanswered_freeze_, std::nullopt)) outgoing_.push(exec::pack(*id, exec::Done{}));
+  if (commons_.freezer == nullptr) tend_operations(poller);
   flush();
   if (closed()) return;
-  std::erase_if(operations_, [](const auto& entry) { return entry.second->finished(); });
   poller.when_readable(socket_.get(), [this] { receive(); });
   if (!outgoing_.empty()) poller.when_writable(socket_.get(), [] {});
-  for (const auto& [id, operation] : operations_) operation->watch(poller);
 }
 
-void Connection::on_child_exit(pid_t pid, int status) {
-  for (const auto& [id, operation] : operations_) operation->on_child_exit(pid, status);
+// One that finishes here has not registered, and so can go at once.
+void Connection::tend_operations(Poller& poller) {
+  for (auto entry = operations_.begin(); entry != operations_.end();) {
+    auto& operation = entry->second;
+    if (!operation->replies().is_cut()) operation->watch(poller);
+    if (operation->replies().is_cut() && !operation->finished()) commons_.background.push_back(std::move(operation));
+    entry = !operation || operation->finished() ? operations_.erase(entry) : std::next(entry);
+  }
+}
+
+void Connection::part(Parting why) {
+  for (auto& [id, operation] : std::exchange(operations_, {})) {
+    const bool was_attached = !operation->replies().is_cut();
+    operation->replies().cut();
+    if (was_attached) operation->on_parting(why);
+    commons_.background.push_back(std::move(operation));
+  }
+}
+
+void Connection::close(Parting why) {
+  socket_.reset();
+  part(why);
+  if (commons_.freezer == this) commons_.freezer = nullptr;
 }
 
 void Connection::flush() {
@@ -33,15 +58,16 @@ void Connection::flush() {
   if (count >= 0) {
     outgoing_.pop(static_cast<std::size_t>(count));
   } else if (errno != EAGAIN && errno != ENOMEM) {
-    socket_.reset();
+    close(Parting::kHungUp);
   }
 }
 
 void Connection::receive() {
+  if (closed()) return;
   std::array<char, exec::kMaxData> buffer;  // NOLINT(*-member-init): filled by the call.
   const auto count = ::recv(socket_.get(), buffer.data(), buffer.size(), MSG_DONTWAIT);
   if (count <= 0) {
-    if (count == 0 || errno != EAGAIN) socket_.reset();
+    if (count == 0 || errno != EAGAIN) close(Parting::kHungUp);
     return;
   }
   was_used_ = true;
@@ -50,28 +76,35 @@ void Connection::receive() {
     while (const auto frame = exec::take_frame(incoming_, exec::kMaxRequest)) dispatch(*frame);
   } catch (const BadInput& error) {
     std::fprintf(stderr, "thaw-init: the host broke the protocol: %s\n", error.what());
-    socket_.reset();
+    close(Parting::kHungUp);
   }
 }
 
+void Connection::wake(const exec::Wake& request) {
+  commons_.system.wake(request);
+  if (std::exchange(commons_.freezer, nullptr) == nullptr) return;
+  for (auto& other : commons_.connections) {
+    if (&other != this) other.close(Parting::kCloned);
+  }
+  part(Parting::kCloned);
+}
+
 void Connection::dispatch(const exec::Frame& frame) {
-  if (frame.type == exec::Type::kWake) {
-    wake(decode<exec::Wake>(frame.payload));
-    return;
-  }
-  if (frame.type < exec::Type::kInput) {
-    begin(frame);
-    return;
-  }
+  if (frame.type == Type::kWake) return wake(decode<exec::Wake>(frame.payload));
+  if (frame.type < Type::kInput) return begin(frame);
+
   // The host may not have heard yet that the operation is over.
   const auto found = operations_.find(frame.operation);
-  if (found == operations_.end()) return;
+  if (found == operations_.end() || found->second->replies().is_cut()) return;
   auto& operation = *found->second;
   switch (frame.type) {
-    case exec::Type::kInput: operation.on_input(frame.payload); break;
-    case exec::Type::kInputEnd: operation.on_input_end(); break;
-    case exec::Type::kOutputCredit: operation.on_output_credit(decode<exec::OutputCredit>(frame.payload).amount); break;
-    case exec::Type::kSignal: operation.on_signal(decode<exec::Signal>(frame.payload).number); break;
+    case Type::kInput: operation.on_input(frame.payload); break;
+    case Type::kInputEnd: operation.on_input_end(); break;
+    case Type::kOutputCredit: operation.replies().add_credit(decode<exec::OutputCredit>(frame.payload).amount); break;
+    case Type::kSignal: operation.on_signal(decode<exec::Signal>(frame.payload).number); break;
+    case Type::kAnswer: operation.on_answer(frame.payload); break;
+    case Type::kResize: operation.on_resize(decode<exec::Resize>(frame.payload)); break;
+    case Type::kDetach: operation.on_detach(); break;
     default: throw BadInput{"an unknown frame"};
   }
 }
@@ -80,22 +113,28 @@ void Connection::begin(const exec::Frame& frame) {
   if (operations_.contains(frame.operation)) throw BadInput{"an operation's number is in use"};
   Replies replies{outgoing_, frame.operation};
   const auto add = [&](auto operation) { operations_.emplace(frame.operation, std::move(operation)); };
+  const auto data = frame.payload;
   try {
     switch (frame.type) {
-      case exec::Type::kExec:
-        add(std::make_unique<Command>(decode<exec::Exec>(frame.payload), replies, berths_));
-        break;
-      case exec::Type::kWriteFile:
-        add(std::make_unique<FileWriter>(decode<exec::WriteFile>(frame.payload), replies));
-        break;
-      case exec::Type::kPreload:
-        preload(decode<exec::Preload>(frame.payload));
+      case Type::kExec: add(std::make_unique<Command>(decode<exec::Exec>(data), replies, commons_.jobs)); break;
+      case Type::kStock: add(std::make_unique<Stocking>(decode<exec::Stock>(data), replies, commons_.jobs)); break;
+      case Type::kWriteFile: add(std::make_unique<FileWriter>(decode<exec::WriteFile>(data), replies)); break;
+      case Type::kReadFile: add(std::make_unique<FileReader>(decode<exec::ReadFile>(data), replies)); break;
+      case Type::kWalk: add(std::make_unique<Walker>(decode<exec::Walk>(data), replies)); break;
+      case Type::kPreload:
+        preload(decode<exec::Preload>(data));
         replies.send(exec::Done{});
         break;
-      case exec::Type::kSync:
-        berths_.prepare();
+      case Type::kSync:
+        commons_.jobs.prepare();
+        ::sync();
         replies.send(exec::Done{});
         break;
+      case Type::kFreeze:
+        commons_.freezer = this;
+        unanswered_freeze_ = frame.operation;
+        break;
+      case Type::kUnfreeze: commons_.freezer = nullptr; break;
       default: replies.send(exec::Done{ENOSYS});
     }
   } catch (const std::system_error& error) {

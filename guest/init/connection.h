@@ -1,35 +1,53 @@
 #pragma once
 
+#include <list>
 #include <map>
 #include <memory>
 
-#include "guest/init/berth.h"
+#include "guest/init/jobs.h"
 #include "guest/init/operation.h"
+#include "guest/init/system.h"
 
 namespace thaw::init {
 
-// One connection from the host, and its operations, which end with it.
+class Connection;
+
+// What all connections share.
+struct Commons {
+  System system;
+  Jobs jobs;
+  std::list<Connection> connections;
+  std::list<std::unique_ptr<Operation>> background;  // Commands that no host hears of any more.
+  Connection* freezer = nullptr;
+};
+
+// One connection from the host, and its operations.
 class Connection {
  public:
-  Connection(UniqueFd socket, Berths& berths);
+  Connection(UniqueFd socket, Commons& commons);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
 
   // Sends what the last round produced, and registers for the next.
   void watch(Poller& poller);
-  void on_child_exit(pid_t pid, int status);
+
   bool was_used() const { return was_used_; }
   bool closed() const { return !socket_; }
 
  private:
   void receive();
   void flush();
+  void close(Operation::Parting why);
+  void part(Operation::Parting why);
+  void tend_operations(Poller& poller);
+  void wake(const exec::Wake& request);
   void dispatch(const exec::Frame& frame);
   void begin(const exec::Frame& frame);
 
   UniqueFd socket_;
-  Berths& berths_;
+  Commons& commons_;
   bool was_used_ = false;
+  std::optional<std::uint32_t> unanswered_freeze_;
   ByteQueue incoming_, outgoing_;
   std::map<std::uint32_t, std::unique_ptr<Operation>> operations_;
 };

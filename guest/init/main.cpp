@@ -8,11 +8,11 @@
 
 #include <csignal>
 #include <cstdio>
-#include <list>
 
 #include "base/io.h"
+#include "base/units.h"
 #include "guest/init/connection.h"
-#include "guest/init/system.h"
+#include "guest/init/forbidden_calls.h"
 
 namespace thaw::init {
 namespace {
@@ -42,7 +42,7 @@ UniqueFd take_child_signals() {
 
 class Server {
  public:
-  Server() {
+  explicit Server(const std::string& filter) : forbidden_calls_{filter} {
     check(call_with_address(::bind, listener_, VMADDR_CID_ANY), "binding the vsock port");
     check(::listen(listener_.get(), SOMAXCONN), "listen");
     dial();
@@ -51,29 +51,48 @@ class Server {
   [[noreturn]] void run() {
     Poller poller;
     while (true) {
-      poller.when_readable(child_signals_.get(), [this] { reap(); });
-      poller.when_readable(listener_.get(), [this] { accept(); });
-      for (auto& connection : connections_) connection.watch(poller);
-      const bool lost = dialled_ != nullptr && dialled_->closed();
-      const bool dial_again = lost && dialled_->was_used();  // A host that only hangs up must not make us spin.
-      if (lost) dialled_ = nullptr;
-      connections_.remove_if([](const Connection& connection) { return connection.closed(); });
-      if (dial_again) {
-        dial();
-        poller.at(Clock::now(), [] {});  // The new connection has yet to register.
+      if (commons_.freezer != nullptr) {
+        commons_.freezer->watch(poller);
+        if (commons_.freezer == nullptr) poller.go_round_again();
+      } else {
+        watch_all(poller);
       }
       poller.wait();
     }
   }
 
  private:
+  // Commands come before jobs, since they may start or take one.
+  void watch_all(Poller& poller) {
+    poller.when_readable(child_signals_.get(), [this] { reap(); });
+    poller.when_readable(listener_.get(), [this] { accept(); });
+    poller.when_readable(forbidden_calls_.fd(), [this] {
+      if (const auto caller = forbidden_calls_.next_caller()) commons_.jobs.on_forbidden_call(*caller);
+    });
+    commons_.background.remove_if([](const auto& operation) { return operation->finished(); });
+    for (auto& connection : commons_.connections) connection.watch(poller);
+    for (const auto& operation : commons_.background) {
+      if (!operation->finished()) operation->watch(poller);
+    }
+    commons_.jobs.watch(poller);
+
+    const bool lost = dialled_ != nullptr && dialled_->closed();
+    const bool dial_again = lost && dialled_->was_used();  // A host that only hangs up must not make us spin.
+    if (lost) dialled_ = nullptr;
+    commons_.connections.remove_if([](const Connection& connection) { return connection.closed(); });
+    if (dial_again) {
+      dial();
+      poller.go_round_again();  // The new connection has yet to register.
+    }
+  }
+
   // A host that does not listen can still connect to us. A busy one may take longer than the default two seconds.
   void dial() {
     auto socket = vsock_socket(0);
     const timeval patience{.tv_sec = 60, .tv_usec = 0};
     ::setsockopt(socket.get(), AF_VSOCK, SO_VM_SOCKETS_CONNECT_TIMEOUT, &patience, sizeof patience);
     const bool answered = call_with_address(::connect, socket, VMADDR_CID_HOST) == 0;
-    dialled_ = answered ? &connections_.emplace_back(std::move(socket), berths_) : nullptr;
+    dialled_ = answered ? &commons_.connections.emplace_back(std::move(socket), commons_) : nullptr;
   }
 
   // Only the host may give orders: a command that reached this port could ask to be root.
@@ -81,7 +100,7 @@ class Server {
     sockaddr_vm peer{};
     socklen_t size = sizeof peer;
     UniqueFd socket{::accept4(listener_.get(), reinterpret_cast<sockaddr*>(&peer), &size, SOCK_CLOEXEC)};
-    if (socket && peer.svm_cid == VMADDR_CID_HOST) connections_.emplace_back(std::move(socket), berths_);
+    if (socket && peer.svm_cid == VMADDR_CID_HOST) commons_.connections.emplace_back(std::move(socket), commons_);
   }
 
   // Orphans come here too.
@@ -90,14 +109,14 @@ class Server {
     retry_interrupted([&] { return ::read(child_signals_.get(), &signal, sizeof signal); });
     int status = 0;
     for (pid_t pid = 0; (pid = ::waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
-      for (auto& connection : connections_) connection.on_child_exit(pid, status);
+      commons_.jobs.on_child_exit(pid, status);
     }
   }
 
+  Commons commons_;
+  ForbiddenCalls forbidden_calls_;
   UniqueFd child_signals_ = take_child_signals();
   UniqueFd listener_ = vsock_socket(SOCK_NONBLOCK);
-  Berths berths_;
-  std::list<Connection> connections_;
   Connection* dialled_ = nullptr;
 };
 
@@ -110,9 +129,7 @@ int main() {
     return 125;
   }
   try {
-    thaw::init::set_up_system();
-    thaw::fill_standard_streams();
-    thaw::init::Server{}.run();
+    thaw::init::Server{thaw::read_file("/filter", thaw::kPageSize)}.run();
   } catch (const std::exception& error) {
     // Through the kernel's log, which reaches the console at once; the terminal driver would still be buffering.
     const auto line = thaw::concat("<0>thaw-init: ", error.what(), '\n');
@@ -121,5 +138,5 @@ int main() {
       std::fclose(log);
     }
   }
-  ::reboot(RB_AUTOBOOT);
+  return ::reboot(RB_AUTOBOOT);  // Once our own filter forbids this, the kernel's panic at our exit does the same.
 }

@@ -10,16 +10,27 @@
 
 namespace thaw::init {
 
-// An operation's way back to the host.
+// An operation's way back to the host, with the credit for its streams.
 class Replies {
  public:
-  Replies(ByteQueue& outgoing, std::uint32_t operation) : outgoing_{outgoing}, operation_{operation} {}
+  Replies(ByteQueue& outgoing, std::uint32_t operation) : outgoing_{&outgoing}, operation_{operation} {}
 
-  void send(const auto& message) { outgoing_.push(exec::pack(operation_, message)); }
+  // From now on, nobody listens.
+  void cut() { outgoing_ = nullptr; }
+  bool is_cut() const { return outgoing_ == nullptr; }
+
+  void send(const auto& message) {
+    if (!is_cut()) outgoing_->push(exec::pack(operation_, message));
+  }
+
+  bool has_credit() const { return credit_ > 0 || is_cut(); }
+  void add_credit(std::uint32_t amount) { credit_ += amount; }
 
   void send_data(exec::Type type, std::string_view data) {
-    outgoing_.push(encode(exec::Header{static_cast<std::uint32_t>(data.size()), operation_, type}));
-    outgoing_.push(data);
+    if (is_cut()) return;
+    outgoing_->push(encode(exec::Header{static_cast<std::uint32_t>(data.size()), operation_, type}));
+    outgoing_->push(data);
+    credit_ -= static_cast<std::int64_t>(exec::output_cost(data.size()));
   }
 
   void input_consumed(std::size_t size) {
@@ -29,27 +40,45 @@ class Replies {
   }
 
  private:
-  ByteQueue& outgoing_;
+  ByteQueue* outgoing_;
   std::uint32_t operation_;
   std::size_t unreturned_ = 0;
+  std::int64_t credit_ = exec::kOutputWindow;
 };
 
 // What the host has asked for and is not over yet. A constructor that throws std::system_error ends it with that errno.
 class Operation {
  public:
-  Operation() = default;
+  // Why the host is no longer there.
+  enum class Parting { kHungUp, kCloned };
+
+  explicit Operation(Replies replies) : replies_{replies} {}
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
   virtual ~Operation() = default;
 
-  virtual void on_input(std::string_view data) = 0;
-  virtual void on_input_end() = 0;
-  virtual void on_output_credit(std::uint32_t /*amount*/) {}
+  virtual void on_input(std::string_view /*data*/) {}
+  virtual void on_input_end() {}
+  virtual void on_answer(std::string_view /*message*/) {}
+  virtual void on_resize(exec::Resize /*size*/) {}
   virtual void on_signal(int /*number*/) {}
-  virtual void on_child_exit(pid_t /*pid*/, int /*status*/) {}
-
+  virtual void on_detach() { finish(exec::Done{ECANCELED}); }
+  virtual void on_parting(Parting /*why*/) { finish(exec::Done{}); }
   virtual void watch(Poller& /*poller*/) {}
-  virtual bool finished() const = 0;
+
+  Replies& replies() { return replies_; }
+  const Replies& replies() const { return replies_; }
+  bool finished() const { return finished_; }
+
+ protected:
+  void finish(const auto& last_message) {
+    if (!std::exchange(finished_, true)) replies_.send(last_message);
+    replies_.cut();
+  }
+
+ private:
+  Replies replies_;
+  bool finished_ = false;
 };
 
 }  // namespace thaw::init

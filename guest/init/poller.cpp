@@ -13,8 +13,7 @@ std::optional<timespec> Poller::time_to_first_timer() const {
   if (timers_.empty()) return std::nullopt;
   const auto first = std::ranges::min_element(timers_, {}, &Timer::time)->time;
   const auto left = std::max(first - Clock::now(), Clock::duration::zero());
-  const auto seconds = std::chrono::floor<std::chrono::seconds>(left);
-  return timespec{.tv_sec = seconds.count(), .tv_nsec = std::chrono::nanoseconds{left - seconds}.count()};
+  return to_timespec(left.count());
 }
 
 void Poller::wait() {

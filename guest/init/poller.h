@@ -2,14 +2,13 @@
 
 #include <poll.h>
 
-#include <chrono>
 #include <functional>
 #include <optional>
 #include <vector>
 
-namespace thaw::init {
+#include "base/timeline.h"
 
-using Clock = std::chrono::steady_clock;
+namespace thaw::init {
 
 // One round of the init's loop: everything says what it waits for, and then `wait` calls what is due.
 // An object that has registered must live until the round is over. Its descriptor may have closed by then.
@@ -20,6 +19,10 @@ class Poller {
   void when_readable(int fd, Handler handler) { add(fd, POLLIN, std::move(handler)); }
   void when_writable(int fd, Handler handler) { add(fd, POLLOUT, std::move(handler)); }
   void at(Clock::time_point time, Handler handler) { timers_.push_back({time, std::move(handler)}); }
+
+  void go_round_again() {
+    at({}, [] {});
+  }
 
   void wait();
 

@@ -1,11 +1,13 @@
 #include "guest/init/spawn.h"
 
+#include <fcntl.h>
 #include <linux/sched.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
-#include <sys/wait.h>
 
+#include <array>
 #include <csignal>
 #include <cstring>
 
@@ -20,7 +22,7 @@ std::string shown(std::string_view name) { return printable(name.substr(0, 1024)
 // The child may borrow our memory until its exec, so it must not allocate: all that it needs is made beforehand.
 struct Plan {
   const exec::Exec& request;
-  const std::array<int, 3>& streams;
+  const Streams& streams;
   std::vector<char*> argv = pointers_to(request.argv), env = pointers_to(request.env);
   std::string shown_program = shown(request.argv.front()), shown_workdir = shown(request.workdir);
 };
@@ -37,10 +39,16 @@ void require(long result, std::string_view subject) {
 }
 
 [[noreturn]] void become(const Plan* plan) {
-  for (std::size_t number = 0; number < plan->streams.size(); ++number) {
-    require(::dup2(plan->streams[number], static_cast<int>(number)), "dup2");
+  const auto& [input, out, err, channel] = plan->streams;
+  require(::dup2(input, STDIN_FILENO), "dup2");
+  require(::dup2(out, STDOUT_FILENO), "dup2");
+  require(::dup2(err, STDERR_FILENO), "dup2");
+  if (channel >= 0) {
+    require(::dup2(channel, exec::kChannelFd), "dup2");
+    require(::fcntl(exec::kChannelFd, F_SETFD, 0), "fcntl");  // It may have had that number already.
   }
   require(::setsid(), "setsid");
+  if (plan->request.terminal) require(::ioctl(STDIN_FILENO, TIOCSCTTY, 0), "taking the terminal");
   // Leaving uid 0 drops every capability, and no set-uid program may bring one back. It also makes the borrowed
   // memory undumpable, so that the user cannot trace this process into the init.
   const auto [uid, gid] = plan->request.user;
@@ -59,20 +67,14 @@ void require(long result, std::string_view subject) {
   give_up(kNotFound, plan->shown_program, searched ? "command not found" : ::strerrordesc_np(errno));
 }
 
-// Every process descends from us.
-bool is_alone() {
-  siginfo_t child{};
-  return ::waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT | __WALL) < 0 && errno == ECHILD;
-}
-
 // Only clone3 starts a process inside a cgroup; moving it there afterwards would wait for a grace period. The C
 // library has no wrapper for it.
 //
 // A vfork spares copying our pages: the child runs on our stack, below the red zone, while we stand still. Any other
-// process could hold us there by stopping or starving the child, so it is only for a guest that has none.
-long fork_into(const Cgroup& cgroup, const Plan& plan) {
+// process could hold us there by stopping or starving the child, so it is only for a guest in which nothing of the user's runs.
+long fork_into(const Cgroup& cgroup, const Plan& plan, bool alone) {
   clone_args arguments{};
-  arguments.flags = CLONE_INTO_CGROUP | (is_alone() ? CLONE_VM | CLONE_VFORK : 0);
+  arguments.flags = CLONE_INTO_CGROUP | (alone ? CLONE_VM | CLONE_VFORK : 0);
   arguments.exit_signal = SIGCHLD;
   arguments.cgroup = static_cast<std::uint64_t>(cgroup.fd());
   long result = SYS_clone3;
@@ -93,10 +95,10 @@ long fork_into(const Cgroup& cgroup, const Plan& plan) {
 
 }  // namespace
 
-pid_t spawn(const exec::Exec& request, const Cgroup& cgroup, const std::array<int, 3>& streams) {
+pid_t spawn(const exec::Exec& request, const Cgroup& cgroup, const Streams& streams, bool alone) {
   if (request.argv.empty()) throw std::system_error{EINVAL, std::generic_category()};
   char** const own_environment = environ;
-  const auto result = fork_into(cgroup, Plan{.request = request, .streams = streams});
+  const auto result = fork_into(cgroup, Plan{.request = request, .streams = streams}, alone);
   environ = own_environment;
   if (result < 0) throw std::system_error{static_cast<int>(-result), std::generic_category()};
   return static_cast<pid_t>(result);

@@ -10,10 +10,13 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/timex.h>
 
+#include <cstdlib>
 #include <ctime>
 
 #include "base/io.h"
+#include "base/timeline.h"
 
 namespace thaw::init {
 namespace {
@@ -32,28 +35,44 @@ void mount_at(const char* path, const char* type, unsigned long flags, const cha
   check(::mount(source == nullptr ? type : source, path, type, flags, options), "mounting ", type, " at ", path);
 }
 
+// Returns the layer if it is in memory. The host formats a scratch disk, and names it on the kernel's command line.
+UniqueFd mount_writable_layer() {
+  if (const char* disk = std::getenv("scratch")) {  // NOLINT(concurrency-mt-unsafe): there is one thread.
+    mount_at("/scratch", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps,nobarrier,discard", disk);
+    return {};
+  }
+  mount_at("/scratch", "tmpfs", MS_NOATIME, concat("mode=755,size=", exec::kBootDiskBytes).c_str());
+  return open_file("/scratch", O_PATH);
+}
+
 // The initramfs cannot be unmounted, so the new root is moved over it.
-void enter_image() {
+UniqueFd enter_image() {
   mount_at("/dev", "devtmpfs", MS_NOSUID);
+  fill_standard_streams();
   mount_at("/image", "erofs", MS_RDONLY, nullptr, "/dev/vda");
-  mount_at("/scratch", "tmpfs", MS_NOATIME, "mode=755,size=256m");
+  auto layer = mount_writable_layer();
   make_folder("/scratch/upper");
   make_folder("/scratch/work");
   mount_at("/merged", "overlay", MS_NOATIME,
            "lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on");
   make_folder("/merged/dev");
   check(::mount("/dev", "/merged/dev", nullptr, MS_MOVE, nullptr), "moving /dev");
+  make_folder("/merged/run");
+  mount_at("/merged/run/thaw", "the drivers", MS_BIND, nullptr, "/drivers");
   check(::chdir("/merged"), "entering the image");
   check(::mount(".", "/", nullptr, MS_MOVE, nullptr), "moving the root");
   check(::chroot("."), "chroot");
+  return layer;
 }
 
 void mount_kernel_file_systems() {
   mount_at("/proc", "proc", kInert);
   mount_at("/sys", "sysfs", kInert);
-  mount_at("/sys/fs/cgroup", "cgroup2", kInert);
+  // Otherwise a warm interpreter's copy would wait for a grace period to change its cgroup.
+  mount_at("/sys/fs/cgroup", "cgroup2", kInert, "favordynmods");
   mount_at("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666");
-  mount_at("/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777");
+  // With the writable layer's half, both can be full and leave room for a command.
+  mount_at("/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777,size=25%");
   mount_at("/dev/mqueue", "mqueue", kInert);
 }
 
@@ -86,8 +105,7 @@ void raise_loopback() {
 
 }  // namespace
 
-void set_up_system() {
-  enter_image();
+System::System() : layer_in_memory_{enter_image()} {
   mount_kernel_file_systems();
   make_standard_files();
   raise_loopback();
@@ -97,6 +115,7 @@ void set_up_system() {
   check(::setpriority(PRIO_PROCESS, 0, PRIO_MIN), "setting the init's priority");
   const rlimit files{.rlim_cur = kOpenFiles, .rlim_max = kOpenFiles};
   check(::setrlimit(RLIMIT_NOFILE, &files), "raising the limit on open files");
+  random_ = open_file("/dev/urandom", O_WRONLY);
 }
 
 void preload(const exec::Preload& request) {
@@ -110,18 +129,30 @@ void preload(const exec::Preload& request) {
   }
 }
 
-void wake(const exec::Wake& request) {
-  constexpr std::int64_t kNanosecondsPerSecond = 1'000'000'000;
-  const timespec now{.tv_sec = request.unix_ns / kNanosecondsPerSecond,
-                     .tv_nsec = request.unix_ns % kNanosecondsPerSecond};
+void System::wake(const exec::Wake& request) const {
+  const auto now = to_timespec(request.unix_ns);
   check(::clock_settime(CLOCK_REALTIME, &now), "setting the clock");
 
   // Entropy alone would wait in the pool for the next periodic reseed, and until then all clones would agree.
-  static const auto random = open_file("/dev/urandom", O_WRONLY);  // Opened by the template's own waking.
   constexpr int kSeedBytes = sizeof request.seed;
   const auto entropy = encode(8 * kSeedBytes, kSeedBytes, request.seed);  // A rand_pool_info.
-  check(::ioctl(random.get(), RNDADDENTROPY, entropy.data()), "adding entropy");
-  check(::ioctl(random.get(), RNDRESEEDCRNG), "reseeding");
+  check(::ioctl(random_.get(), RNDADDENTROPY, entropy.data()), "adding entropy");
+  check(::ioctl(random_.get(), RNDRESEEDCRNG), "reseeding");
+
+  if (request.disk_bytes == 0 || !layer_in_memory_) return;
+  const UniqueFd layer{check(::fspick(layer_in_memory_.get(), "", FSPICK_EMPTY_PATH | FSPICK_CLOEXEC), "fspick")};
+  check(::fsconfig(layer.get(), FSCONFIG_SET_STRING, "size", concat(request.disk_bytes).c_str(), 0), "sizing the disk");
+  check(::fsconfig(layer.get(), FSCONFIG_CMD_RECONFIGURE, nullptr, nullptr, 0), "sizing the disk");
+}
+
+// Files are stamped with the time of the last tick. Stepping the clock by nothing brings that up to date.
+std::int64_t mark_time() {
+  timex step{};
+  step.modes = ADJ_SETOFFSET;
+  ::adjtimex(&step);
+  timespec now{};
+  ::clock_gettime(CLOCK_REALTIME_COARSE, &now);
+  return to_nanoseconds(now);
 }
 
 }  // namespace thaw::init

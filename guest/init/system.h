@@ -1,15 +1,25 @@
 #pragma once
 
+#include "base/unique_fd.h"
 #include "guest/protocol.h"
 
 namespace thaw::init {
 
-// Moves into the image, under a writable overlay, and sets up what programs expect of a Linux system.
-void set_up_system();
+class System {
+ public:
+  // Moves into the image, under a writable overlay, and sets up what programs expect of a Linux system.
+  System();
+
+  // Gives the guest the host's time, and random numbers that no other clone has.
+  void wake(const exec::Wake& request) const;
+
+ private:
+  UniqueFd layer_in_memory_, random_;
+};
 
 void preload(const exec::Preload& request);
 
-// Gives the guest the host's time, and random numbers that no other clone has.
-void wake(const exec::Wake& request);
+// A Unix time that is later than every change of a file so far, and no later than any to come.
+std::int64_t mark_time();
 
 }  // namespace thaw::init

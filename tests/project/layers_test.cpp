@@ -14,11 +14,12 @@ using Prefixes = std::vector<std::string_view>;
 
 // The first folder that holds a file decides what it may include, beside the standard library and the system's headers.
 const std::vector<std::pair<std::string_view, Prefixes>> kLayers{
+    {"base/sealed_file.cpp", {"base/", "xxhash.h"}},
     {"base/", {"base/"}},
     {"devices/", {"base/", "devices/", "asio/"}},
     {"vmm/protocol.h", {"base/"}},
     {"vmm/kvm/api.h", {"linux/kvm.h"}},
-    {"vmm/", {"base/", "devices/", "vmm/", "asio/", "xxhash.h"}},
+    {"vmm/", {"base/", "devices/", "vmm/", "asio/"}},
     {"guest/protocol.h", {"base/"}},
     {"guest/", {"base/", "guest/"}},
     {"sandbox/include/", {"thaw/"}},

@@ -1,7 +1,5 @@
 #include "tests/support/files.h"
 
-#include <sys/mman.h>
-
 #include <filesystem>
 #include <random>
 
@@ -11,7 +9,7 @@
 namespace thaw::test {
 
 UniqueFd memory_file(std::string_view contents) {
-  UniqueFd file{check(::memfd_create("test", MFD_CLOEXEC), "memfd_create")};
+  auto file = memory_file();
   write_all(file.get(), contents);
   return file;
 }
@@ -27,15 +25,6 @@ std::string random_bytes(std::size_t size, std::uint32_t seed) {
   std::string bytes(size, '\0');
   for (auto& byte : bytes) byte = static_cast<char>(generator() >> 8);
   return bytes;
-}
-
-TempFolder::TempFolder() : path_{"/tmp/thaw-test-XXXXXX"} {
-  if (::mkdtemp(path_.data()) == nullptr) throw_errno("mkdtemp");
-}
-
-TempFolder::~TempFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
 }
 
 std::string TempFolder::add(std::string_view name, std::string_view contents) const {

@@ -92,6 +92,7 @@ class Sandbox {
   // As it really is: with a saved sandbox's shape and defaults.
   const SandboxOptions& options() const { return options_; }
   std::string image_digest() const;
+  bool is_running() const;
 
   // The phases of its restore or boot.
   const std::vector<Phase>& phases() const;

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-// The envelope of what the monitor stores: 8 bytes that name the kind, a 32-bit format version, the contents' 64-bit
+// The envelope of what is stored: 8 bytes that name the kind, a 32-bit format version, the contents' 64-bit
 // length and XXH3 checksum, and the contents.
 namespace thaw {
 

@@ -1,4 +1,4 @@
-#include "vmm/sealed_file.h"
+#include "base/sealed_file.h"
 
 #include <xxhash.h>
 

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "base/unique_fd.h"
+#include "guest/init/operation.h"
+
+// Both have their user's rights, and take regular files only: a pipe or a device could block the init.
+namespace thaw::init {
+
+// Makes the folders above it too.
+class FileWriter final : public Operation {
+ public:
+  FileWriter(const exec::WriteFile& request, Replies replies);
+
+  void on_input(std::string_view data) override;
+  void on_input_end() override;
+
+ private:
+  UniqueFd file_;
+  std::optional<std::int64_t> modified_ns_;
+};
+
+class FileReader final : public Operation {
+ public:
+  FileReader(const exec::ReadFile& request, Replies replies);
+
+  void watch(Poller& poller) override;
+
+ private:
+  UniqueFd file_;
+};
+
+}  // namespace thaw::init

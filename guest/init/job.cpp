@@ -1,0 +1,176 @@
+#include "guest/init/job.h"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+
+#include "base/socket.h"
+
+namespace thaw::init {
+namespace {
+
+using namespace std::chrono_literals;
+using exec::Type;
+
+constexpr std::array kStreams{Type::kStdout, Type::kStderr, Type::kReport};
+constexpr Clock::duration kFirstSweep = 20ms, kSlowestSweep = 1s;
+
+}  // namespace
+
+Job::Job(Berth berth, const exec::Exec& request, bool alone) : berth_{std::move(berth)} {
+  try {
+    if (request.terminal) berth_.use_terminal(*request.terminal);
+    if (request.has_channel) berth_.add_channel();
+    berth_.cgroup.limit_processes(request.processes);
+    pid_ = spawn(request, berth_.cgroup, berth_.streams(), alone);
+  } catch (...) {
+    berth_.cgroup.remove();
+    throw;
+  }
+  berth_.theirs = {};
+}
+
+// If the order is lost, the channel closes, and that ends this job.
+Job::Job(Berth berth, Job& source, bool rehearse) : berth_{std::move(berth)} {
+  berth_.add_channel();
+  const auto [input, out, err, channel] = berth_.streams();
+  const auto entrance = berth_.cgroup.open("cgroup.procs", O_WRONLY);
+  try {
+    send_datagram(source.berth_.ours.channel.get(), rehearse ? "R" : "S",
+                  std::array{input, out, err, channel, entrance.get()});
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  berth_.theirs = {};
+}
+
+UniqueFd& Job::source_of(Type stream) {
+  return stream == Type::kStdout ? berth_.ours.out : stream == Type::kStderr ? berth_.ours.err : berth_.ours.channel;
+}
+
+void Job::tell(std::string_view message) {
+  untold_.push(message);
+  feed();
+}
+
+void Job::stop_telling() {
+  told_all_ = true;
+  feed();
+}
+
+void Job::feed() {
+  const int channel = berth_.ours.channel.get();
+  if (!untold_.empty()) {
+    const auto count = ::send(channel, untold_.view().data(), untold_.size(), MSG_NOSIGNAL);
+    if (count >= 0 || errno != EAGAIN) untold_.pop(count >= 0 ? static_cast<std::size_t>(count) : untold_.size());
+  }
+  if (told_all_ && untold_.empty()) ::shutdown(channel, SHUT_WR);
+}
+
+void Job::signal(int number) const {
+  if (number == SIGKILL) {
+    berth_.cgroup.kill();
+  } else if (pid_ != 0 && !ended_ && ::kill(-pid_, number) < 0) {
+    ::kill(pid_, number);  // It has not made its group yet.
+  }
+}
+
+void Job::kill_for(exec::Exited::Reason reason) {
+  if (!verdict_) verdict_ = reason;
+  berth_.cgroup.kill();
+}
+
+void Job::watch(Poller& poller) {
+  if (!untold_.empty()) poller.when_writable(berth_.ours.channel.get(), [this] { feed(); });
+  for (const auto stream : kStreams) {
+    if (!source_of(stream) || (owner_ != nullptr && !owner_->takes_output())) continue;
+    poller.when_readable(source_of(stream).get(), [this, stream] { forward(stream, exec::kMaxData); });
+  }
+  if (ended_) poller.at(next_sweep_, [this] { sweep(); });
+}
+
+std::size_t Job::forward(Type stream, std::size_t limit) {
+  auto& source = source_of(stream);
+  if (!source) return 0;
+  std::array<char, exec::kMaxData> buffer;  // NOLINT(*-member-init): filled by the read.
+  const auto count = ::read(source.get(), buffer.data(), std::min(limit, buffer.size()));
+  if (count <= 0) {
+    if (count < 0 && errno == EAGAIN) return 0;
+    source.reset();
+    if (stream != Type::kReport) return 0;
+    untold_.pop(untold_.size());
+    if (pid_ == 0) end();
+    return 0;
+  }
+  const std::string_view data{buffer.data(), static_cast<std::size_t>(count)};
+  if (stream == Type::kReport) {
+    on_report(data);
+  } else if (owner_ != nullptr) {
+    owner_->on_output(stream, data);
+  }
+  return data.size();
+}
+
+void Job::on_report(std::string_view data) {
+  if (!mark_begun_) {
+    const auto mark = data.find('\0');
+    if (owner_ != nullptr && mark != 0) owner_->on_output(Type::kReport, data.substr(0, mark));
+    if (mark == std::string_view::npos) return;
+    data.remove_prefix(mark + 1);
+  }
+  mark_begun_ = data.empty();
+  if (mark_begun_) return;
+  if (pid_ != 0) {
+    end_turn(W_EXITCODE(static_cast<unsigned char>(data.front()), 0));
+    return;
+  }
+  pid_ = berth_.cgroup.first_process();
+  if (pid_ == 0) end();
+}
+
+// Only what is there now: a child in the background may go on writing. A terminal does not say all that it holds.
+void Job::drain(Type stream) {
+  int held = 0;
+  if (!source_of(stream) || ::ioctl(source_of(stream).get(), FIONREAD, &held) < 0) return;
+  const bool unknown = berth_.is_terminal && stream == Type::kStdout;
+  for (auto left = unknown ? exec::kMaxDrain : std::min(static_cast<std::size_t>(held), exec::kMaxDrain); left > 0;) {
+    const auto size = forward(stream, left);
+    if (size == 0) return;
+    left -= std::min(left, unknown ? exec::output_cost(size) : size);
+  }
+}
+
+void Job::end_turn(int status) {
+  if (owner_ == nullptr) return;
+  drain(Type::kStdout);
+  drain(Type::kStderr);
+  std::exchange(owner_, nullptr)->on_end(status);
+}
+
+void Job::on_child_exit(pid_t pid, int status) {
+  if (pid != pid_ || ended_) return;
+  drain(Type::kReport);
+  end();
+  end_turn(status);
+}
+
+void Job::end() {
+  ended_ = true;
+  berth_.ours.input.reset();
+  next_sweep_ = Clock::now() + (sweep_interval_ = kFirstSweep);
+}
+
+// A fork bomb's first process exits at once. What is left has no timeout, and would starve every later command.
+void Job::sweep() {
+  if (!ended_ || gone_) return;
+  gone_ = berth_.cgroup.remove();
+  if (gone_) return;
+  if (berth_.cgroup.refused_forks() > 0) berth_.cgroup.kill();
+  next_sweep_ = Clock::now() + (sweep_interval_ = std::min(2 * sweep_interval_, kSlowestSweep));
+}
+
+}  // namespace thaw::init

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <optional>
+
+#include "guest/init/berth.h"
+#include "guest/init/poller.h"
+
+namespace thaw::init {
+
+// A process, all that it starts, and their streams. One command at a time owns it; meanwhile, and afterwards for as
+// long as anything of it runs, its output is thrown away.
+class Job {
+ public:
+  class Owner {
+   public:
+    virtual bool takes_output() const = 0;
+    virtual void on_output(exec::Type stream, std::string_view data) = 0;
+    // Follows all output. The status is as `waitpid` gives it, also where the driver has only announced it.
+    virtual void on_end(int status) = 0;
+
+   protected:
+    ~Owner() = default;
+  };
+
+  Job(Berth berth, const exec::Exec& request, bool alone);
+  // A spare: a copy of the warm interpreter `source`, which waits to be told what to run.
+  Job(Berth berth, Job& source, bool rehearse);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  Berth& berth() { return berth_; }
+  pid_t pid() const { return pid_; }
+  bool has_ended() const { return ended_; }
+  bool is_free() const { return pid_ != 0 && !ended_ && owner_ == nullptr; }
+  bool is_gone() const { return gone_; }
+
+  void hand_to(Owner* owner) { owner_ = owner; }
+  void tell(std::string_view message);
+  void stop_telling();
+  void signal(int number) const;
+  // The reason is kept for its owner.
+  void kill_for(exec::Exited::Reason reason);
+  std::optional<exec::Exited::Reason> verdict() const { return verdict_; }
+
+  void on_child_exit(pid_t pid, int status);
+  void watch(Poller& poller);
+  // Once its first process has ended, finds out whether the rest has.
+  void sweep();
+
+ private:
+  std::size_t forward(exec::Type stream, std::size_t limit);
+  void drain(exec::Type stream);
+  void on_report(std::string_view data);
+  void end_turn(int status);
+  void end();
+  void feed();
+  UniqueFd& source_of(exec::Type stream);
+
+  Berth berth_;
+  pid_t pid_ = 0;  // Zero until a spare is ready.
+  Owner* owner_ = nullptr;
+  ByteQueue untold_;
+  bool told_all_ = false, mark_begun_ = false, ended_ = false, gone_ = false;
+  std::optional<exec::Exited::Reason> verdict_;
+  Clock::time_point next_sweep_;
+  Clock::duration sweep_interval_{};
+};
+
+}  // namespace thaw::init

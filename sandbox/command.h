@@ -1,0 +1,28 @@
+#pragma once
+
+#include "guest/protocol.h"
+#include "sandbox/script.h"
+#include "thaw/command.h"
+
+// From a caller's command to the init's request. Each function throws BadInput for one that cannot be run.
+namespace thaw {
+
+// As `with_defaults`, but what neither sets stays unset.
+Command lay_over(Command command, const Command& defaults);
+
+// Who acts, and where.
+struct Place {
+  explicit Place(const Command& command);
+  std::string path_of(const std::string& name) const;  // Absolute.
+
+  exec::User user;
+  std::string workdir = "/home/user";
+};
+
+// Checks what can be checked of a sandbox's defaults.
+void check_defaults(const Command& defaults);
+
+// `script` is that of its code, if it has any.
+exec::Exec request_for(const Command& command, const std::optional<Script>& script);
+
+}  // namespace thaw

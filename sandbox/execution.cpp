@@ -1,0 +1,90 @@
+#include "sandbox/execution.h"
+
+#include <csignal>
+
+namespace thaw {
+namespace {
+
+// Under names that no variable has.
+Surroundings with_secrets(Surroundings surroundings, const Variables& secrets) {
+  for (const auto& [name, value] : secrets) surroundings.masked['=' + name] = value;
+  return surroundings;
+}
+
+}  // namespace
+
+Execution::Execution(const std::shared_ptr<Session>& session, Command command, Surroundings surroundings,
+                     Clock::duration start_up)
+    : command_{std::move(command)},
+      surroundings_{with_secrets(std::move(surroundings), command_.secrets)},
+      files_{session, Place{command_}},
+      artifact_rules_{.each_bytes = command_.artifact_limit.value_or(0), .all_bytes = surroundings_.disk_bytes},
+      streams_{Stream{Masker{surroundings_.masked}, command_.output_limit.value_or(~0ULL)},
+               Stream{Masker{surroundings_.masked}, command_.output_limit.value_or(~0ULL)}},
+      reports_{command_.tools, surroundings_.masked},
+      operation_{session, prepare(), start_up + (Clock::now() - requested_)} {}
+
+exec::Exec Execution::prepare() {
+  std::optional<Script> script;
+  if (command_.code) script = command_.context ? cell_for(*command_.code) : script_for(*command_.code);
+  auto request = request_for(command_, script);
+  if (!command_.out.empty()) artifact_rules_.out.emplace(command_.out);
+  if (script && !script->file_name.empty()) files_.write(script->file_name, script->source, 0755);
+  return request;
+}
+
+// Detaching, which follows, is what interrupts a cell.
+Execution::~Execution() {
+  try {
+    if (!command_.context) operation_.send(exec::Signal{SIGKILL});
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its timeout will end it.
+  }
+}
+
+// The limit comes after the mask, so that it cuts no secret in two. No data is the stream's end.
+std::optional<Output> Execution::pass(Output::Stream which, std::optional<std::string> data) {
+  auto& stream = streams_.at(static_cast<std::size_t>(which));
+  if (stream.truncated) return std::nullopt;
+  auto text = data ? stream.masker.push(std::move(*data)) : stream.masker.finish();
+  stream.truncated = text.size() > stream.room;
+  if (stream.truncated) text.resize(stream.room);
+  stream.room -= text.size();
+  return text.empty() ? std::nullopt : std::optional{Output{which, std::move(text)}};
+}
+
+std::optional<Output> Execution::read() {
+  using enum Output::Stream;
+  while (auto piece = operation_.read()) {
+    if (piece->stream == exec::Type::kReport) {
+      reports_.push(piece->data, [this](std::string_view message) { operation_.send(exec::Type::kAnswer, message); });
+    } else if (auto output = pass(piece->stream == exec::Type::kStdout ? kStdout : kStderr, std::move(piece->data))) {
+      return output;
+    }
+  }
+  auto rest = pass(kStdout, std::nullopt);
+  return rest ? rest : pass(kStderr, std::nullopt);
+}
+
+Outcome Execution::wait() {
+  if (outcome_) return *outcome_;
+  while (read()) {
+  }
+  auto outcome = operation_.wait();
+  outcome.console = mask(std::move(outcome.console), surroundings_.masked);
+  outcome.failure = describe_failure(outcome);
+  reports_.move_into(outcome, command_.context.has_value());
+  if (const auto since = operation_.state().begun_unix_ns; since != 0 && (command_.list_artifacts || artifact_rules_.out)) {
+    collect_artifacts(files_, since, artifact_rules_, outcome);
+    for (auto& artifact : outcome.artifacts) artifact.path = mask(std::move(artifact.path), surroundings_.masked);
+  }
+  return outcome_.emplace(std::move(outcome));
+}
+
+int Execution::detach() {
+  operation_.detach();
+  operation_.wait();
+  if (!operation_.state().started) operation_.finish("cannot start the command");
+  return operation_.state().pid;
+}
+
+}  // namespace thaw

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+
+#include "sandbox/files/artifacts.h"
+#include "sandbox/masker.h"
+#include "sandbox/reports.h"
+#include "thaw/process.h"
+
+namespace thaw {
+
+// What a sandbox adds to each of its commands.
+struct Surroundings {
+  Variables masked;                                 // Secrets, whether or not the command has them as variables.
+  std::uint64_t disk_bytes = exec::kBootDiskBytes;  // No more than this is copied out.
+};
+
+// What stands behind a Process: a command from its request to its artifacts.
+class Execution {
+ public:
+  // `command` has its defaults. `start_up` is how long the caller has waited for the VM.
+  Execution(const std::shared_ptr<Session>& session, Command command, Surroundings surroundings, Clock::duration start_up);
+  Execution(const Execution&) = delete;
+  Execution& operator=(const Execution&) = delete;
+  ~Execution();
+
+  Operation& operation() { return operation_; }
+  const Command& command() const { return command_; }
+
+  std::optional<Output> read();
+  Outcome wait();
+  bool was_truncated(Output::Stream stream) const { return streams_.at(static_cast<std::size_t>(stream)).truncated; }
+  int detach();
+
+ private:
+  struct Stream {
+    Masker masker;
+    std::uint64_t room;
+    bool truncated = false;
+  };
+
+  exec::Exec prepare();
+  std::optional<Output> pass(Output::Stream which, std::optional<std::string> data);
+
+  Clock::time_point requested_ = Clock::now();
+  Command command_;
+  Surroundings surroundings_;
+  GuestFiles files_;
+  ArtifactRules artifact_rules_;
+  std::array<Stream, 2> streams_;
+  Reports reports_;
+  std::optional<Outcome> outcome_;
+  Operation operation_;  // Last, since all else is checked before the command starts.
+};
+
+}  // namespace thaw

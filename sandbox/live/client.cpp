@@ -1,0 +1,105 @@
+#include "sandbox/live/client.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+namespace thaw::keeper {
+namespace {
+
+constexpr int kFarewellPatienceMs = 5000;
+
+Client::Answer receive(int socket) {
+  auto datagram = receive_datagram(socket);
+  if (!datagram) return {.message = "the sandbox's keeper has ended"};
+  auto [type, message] = decode<Reply>(datagram->data);
+  if (type == Reply::Type::kFailed) throw std::runtime_error{message};
+  return {type, std::move(message), std::move(datagram->fds)};
+}
+
+class Attachment final : public Backend {
+ public:
+  Attachment(std::unique_ptr<Client> keeper, UniqueFd socket, Likeness base, const Locations& locations)
+      : keeper_{std::move(keeper)}, socket_{std::move(socket)}, init_{peer(), InitClient::Connection::kNew} {
+    manifest_ = read_manifest(std::exchange(base.manifest, {}).get());
+    manifest_.options.locations = locations;
+    base_ = std::move(base);
+  }
+
+  InitClient& init() override { return init_; }
+  const std::vector<Phase>& phases() const override { return phases_; }
+
+  void capture(const Likeness& blank) override {
+    const auto answer = keeper_->ask(Request::Type::kCapture, std::array{blank.state.get(), blank.changes.get(), blank.memory.get()});
+    if (answer.type != Reply::Type::kYes) throw std::runtime_error{"cannot take a snapshot: " + answer.message};
+  }
+
+ private:
+  Session::Peer peer() {
+    const auto agrees = [this](Request::Type type) {
+      try {
+        return keeper_->ask(type).type == Reply::Type::kYes;
+      } catch (const std::runtime_error&) {
+        return false;
+      }
+    };
+    return {.socket = socket_.get(),
+            .kill = [agrees] { agrees(Request::Type::kKill); },
+            .last_words = [this] { return monitor::Stopped{.reason = keeper_->farewell()}; },
+            .was_held = [agrees] { return agrees(Request::Type::kWasHeld); }};
+  }
+
+  std::unique_ptr<Client> keeper_;
+  UniqueFd socket_;
+  InitClient init_;
+  std::vector<Phase> phases_;
+};
+
+}  // namespace
+
+bool launch(const Installation& installation, const Start& start, std::span<const int> fds) {
+  SocketPair pair{SOCK_SEQPACKET};
+  send_datagram(pair.ours.get(), encode(start), fds);
+  const ChildProcess parent{installation.keeper(), {{"", pair.theirs.get()}}};
+  pair.theirs.reset();
+  while (true) {
+    const auto answer = receive(pair.ours.get());
+    if (answer.type == Reply::Type::kEnded) throw std::runtime_error{answer.message};
+    if (answer.type != Reply::Type::kProgress) return answer.type == Reply::Type::kYes;
+    if (start.options.progress) start.options.progress(answer.message);
+  }
+}
+
+Client::Client(const Installation& installation, const std::string& id)
+    : socket_{connect_abstract(socket_name(installation.home(), id))} {
+  if (socket_ && !peer_is_this_user(socket_.get())) throw BadInput{"another user holds the socket of the sandbox ", id};
+  if (!socket_) farewell_ = "the sandbox is not running";
+}
+
+// A keeper that has gone may have left its farewell.
+Client::Answer Client::ask(Request::Type type, std::span<const int> fds) {
+  const std::lock_guard held{mutex_};
+  if (farewell_) return {.message = *farewell_};
+  send_datagram(socket_.get(), encode(Request{.type = type}), fds);
+  auto answer = receive(socket_.get());
+  if (answer.type == Reply::Type::kEnded) farewell_ = answer.message;
+  return answer;
+}
+
+std::string Client::farewell() {
+  const std::lock_guard held{mutex_};
+  pollfd wait{.fd = socket_.get(), .events = POLLIN, .revents = 0};
+  if (!farewell_ && ::poll(&wait, 1, kFarewellPatienceMs) > 0) farewell_ = receive(wait.fd).message;
+  return farewell_.value_or("the guest closed the connection");
+}
+
+std::unique_ptr<Backend> attach(const Installation& installation, const std::string& id) {
+  auto keeper = std::make_unique<Client>(installation, id);
+  SocketPair pair{SOCK_STREAM};
+  auto answer = keeper->ask(Request::Type::kAttach, std::array{pair.theirs.get()});
+  if (answer.type != Reply::Type::kYes) return nullptr;
+  using L = Likeness;
+  auto base = likeness_of(std::move(answer.fds), {&L::manifest, &L::image, &L::memory, &L::working_set});
+  return std::make_unique<Attachment>(std::move(keeper), std::move(pair.ours), std::move(base), installation.locations());
+}
+
+}  // namespace thaw::keeper

@@ -1,0 +1,43 @@
+#include "base/io.h"
+#include "sandbox/live/protocol.h"
+#include "sandbox/runs/cache.h"
+#include "sandbox/store.h"
+#include "sandbox/template_cache.h"
+
+namespace thaw {
+namespace {
+
+// A template's lock and drafts have its name, up to a dot. The lock of one that is still in use stays, since a builder
+// may be waiting for it.
+std::uint64_t remove_templates(const Installation& installation, bool all) {
+  const auto current = template_generation(installation.kernel(), installation.initrd(), installation.image("default"), HostCpu{});
+  const auto folder = installation.make_state_folder("templates") + '/';
+  std::uint64_t freed = 0;
+  for (const auto& name : list_folder(folder)) {
+    const auto stem = name.substr(0, name.find('.'));
+    const auto lock_path = concat(folder, stem, ".lock");
+    if (::access(lock_path.c_str(), F_OK) < 0) continue;
+    const auto lock = lock_file(lock_path, Lock::kIfFree);
+    const bool is_current = name.starts_with(current), is_draft = name.starts_with(stem + ".draft");
+    if (lock && (!is_current || is_draft || (all && name == stem))) freed += remove_tree(folder + name);
+  }
+  return freed;
+}
+
+void remove_markers_of_killed_keepers(const Installation& installation) {
+  const auto folder = keeper::running_folder(installation);
+  for (const auto& id : list_folder(folder)) {
+    if (const auto held = listen_abstract(keeper::socket_name(installation.home(), id))) remove_tree(concat(folder, '/', id));
+  }
+}
+
+}  // namespace
+
+std::uint64_t LiveSandboxes::collect_garbage(bool all_templates) const {
+  const Installation installation{locations_};
+  remove_markers_of_killed_keepers(installation);
+  const auto freed = remove_templates(installation, all_templates) + remove_expired_results(installation.home());
+  return freed + Store{locations_}.collect_garbage();
+}
+
+}  // namespace thaw

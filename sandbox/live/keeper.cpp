@@ -1,0 +1,162 @@
+#include "sandbox/live/keeper.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "base/io.h"
+
+namespace thaw::keeper {
+namespace {
+
+constexpr std::size_t kMaxMessage = 4096;
+
+}  // namespace
+
+void reply(int socket, Reply message, std::span<const int> fds) {
+  message.message.resize(std::min(message.message.size(), kMaxMessage));
+  send_datagram(socket, encode(message), fds);
+}
+
+Keeper::Keeper(const Start& start, std::vector<UniqueFd> files, UniqueFd listener)
+    : id_{start.id},
+      store_{start.options.locations},
+      listener_{std::move(listener)},
+      marker_{concat(running_folder(Installation{start.options.locations}), '/', id_)} {
+  using L = Likeness;
+  const auto given = start.from == Start::From::kPause
+                         ? store_.open(Shelf::kPaused, id_)
+                         : likeness_of(std::move(files), {&L::manifest, &L::state, &L::changes, &L::memory, &L::image, &L::working_set});
+  const auto wanted = read_manifest(given.manifest.get());
+  if (start.from == Start::From::kOptions) {
+    auto options = start.options;
+    options.image = wanted.options.image;
+    options.memory_bytes = wanted.options.memory_bytes;
+    options.disk_bytes = wanted.options.disk_bytes;
+    options.cpus = wanted.options.cpus;
+    options.defaults = wanted.options.defaults;
+    backend_ = std::make_unique<OwnBackend>(options);
+  } else {
+    backend_ = std::make_unique<OwnBackend>(start.options, given);
+  }
+  manifest_ = backend_->manifest();
+  manifest_.created = wanted.created;
+  manifest_.expiry = wanted.expiry;
+  manifest_.lived = wanted.lived;
+  write_file(marker_, "");
+  started_ = last_used_ = Clock::now();
+}
+
+Manifest Keeper::current_manifest() const {
+  auto manifest = manifest_;
+  manifest.lived += std::chrono::floor<std::chrono::milliseconds>(Clock::now() - started_);
+  return manifest;
+}
+
+Clock::time_point Keeper::expires() const {
+  const auto end_of_life = started_ + manifest_.expiry.lifetime - manifest_.lived;
+  const bool in_use = std::ranges::any_of(clients_, &Client::attached);
+  return in_use ? end_of_life : std::min(end_of_life, last_used_ + manifest_.expiry.idle);
+}
+
+// Whoever has asked for the end hears of it last, when the name is free again.
+void Keeper::run() {
+  while (!farewell_) wait();
+  backend_.reset();
+  ::unlink(marker_.c_str());
+  listener_.reset();
+  for (const auto& client : clients_) {
+    reply(client.socket.get(), {client.asked_to_end ? Reply::Type::kYes : Reply::Type::kEnded, *farewell_});
+  }
+}
+
+void Keeper::wait() {
+  auto& monitor = backend_->guest().monitor();
+  std::vector<pollfd> waits{{listener_.get(), POLLIN, 0}, {monitor.ended_fd(), POLLIN, 0}};
+  for (const auto& client : clients_) waits.push_back({client.socket.get(), POLLIN, 0});
+  const auto timeout = to_timespec(std::max(expires() - Clock::now(), Clock::duration{}).count());
+  ::ppoll(waits.data(), waits.size(), &timeout, nullptr);
+
+  if (waits[1].revents != 0) {
+    const auto stopped = monitor.last_words();
+    farewell_ = mask(describe_failure({.failure = stopped.reason, .console = stopped.console}), manifest_.options.defaults.secrets);
+    return;
+  }
+  if (expires() <= Clock::now()) {
+    remove("the sandbox has expired");
+    return;
+  }
+  auto ready = waits.begin() + 2;
+  for (auto& client : clients_) {
+    if (ready++->revents != 0 && !farewell_) serve(client);
+  }
+  clients_.remove_if([](const Client& client) { return !client.socket; });
+  if (waits[0].revents == 0) return;
+  UniqueFd socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)};
+  if (socket && peer_is_this_user(socket.get())) clients_.push_back({std::move(socket)});
+}
+
+void Keeper::serve(Client& client) {
+  try {
+    auto datagram = receive_datagram(client.socket.get());
+    if (!datagram) {
+      if (client.attached) last_used_ = Clock::now();
+      client.socket.reset();
+      return;
+    }
+    if (decode<std::uint32_t>(datagram->data.substr(0, sizeof kVersion)) != kVersion) {
+      throw BadInput{"another release of thaw started this sandbox; pause it with that one"};
+    }
+    carry_out(client, decode<Request>(datagram->data).type, std::move(datagram->fds));
+  } catch (const std::exception& error) {
+    reply(client.socket.get(), {Reply::Type::kFailed, error.what()});
+  }
+}
+
+void Keeper::carry_out(Client& client, Request::Type type, std::vector<UniqueFd> files) {
+  using enum Request::Type;
+  const int socket = client.socket.get();
+  switch (type) {
+    case kAttach:
+      backend_->guest().monitor().connect(files.at(0).get());
+      client.attached = true;
+      [[fallthrough]];
+    case kDescribe: {
+      const auto manifest = write_manifest(memory_file(), current_manifest());
+      const auto& base = backend_->base();
+      std::vector fds{manifest.get(), base.image.get(), base.memory.get(), base.working_set.get()};
+      std::erase(fds, -1);
+      reply(socket, {}, fds);
+      return;
+    }
+    case kCapture:
+      backend_->capture(likeness_of(std::move(files), {&Likeness::state, &Likeness::changes, &Likeness::memory}));
+      reply(socket, {});
+      return;
+    case kWasHeld: reply(socket, {backend_->guest().was_held() ? Reply::Type::kYes : Reply::Type::kNo}); return;
+    case kPause: pause(); break;
+    case kKill: farewell_ = "the guest broke its protocol, or stopped answering"; break;
+    case kRemove: remove("the sandbox was removed"); break;
+    default: throw BadInput{"an unknown request"};
+  }
+  client.asked_to_end = true;
+}
+
+// The guest hears no client again, so none is told of a success that the pause does not hold.
+void Keeper::pause() {
+  Store::Draft draft{store_, Shelf::kPaused, id_};
+  const auto likeness = backend_->blank_likeness(current_manifest(), [&](const char* part) { return draft.make(part); });
+  backend_->capture(likeness, [&] {
+    draft.commit(likeness);
+    backend_->guest().monitor().kill();
+  });
+  farewell_ = "the sandbox was paused";
+}
+
+void Keeper::remove(std::string why) {
+  store_.remove(Shelf::kPaused, id_);
+  farewell_ = std::move(why);
+}
+
+}  // namespace thaw::keeper

@@ -1,0 +1,25 @@
+#include <array>
+#include <ctime>
+#include <nlohmann/json.hpp>
+
+#include "thaw/live.h"
+
+namespace thaw {
+
+std::string Listing::json() const {
+  using Json = nlohmann::ordered_json;
+  constexpr std::array kStates{"running", "paused", "saved"};
+  Json object{{"name", name}, {"state", kStates.at(static_cast<std::size_t>(state))}};
+  if (problem.empty()) {
+    const auto seconds = std::chrono::system_clock::to_time_t(created);
+    std::tm utc{};
+    std::array<char, 64> text{};
+    std::strftime(text.data(), text.size(), "%FT%TZ", ::gmtime_r(&seconds, &utc));
+    object.update({{"image", image}, {"memory_bytes", memory_bytes}, {"disk_bytes", disk_bytes}, {"cpus", cpus}, {"created", text.data()}});
+  } else {
+    object["problem"] = problem;
+  }
+  return object.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace thaw

@@ -1,0 +1,173 @@
+#include "thaw/live.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/io.h"
+#include "sandbox/live/client.h"
+#include "sandbox/random_name.h"
+#include "sandbox/store.h"
+
+namespace thaw {
+namespace {
+
+using keeper::Reply;
+using keeper::Request;
+using keeper::Start;
+
+// Some may be of keepers that have been killed.
+std::set<std::string> known_ids(const Installation& installation) {
+  const auto running = list_folder(installation.home() + "/running");
+  const auto paused = Store{installation.locations()}.names(Shelf::kPaused);
+  std::set<std::string> ids{running.begin(), running.end()};
+  ids.insert(paused.begin(), paused.end());
+  return ids;
+}
+
+BadInput no_such(const std::string& id) {
+  return BadInput{"there is no sandbox ", quote(id), "; it may have expired, see thaw ls"};
+}
+
+std::string whole_id(const Installation& installation, const std::string& start) {
+  if (start.size() == kRandomNameSize && start.find_first_not_of("0123456789abcdef") == std::string::npos) return start;
+  auto ids = known_ids(installation);
+  std::erase_if(ids, [&](const std::string& id) { return start.empty() || !id.starts_with(start); });
+  if (ids.size() > 1) throw BadInput{quote(start), " begins the ids of ", ids.size(), " sandboxes; give more of it"};
+  if (ids.empty()) throw no_such(start);
+  return *ids.begin();
+}
+
+Likeness open_paused(const Installation& installation, const std::string& id) {
+  const Store store{installation.locations()};
+  if (!store.has(Shelf::kPaused, id)) throw no_such(id);
+  return store.open(Shelf::kPaused, id);
+}
+
+std::string start_new(const Installation& installation, Start start, std::span<const int> fds) {
+  start.id = random_name();
+  start.options.locations = installation.locations();
+  if (!keeper::launch(installation, start, fds)) throw std::runtime_error{concat("the id ", start.id, " is taken")};
+  return start.id;
+}
+
+void describe(Listing& listing, const auto& find_manifest) {
+  try {
+    const auto manifest = read_manifest(find_manifest().get());
+    listing.image = manifest.options.image;
+    listing.memory_bytes = manifest.options.memory_bytes;
+    listing.disk_bytes = manifest.options.disk_bytes;
+    listing.cpus = manifest.options.cpus;
+    listing.created = std::chrono::system_clock::time_point{manifest.created};
+  } catch (const std::runtime_error& error) {
+    listing.problem = error.what();
+  }
+}
+
+}  // namespace
+
+std::string LiveSandboxes::create(SandboxOptions options, const Expiry& expiry) const {
+  if (!options.defaults.tools.empty()) throw BadInput{"a live sandbox cannot keep tools; give them to each command"};
+  for (const auto time : {expiry.idle, expiry.lifetime}) {
+    if (time.count() <= 0 || time > kForever) throw BadInput{"--idle, --lifetime: give a time from 1ms to 50 years"};
+  }
+  const auto manifest = write_manifest(memory_file(), {.options = options, .created = unix_time(), .expiry = expiry});
+  return start_new(Installation{locations_}, {.options = std::move(options)}, std::array{manifest.get()});
+}
+
+Sandbox LiveSandboxes::attach(const std::string& id) const {
+  const Installation installation{locations_};
+  const auto whole = whole_id(installation, id);
+  if (auto backend = keeper::attach(installation, whole)) return Sandbox{std::move(backend)};
+  if (!Store{locations_}.has(Shelf::kPaused, whole)) throw no_such(id);
+  throw BadInput{"the sandbox ", whole, " is paused; run thaw resume ", whole};
+}
+
+void LiveSandboxes::pause(const std::string& id) const {
+  const Installation installation{locations_};
+  const auto whole = whole_id(installation, id);
+  if (keeper::Client{installation, whole}.ask(Request::Type::kPause).type == Reply::Type::kYes) return;
+  if (!Store{locations_}.has(Shelf::kPaused, whole)) throw no_such(id);
+}
+
+void LiveSandboxes::resume(const std::string& id) const {
+  const Installation installation{locations_};
+  const Start start{.id = whole_id(installation, id), .from = Start::From::kPause, .options = {.locations = installation.locations()}};
+  const auto is_running = [&] {
+    return keeper::Client{installation, start.id}.ask(Request::Type::kDescribe).type == Reply::Type::kYes;
+  };
+  // A keeper that holds the name answers only when it has started, or has finished a pause.
+  while (!is_running()) {
+    if (!Store{locations_}.has(Shelf::kPaused, start.id)) throw no_such(id);
+    if (keeper::launch(installation, start, {})) return;
+  }
+}
+
+std::vector<std::string> LiveSandboxes::fork(const std::string& id, unsigned count) const {
+  const Installation installation{locations_};
+  const auto whole = whole_id(installation, id);
+  const auto original = keeper::attach(installation, whole);
+  auto likeness = original ? capture_briefly(*original, original->manifest()) : open_paused(installation, whole);
+  auto manifest = read_manifest(likeness.manifest.get());
+  manifest.created = unix_time();
+  manifest.lived = {};
+  likeness.manifest = write_manifest(memory_file(), manifest);
+  std::vector<std::string> ids;
+  try {
+    while (ids.size() < count) ids.push_back(start_new(installation, {.from = Start::From::kLikeness}, keeper::fds_of(likeness)));
+  } catch (...) {
+    for (const auto& copy : ids) keeper::Client{installation, copy}.ask(Request::Type::kRemove);
+    throw;
+  }
+  return ids;
+}
+
+void LiveSandboxes::save(const std::string& id, const std::string& name) const {
+  const Installation installation{locations_};
+  const auto whole = whole_id(installation, id);
+  if (auto backend = keeper::attach(installation, whole)) {
+    Sandbox{std::move(backend)}.save(name);
+    return;
+  }
+  auto likeness = open_paused(installation, whole);
+  const Store store{locations_};
+  Store::Draft draft{store, Shelf::kSaved, name};
+  likeness.manifest = write_manifest(draft.make("manifest"), for_saving(read_manifest(likeness.manifest.get())));
+  draft.commit(likeness);
+}
+
+std::vector<Listing> LiveSandboxes::list() const {
+  const Installation installation{locations_};
+  const Store store{locations_};
+  std::vector<Listing> found;
+  for (const auto& id : known_ids(installation)) {
+    Listing listing{.name = id};
+    describe(listing, [&] {
+      auto answer = keeper::Client{installation, id}.ask(Request::Type::kDescribe);
+      if (answer.type == Reply::Type::kYes) return std::move(answer.fds.at(0));
+      listing.state = Listing::State::kPaused;
+      return store.open(Shelf::kPaused, id).manifest;
+    });
+    if (listing.state == Listing::State::kRunning || store.has(Shelf::kPaused, id)) found.push_back(std::move(listing));
+  }
+  std::ranges::stable_sort(found, {}, &Listing::created);
+  for (const auto& name : store.names(Shelf::kSaved)) {
+    describe(found.emplace_back(name, Listing::State::kSaved), [&] { return store.open(Shelf::kSaved, name).manifest; });
+  }
+  return found;
+}
+
+void LiveSandboxes::remove(const std::string& name) const {
+  const Installation installation{locations_};
+  const Store store{locations_};
+  if (store.remove(Shelf::kSaved, name)) return;
+  const auto id = whole_id(installation, name);
+  while (keeper::Client{installation, id}.ask(Request::Type::kRemove).type != Reply::Type::kYes) {
+    // Holding the name keeps a resume away.
+    if (const auto held = listen_abstract(keeper::socket_name(installation.home(), id))) {
+      if (!store.remove(Shelf::kPaused, id)) throw no_such(name);
+      return;
+    }
+  }
+}
+
+}  // namespace thaw

@@ -1,0 +1,24 @@
+#include "sandbox/manifest.h"
+
+#include "base/codec.h"
+#include "base/sealed_file.h"
+
+namespace thaw {
+namespace {
+
+constexpr FileFormat kFormat{.magic = "thawsbox", .name = "sandbox manifest", .version = 1};
+
+}  // namespace
+
+std::chrono::milliseconds unix_time() {
+  return std::chrono::floor<std::chrono::milliseconds>(std::chrono::system_clock::now().time_since_epoch());
+}
+
+UniqueFd write_manifest(UniqueFd file, const Manifest& manifest) {
+  write_sealed(file.get(), kFormat, encode(manifest));
+  return file;
+}
+
+Manifest read_manifest(int file) { return decode<Manifest>(read_sealed(file, kFormat)); }
+
+}  // namespace thaw

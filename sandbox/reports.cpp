@@ -1,0 +1,112 @@
+#include "sandbox/reports.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/units.h"
+#include "guest/protocol.h"
+#include "sandbox/masker.h"
+
+namespace thaw {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::size_t kMaxLine = 16 * kMiB, kMaxResults = 64 * kMiB, kCostOfAnEntry = 256;
+
+// Writing JSON out again recurses.
+json parse_shallow(std::string_view text) {
+  constexpr int kMaxDepth = 100;
+  bool too_deep = false;
+  const auto watch_depth = [&](int depth, auto /*event*/, const json& /*value*/) {
+    return !(too_deep = too_deep || depth > kMaxDepth);
+  };
+  auto parsed = json::parse(text, watch_depth, false);
+  return too_deep ? json(json::value_t::discarded) : parsed;
+}
+
+std::string text_at(const json& object, const char* key) {
+  const auto found = object.find(key);
+  return found != object.end() && found->is_string() ? found->get<std::string>() : "";
+}
+
+std::optional<std::uint32_t> position_at(const json& object, const char* key) {
+  const auto found = object.find(key);
+  if (found == object.end() || !found->is_number_unsigned() || *found == 0 || *found > 1U << 30) return std::nullopt;
+  return found->get<std::uint32_t>();
+}
+
+// The kind of answer, and its text.
+std::pair<std::string_view, std::string> call(const Tool& tool, const json& request) {
+  const auto part = [&](const char* key, const json& empty) {
+    const auto found = request.find(key);
+    return (found != request.end() && found->type() == empty.type() ? *found : empty).dump();
+  };
+  const auto value = parse_shallow(tool({part("args", json::array()), part("kwargs", json::object())}));
+  if (value.is_discarded()) throw BadInput{"the tool did not return JSON"};
+  const bool is_text = value.is_string() && value.get_ref<const std::string&>().find('\0') == std::string::npos;
+  auto text = is_text ? value.get<std::string>() : value.dump();
+  if (text.size() > exec::kMaxRequest - kPageSize) {
+    throw BadInput{"the tool returned more than ", format_size(exec::kMaxRequest)};
+  }
+  return {is_text ? "text" : "value", std::move(text)};
+}
+
+std::string answer_to(const json& request, const std::map<std::string, Tool>& tools) {
+  const auto id = request.contains("id") && request["id"].is_number_integer() ? request["id"].dump() : "";
+  try {
+    const auto tool = tools.find(text_at(request, "call"));
+    if (tool == tools.end()) throw BadInput{"the host has no such tool"};
+    const auto [kind, text] = call(tool->second, request);
+    return concat(kind, '\0', id, '\0', text, '\0');
+  } catch (const std::exception& error) {
+    return concat("error", '\0', id, '\0', std::string_view{error.what()}.substr(0, kMiB), '\0');
+  }
+}
+
+}  // namespace
+
+void Reports::push(std::string_view data, const Answer& answer) {
+  while (!data.empty()) {
+    const auto part = data.substr(0, data.find('\n'));
+    line_is_too_long_ = line_is_too_long_ || line_.size() + part.size() > kMaxLine;
+    if (!line_is_too_long_) line_ += part;
+    if (part.size() == data.size()) return;
+    data.remove_prefix(part.size() + 1);
+    if (std::exchange(line_is_too_long_, false)) {
+      truncated_ = true;
+    } else {
+      take_line(answer);
+    }
+    line_.clear();
+  }
+}
+
+void Reports::take_line(const Answer& answer) {
+  const auto report = parse_shallow(line_);
+  if (report.contains("call")) {
+    answer(answer_to(report, tools_));
+  } else if (const auto error = report.find("error"); error != report.end()) {
+    const auto text = [&](const char* key) { return mask(text_at(*error, key), secrets_); };
+    error_ = {text("type"), text("message"), position_at(*error, "line"), position_at(*error, "column"), text("traceback")};
+  } else if (const auto result = report.find("result"); result != report.end() && result->is_object()) {
+    results_size_ += line_.size() + (result->size() + 1) * kCostOfAnEntry;
+    truncated_ = truncated_ || results_size_ > kMaxResults;
+    if (results_size_ > kMaxResults) return;
+    auto& display = results_.emplace_back();
+    for (const auto& [mime, data] : result->items()) {
+      if (!data.is_string()) continue;
+      // A short secret turns up in any base64 by chance, and a mask would only break the picture.
+      const bool is_picture = mime == "image/png" || mime == "image/jpeg";
+      display[mask(mime, secrets_)] = is_picture ? data.get<std::string>() : mask(data.get<std::string>(), secrets_);
+    }
+  }
+}
+
+void Reports::move_into(Outcome& outcome, bool is_cell) {
+  outcome.error = std::move(error_);
+  if (!is_cell) return;
+  outcome.results = std::move(results_);
+  outcome.results_truncated = truncated_;
+}
+
+}  // namespace thaw

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "thaw/command.h"
+#include "thaw/sandbox.h"
+
+// From source code to the command that runs it. guest/drivers has the other side.
+namespace thaw {
+
+// The contexts in a template that hold its warm interpreters.
+constexpr const char* kWarmPython = "warm/python";
+constexpr const char* kWarmData = "warm/data";
+
+struct Script {
+  std::optional<Language> language;  // None if a `#!` line names another interpreter.
+  std::string source;                // As that is to read it.
+  std::string file_name;             // Unless empty, the source must be there, in the working folder.
+  std::vector<std::string> argv;
+  Workload workload = Workload::kCommand;
+};
+
+// Both throw BadInput.
+Script script_for(const Code& code);
+Script cell_for(const Code& code);
+
+std::vector<std::string> warm_interpreter(Workload workload);
+
+}  // namespace thaw
