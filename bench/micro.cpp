@@ -6,6 +6,7 @@
 #include "base/socket.h"
 #include "tests/support/fake_driver.h"
 #include "tests/support/files.h"
+#include "vmm/ram_files.h"
 #include "vmm/snapshot.h"
 
 // The hot inner parts, on this machine's own CPU. The fake driver's share of each round is included.
@@ -15,7 +16,7 @@ namespace {
 void block_request(benchmark::State& state) {
   const auto segments = static_cast<std::size_t>(state.range(0));
   EventLoop loop;
-  Block block{test::memory_file(std::string(kMiB, 'x')), true, ""};
+  Block block{std::make_unique<FileStorage>(test::memory_file(std::string(kMiB, 'x')), true), ""};
   test::FakeDriver driver{loop, block};
   driver.start();
   const std::vector header{encode(BlockHeader{})};
@@ -72,6 +73,41 @@ void state_read(benchmark::State& state) {
   for ([[maybe_unused]] auto round : state) benchmark::DoNotOptimize(read_state(file.get()));
 }
 BENCHMARK(state_read);
+
+// A clone that has written 16 MiB in one piece, and as many scattered pages as the benchmark's argument.
+struct ChangedRam {
+  static constexpr std::uint64_t kSize = 512 * kMiB;
+
+  explicit ChangedRam(const benchmark::State& state) {
+    std::ranges::fill(ram.bytes().last(16 * kMiB), std::byte{1});
+    for (std::size_t i = 0; i < static_cast<std::size_t>(state.range(0)); ++i)
+      ram.bytes()[i * 5 * kPageSize] = std::byte{1};
+  }
+
+  static UniqueFd sparse_file() {
+    auto file = test::memory_file();
+    check(::ftruncate(file.get(), kSize), "sizing a memory file");
+    return file;
+  }
+
+  UniqueFd file = sparse_file();
+  FilePages memory{file.get(), {{0, 64 * kMiB / kPageSize}}};
+  Ram ram{kSize, memory};
+};
+
+void changes_save(benchmark::State& state) {
+  const ChangedRam clone{state};
+  for ([[maybe_unused]] auto round : state) save_changes(clone.ram, test::memory_file().get());
+}
+BENCHMARK(changes_save)->Arg(0)->Arg(1500);
+
+void changes_map_and_unmap(benchmark::State& state) {
+  const ChangedRam clone{state};
+  const auto file = test::memory_file();
+  const FilePages changes{file.get(), save_changes(clone.ram, file.get())};
+  for ([[maybe_unused]] auto round : state) benchmark::DoNotOptimize(Ram{ChangedRam::kSize, clone.memory, changes});
+}
+BENCHMARK(changes_map_and_unmap)->Arg(0)->Arg(250)->Arg(1500);
 
 }  // namespace
 }  // namespace thaw::bench

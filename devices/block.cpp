@@ -1,32 +1,52 @@
 #include "devices/block.h"
 
+#include <array>
+
 #include "base/codec.h"
-#include "base/io.h"
 
 namespace thaw {
 namespace {
 
 constexpr std::uint32_t kDeviceId = 2;
 constexpr std::uint64_t kFeatureSegmentLimit = 1 << 2;
-constexpr std::uint32_t kMaxSegments = Virtqueue::kMaxSize - 2;  // Less the header and the status.
 constexpr std::size_t kSerialSize = 20;
+
+// The start of `virtio_blk_config`. A driver reads only the fields that the features announce.
+struct Config {
+  std::uint64_t sectors = 0;
+  std::uint32_t max_segment_size = 0;
+  std::uint32_t max_segments = Virtqueue::kMaxSize - 2;  // Less the header and the status.
+  std::uint32_t geometry = 0;
+  std::uint32_t block_size = 0;
+  std::array<std::uint8_t, 12> topology_and_queues{};
+  std::uint32_t max_discard_sectors = Block::kMaxDiscardSectors;
+  std::uint32_t max_discard_ranges = 1;
+  std::uint32_t discard_alignment = 0;
+};
+static_assert(sizeof(Config) == 48);
+
+std::uint64_t features_of(DiskKind kind) {
+  if (kind == DiskKind::kReadOnly) return Block::kFeatureReadOnly;
+  // A driver that is offered no flush sends none, which spares the guest an exit for each.
+  return kind == DiskKind::kScratch ? Block::kFeatureBlockSize | Block::kFeatureDiscard : Block::kFeatureFlush;
+}
+
+BlockStatus status_of(bool success) { return success ? BlockStatus::kOk : BlockStatus::kIoError; }
 
 }  // namespace
 
-Block::Block(UniqueFd file, bool read_only, std::string serial)
-    : file_{std::move(file)},
-      read_only_{read_only},
-      sectors_{file_size(file_.get()) / kSectorSize},
-      serial_{std::move(serial)} {
+Block::Block(std::unique_ptr<Storage> storage, std::string serial)
+    : storage_{std::move(storage)}, shape_{storage_->shape()}, serial_{std::move(serial)} {
   serial_.resize(kSerialSize);
 }
 
 DeviceDescription Block::describe() const {
-  constexpr std::uint32_t kNoSegmentSizeLimit = 0;
   return {.id = kDeviceId,
-          .features = kFeatureSegmentLimit | (read_only_ ? kFeatureReadOnly : kFeatureFlush),
+          .features = kFeatureSegmentLimit | features_of(shape_.kind),
           .queue_count = 1,
-          .config = encode(sectors_, kNoSegmentSizeLimit, kMaxSegments)};
+          .config = encode(Config{.sectors = shape_.bytes / kSectorSize,
+                                  .block_size = shape_.block_size(),
+                                  .discard_alignment = shape_.block_size() / Storage::kSectorSize})};
 }
 
 bool Block::serve(std::span<Virtqueue> queues, std::uint64_t features) {
@@ -41,40 +61,42 @@ bool Block::serve(std::span<Virtqueue> queues, std::uint64_t features) {
   return true;
 }
 
-BlockStatus Block::transfer(const auto& call, std::uint64_t sector, Buffers& data) const {
-  if (data.size() % kSectorSize != 0 || sector > sectors_ || data.size() / kSectorSize > sectors_ - sector) {
-    return BlockStatus::kIoError;
-  }
-  for (auto offset = static_cast<off_t>(sector * kSectorSize); data.size() > 0;) {
-    const auto count = retry_interrupted(
-        [&] { return call(file_.get(), data.pieces().data(), static_cast<int>(data.pieces().size()), offset); });
-    if (count <= 0) return BlockStatus::kIoError;
-    data.skip(static_cast<std::size_t>(count));
-    offset += count;
-  }
+bool Block::holds(std::uint64_t sector, std::uint64_t size) const {
+  if (sector > shape_.bytes / kSectorSize) return false;
+  const auto offset = sector * kSectorSize;
+  return size <= shape_.bytes - offset && offset % shape_.block_size() == 0 && size % shape_.block_size() == 0;
+}
+
+BlockStatus Block::discard(Request& request) {
+  if (shape_.kind != DiskKind::kScratch) return BlockStatus::kUnsupported;
+  if (request.reader.size() != sizeof(DiscardRange) || request.writer.size() > 0) return BlockStatus::kIoError;
+  const auto range = request.reader.read<DiscardRange>();
+  if (range.flags != 0) return BlockStatus::kUnsupported;
+  const auto size = range.sectors * kSectorSize;
+  if (range.sectors > kMaxDiscardSectors || !holds(range.sector, size)) return BlockStatus::kIoError;
+  storage_->discard(range.sector * kSectorSize, size);
   return BlockStatus::kOk;
 }
 
-BlockStatus Block::flush() const {
-  return read_only_ || ::fdatasync(file_.get()) == 0 ? BlockStatus::kOk : BlockStatus::kIoError;
-}
-
 BlockStatus Block::execute(Request& request, std::uint64_t features) {
-  const auto header = request.reader.read<BlockHeader>();
+  auto& [head, reader, writer] = request;
+  const auto header = reader.read<BlockHeader>();
   switch (header.type) {
     case BlockHeader::Type::kRead:
-      if (request.reader.size() > 0) return BlockStatus::kIoError;
-      return transfer(::preadv, header.sector, request.writer);
-    case BlockHeader::Type::kWrite: {
-      if (read_only_ || request.writer.size() > 0) return BlockStatus::kIoError;
-      const auto status = transfer(::pwritev, header.sector, request.reader);
+      if (reader.size() > 0 || !holds(header.sector, writer.size())) return BlockStatus::kIoError;
+      return status_of(storage_->read(header.sector * kSectorSize, writer));
+    case BlockHeader::Type::kWrite:
+      if (shape_.kind == DiskKind::kReadOnly || writer.size() > 0 || !holds(header.sector, reader.size())) {
+        return BlockStatus::kIoError;
+      }
+      if (!storage_->write(header.sector * kSectorSize, reader)) return BlockStatus::kIoError;
       // A driver that cannot ask for a flush counts on each write being stable.
-      return status == BlockStatus::kOk && (features & kFeatureFlush) == 0 ? flush() : status;
-    }
-    case BlockHeader::Type::kFlush: return flush();
+      return status_of((features & kFeatureFlush) != 0 || storage_->flush());
+    case BlockHeader::Type::kFlush: return status_of(storage_->flush());
+    case BlockHeader::Type::kDiscard: return discard(request);
     case BlockHeader::Type::kGetId:
-      if (request.writer.size() < kSerialSize) return BlockStatus::kIoError;
-      request.writer.write(std::as_bytes(std::span{serial_}));
+      if (writer.size() < kSerialSize) return BlockStatus::kIoError;
+      writer.write(std::as_bytes(std::span{serial_}));
       return BlockStatus::kOk;
   }
   return BlockStatus::kUnsupported;

@@ -1,33 +1,41 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
-#include "base/unique_fd.h"
+#include "devices/storage.h"
 #include "devices/virtio_device.h"
 
 namespace thaw {
 
 struct BlockHeader {
-  enum class Type : std::uint32_t { kRead = 0, kWrite = 1, kFlush = 4, kGetId = 8 };
+  enum class Type : std::uint32_t { kRead = 0, kWrite = 1, kFlush = 4, kGetId = 8, kDiscard = 11 };
   Type type;
   std::uint32_t reserved;
   std::uint64_t sector;
 };
 
+struct DiscardRange {
+  std::uint64_t sector;
+  std::uint32_t sectors, flags;
+};
+
 enum class BlockStatus : std::uint8_t { kOk = 0, kIoError = 1, kUnsupported = 2 };
 
-// virtio-blk over a file. A last, partial sector of the file is not shown.
+// virtio-blk.
 class Block final : public VirtioDevice {
  public:
-  static constexpr std::uint64_t kSectorSize = 512;
+  static constexpr std::uint64_t kSectorSize = Storage::kSectorSize;
+  static constexpr std::uint32_t kMaxDiscardSectors = kGiB / kSectorSize;
   static constexpr std::uint64_t kFeatureReadOnly = 1 << 5;
+  static constexpr std::uint64_t kFeatureBlockSize = 1 << 6;
   static constexpr std::uint64_t kFeatureFlush = 1 << 9;
+  static constexpr std::uint64_t kFeatureDiscard = 1 << 13;
 
-  Block(UniqueFd file, bool read_only, std::string serial);
+  Block(std::unique_ptr<Storage> storage, std::string serial);
 
-  std::uint64_t sectors() const { return sectors_; }
-  bool read_only() const { return read_only_; }
+  Storage::Shape shape() const { return shape_; }
 
   DeviceDescription describe() const override;
   bool serve(std::span<Virtqueue> queues, std::uint64_t features) override;
@@ -35,12 +43,11 @@ class Block final : public VirtioDevice {
 
  private:
   BlockStatus execute(Request& request, std::uint64_t features);
-  BlockStatus transfer(const auto& call, std::uint64_t sector, Buffers& data) const;
-  BlockStatus flush() const;
+  BlockStatus discard(Request& request);
+  bool holds(std::uint64_t sector, std::uint64_t size) const;
 
-  UniqueFd file_;
-  bool read_only_;
-  std::uint64_t sectors_;
+  std::unique_ptr<Storage> storage_;
+  Storage::Shape shape_;
   std::string serial_;
 };
 

@@ -1,7 +1,9 @@
 #include "devices/buffers.h"
 
 #include <algorithm>
+#include <climits>
 
+#include "base/error.h"
 #include "devices/guest_memory.h"
 
 namespace thaw {
@@ -37,6 +39,28 @@ void Buffers::truncate(std::size_t count) {
   }
 }
 
+// A call takes the pieces that are wanted whole, or else the start of one.
+bool Buffers::transfer(const auto& call, int file, std::uint64_t offset, std::size_t count) {
+  if (count > size_) throw GuestFault{"a buffer is too short"};
+  while (count > 0) {
+    const auto most = std::min<std::size_t>(pieces_.size(), IOV_MAX);
+    std::size_t whole = 0;
+    for (auto left = count; whole < most && pieces_[whole].iov_len <= left; ++whole) left -= pieces_[whole].iov_len;
+    const iovec start{.iov_base = pieces_.front().iov_base, .iov_len = count};
+    const auto batch = whole > 0 ? pieces().first(whole) : std::span<const iovec>{&start, 1};
+    const auto result = retry_interrupted(
+        [&] { return call(file, batch.data(), static_cast<int>(batch.size()), static_cast<off_t>(offset)); });
+    if (result <= 0) return false;
+    const auto moved = static_cast<std::size_t>(result);
+    skip(moved);
+    offset += moved;
+    count -= moved;
+  }
+  return true;
+}
+
+bool Reader::drain_to(int file, std::uint64_t offset) { return transfer(::pwritev, file, offset, size()); }
+
 void Reader::read(std::span<std::byte> to) {
   advance(to.size(), [&to](const std::byte* from, std::size_t count) {
     copy_once(to.data(), from, count);
@@ -49,6 +73,14 @@ void Writer::write(std::span<const std::byte> from) {
     std::memcpy(to, from.data(), count);
     from = from.subspan(count);
   });
+}
+
+void Writer::write_zeros(std::size_t count) {
+  advance(count, [](std::byte* to, std::size_t length) { std::memset(to, 0, length); });
+}
+
+bool Writer::fill_from(int file, std::uint64_t offset, std::size_t count) {
+  return transfer(::preadv, file, offset, count);
 }
 
 std::byte& Writer::take_last_byte() {

@@ -3,6 +3,7 @@
 #include <sys/uio.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <type_traits>
 
@@ -26,6 +27,7 @@ class Buffers {
 
  protected:
   void advance(std::size_t count, const auto& visit);
+  bool transfer(const auto& call, int file, std::uint64_t offset, std::size_t count);
   std::span<iovec> pieces_;
 
  private:
@@ -36,6 +38,9 @@ class Reader : public Buffers {
  public:
   using Buffers::Buffers;
   void read(std::span<std::byte> to);
+
+  // Writes all that is left to a file. Returns false, with `errno` set, if that fails.
+  [[nodiscard]] bool drain_to(int file, std::uint64_t offset);
 
   template <typename T>
     requires std::is_trivially_copyable_v<T>
@@ -50,6 +55,10 @@ class Writer : public Buffers {
  public:
   using Buffers::Buffers;
   void write(std::span<const std::byte> from);
+  void write_zeros(std::size_t count);
+
+  // Returns false if the file fails, or ends early.
+  [[nodiscard]] bool fill_from(int file, std::uint64_t offset, std::size_t count);
 
   // Takes the last byte off the end, for a status.
   std::byte& take_last_byte();

@@ -54,8 +54,7 @@ std::uint64_t VirtioMmio::offered_features() const {
 void VirtioMmio::guarded(const auto& work) {
   try {
     work();
-  } catch (const GuestFault& fault) {
-    fault_ = fault.what();
+  } catch (const GuestFault&) {
     queues_.clear();
     device_.reset();
     state_.status |= virtio::kStatusNeedsReset;
@@ -162,7 +161,6 @@ void VirtioMmio::reset() {
   device_.reset();
   state_ = {};
   state_.queues.resize(description_.queue_count);
-  fault_.clear();
 }
 
 void VirtioMmio::serve() {

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <functional>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "devices/event_loop.h"
@@ -43,9 +42,6 @@ class VirtioMmio {
   // Lets the device do what is waiting, as a kick does.
   void serve();
 
-  // Why the device needs a reset, if it does.
-  const std::string& fault() const { return fault_; }
-
  private:
   bool has_status(std::uint32_t bits) const { return (state_.status & bits) != 0; }
   std::uint64_t offered_features() const;
@@ -66,7 +62,6 @@ class VirtioMmio {
   TransportState state_;
   std::vector<Virtqueue> queues_;  // Empty unless the device is live.
   bool continuation_posted_ = false;
-  std::string fault_;
 };
 
 }  // namespace thaw

@@ -34,3 +34,4 @@ target_link_libraries(kvm-tests PRIVATE test_support libthaw nlohmann_json::nloh
 add_test(NAME kvm-tests COMMAND ${PROJECT_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)
 set_tests_properties(kvm-tests PROPERTIES
   LABELS kvm RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT THAW_HOME=${CMAKE_CURRENT_BINARY_DIR}/home)
+target_sources(native-tests PRIVATE devices/scratch_test.cpp vmm/changes_test.cpp)

@@ -1,6 +1,6 @@
 add_library(thaw_monitor STATIC
-  board.cpp console.cpp control.cpp machine.cpp options.cpp prefetch.cpp ram.cpp sealed_file.cpp snapshot.cpp standalone.cpp
-  vcpu_threads.cpp vsock_listener.cpp
+  board.cpp console.cpp control.cpp machine.cpp options.cpp pagemap.cpp prefetch.cpp ram.cpp ram_files.cpp
+  sealed_file.cpp snapshot.cpp standalone.cpp vcpu_threads.cpp vsock_listener.cpp
   kvm/vcpu.cpp kvm/vm.cpp
   x86/boot.cpp x86/cpuid.cpp x86/kernel_loader.cpp x86/mp_table.cpp x86/msrs.cpp)
 target_link_libraries(thaw_monitor PUBLIC thaw_devices PRIVATE ${XXHASH_LIBRARY})

@@ -13,8 +13,9 @@ static_assert(layout::kFirstVirtioPin + 1 + Board::kMaxDisks <= IoApicState::kPi
 
 constexpr std::byte kPulseReset{0xfe};
 
-std::string describe_disk(std::uint64_t sectors, bool read_only) {
-  return concat(read_only ? "read-only" : "writable", " with ", sectors * Block::kSectorSize, " bytes");
+std::string describe_disk(Storage::Shape shape) {
+  if (shape.kind == DiskKind::kScratch) return "a scratch disk";
+  return concat(shape.kind == DiskKind::kReadOnly ? "read-only" : "writable", " with ", shape.bytes, " bytes");
 }
 
 }  // namespace
@@ -22,7 +23,9 @@ std::string describe_disk(std::uint64_t sectors, bool read_only) {
 BoardState Board::power_on_state(const Attachments& attachments) {
   BoardState state;
   for (const auto& disk : attachments.disks) {
-    state.disks.push_back({.sectors = file_size(disk.file.get()) / Block::kSectorSize, .read_only = disk.read_only});
+    const auto bytes = disk.kind == DiskKind::kScratch ? attachments.scratch_blocks.disk_bytes()
+                                                       : round_down(file_size(disk.file.get()), Block::kSectorSize);
+    state.disks.push_back({.shape = {.kind = disk.kind, .bytes = bytes}});
   }
   return state;
 }
@@ -45,19 +48,23 @@ Board::Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Mes
   plug(vsock_, state.vsock_transport);
   for (const auto& saved : state.disks) {
     const auto index = disks_.size();
-    auto& given = attachments.disks[index];
-    auto& disk =
-        *disks_.emplace_back(std::make_unique<Block>(std::move(given.file), given.read_only, concat("disk", index)));
-    if (disk.sectors() != saved.sectors || disk.read_only() != saved.read_only) {
-      throw BadInput{"disk ",
-                     index + 1,
-                     " was ",
-                     describe_disk(saved.sectors, saved.read_only),
-                     " at the snapshot, and is now ",
-                     describe_disk(disk.sectors(), disk.read_only())};
+    auto storage = open_storage(std::move(attachments.disks[index]), attachments.scratch_blocks);
+    auto& disk = *disks_.emplace_back(std::make_unique<Block>(std::move(storage), concat("disk", index)));
+    if (disk.shape() != saved.shape) {
+      throw BadInput{concat("disk ", index + 1), " was ", describe_disk(saved.shape), " at the snapshot, and is now ",
+                     describe_disk(disk.shape())};
     }
     plug(disk, saved.transport);
   }
+}
+
+std::unique_ptr<Storage> Board::open_storage(DiskFile disk, StoredBlocks& scratch_blocks) {
+  if (disk.kind != DiskKind::kScratch) {
+    return std::make_unique<FileStorage>(std::move(disk.file), disk.kind == DiskKind::kReadOnly);
+  }
+  auto scratch = std::make_unique<ScratchStorage>(std::move(disk.file), std::move(scratch_blocks));
+  scratch_ = scratch.get();
+  return scratch;
 }
 
 BoardState Board::state() const {
@@ -66,7 +73,7 @@ BoardState Board::state() const {
                    .vsock = vsock_.state(),
                    .vsock_transport = transports_.front()->state()};
   for (std::size_t i = 0; i < disks_.size(); ++i) {
-    state.disks.push_back({disks_[i]->sectors(), disks_[i]->read_only(), transports_[i + 1]->state()});
+    state.disks.push_back({disks_[i]->shape(), transports_[i + 1]->state()});
   }
   return state;
 }

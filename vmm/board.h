@@ -8,6 +8,7 @@
 
 #include "devices/block.h"
 #include "devices/ioapic.h"
+#include "devices/scratch_storage.h"
 #include "devices/serial.h"
 #include "devices/virtio_mmio.h"
 #include "devices/vsock.h"
@@ -16,22 +17,22 @@ namespace thaw {
 
 struct DiskFile {
   UniqueFd file;
-  bool read_only = false;
+  DiskKind kind = DiskKind::kWritable;
 };
 
 // What the devices are joined to on the host. A snapshot holds none of this.
 struct Attachments {
-  std::vector<DiskFile> disks;
+  std::vector<DiskFile> disks;  // At most one is a scratch disk.
+  StoredBlocks scratch_blocks;
   VsockHost vsock;
   std::function<void(char)> console;
 };
 
 struct BoardState {
   struct Disk {
-    std::uint64_t sectors = 0;
-    bool read_only = false;
+    Storage::Shape shape;
     TransportState transport;
-    void fields(auto& codec) { codec(sectors, read_only, transport); }
+    void fields(auto& codec) { codec(shape, transport); }
   };
 
   IoApicState ioapic;
@@ -69,12 +70,16 @@ class Board {
 
   Serial& serial() { return serial_; }
   Vsock& vsock() { return vsock_; }
+  const ScratchStorage* scratch() const { return scratch_; }  // If there is one.
 
  private:
+  std::unique_ptr<Storage> open_storage(DiskFile disk, StoredBlocks& scratch_blocks);
+
   IoApic ioapic_;
   Serial serial_;
   Vsock vsock_;
   std::vector<std::unique_ptr<Block>> disks_;
+  const ScratchStorage* scratch_ = nullptr;
   std::vector<std::unique_ptr<VirtioMmio>> transports_;  // The vsock's, then the disks'.
 };
 

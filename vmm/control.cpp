@@ -19,9 +19,16 @@ void require_fds(const Datagram& request, std::size_t count) {
 
 void carry_out(Machine& machine, Datagram& request) {
   switch (monitor::type_of(request.data)) {
-    case monitor::Type::kSnapshot:
+    case monitor::Type::kSnapshot: {
+      const bool with_changes = request.fds.size() > 2;
+      require_fds(request, with_changes ? 3 : 2);
+      machine.snapshot(request.fds[0].get(),
+                       {.memory = request.fds[1].get(), .changes = with_changes ? request.fds[2].get() : -1});
+      break;
+    }
+    case monitor::Type::kSaveChanges:
       require_fds(request, 2);
-      machine.snapshot(request.fds[0].get(), request.fds[1].get());
+      machine.snapshot(request.fds[0].get(), {.changes = request.fds[1].get()});
       break;
     case monitor::Type::kRecordWorkingSet:
       require_fds(request, 1);

@@ -2,6 +2,7 @@
 
 #include "base/timeline.h"
 #include "vmm/prefetch.h"
+#include "vmm/ram_files.h"
 #include "vmm/x86/cpuid.h"
 #include "vmm/x86/msrs.h"
 
@@ -17,14 +18,10 @@ std::vector<Vcpu> create_vcpus(const Kvm& kvm, const Vm& vm, std::uint32_t count
   return vcpus;
 }
 
-Ram saved_ram(const Kvm& kvm, const MachineState& state, int memory_file) {
+// Before the VM exists, since KVM has to be told of each mapping that changes afterwards.
+Ram saved_ram(const Kvm& kvm, const MachineState& state, Machine::DataFiles files) {
   require_same_cpu(state.cpuid, guest_cpuid(kvm.supported_cpuid()));
-  return {state.memory_bytes, memory_file, state.extents};
-}
-
-Ram fresh_ram(std::uint32_t cpus, std::uint64_t memory_bytes, bool huge_pages) {
-  check_shape(cpus, memory_bytes);
-  return {memory_bytes, huge_pages};
+  return {state.memory_bytes, {files.memory, state.extents}, {files.changes, state.changed_pages}};
 }
 
 }  // namespace
@@ -44,7 +41,7 @@ Machine::Machine(const Kvm& kvm, Attachments attachments, BootSource source, std
                  std::uint64_t memory_bytes, const Techniques& techniques)
     : Machine{kvm,
               attachments,
-              fresh_ram(cpus, memory_bytes, techniques.huge_pages),
+              Ram{memory_bytes, techniques.huge_pages},
               cpus,
               {.cpuid = guest_cpuid(kvm.supported_cpuid()), .board = Board::power_on_state(attachments)}} {
   source.command_line = board_.with_device_arguments(source.command_line);
@@ -57,12 +54,12 @@ Machine::Machine(const Kvm& kvm, Attachments attachments, BootSource source, std
   timeline_.state_set = monotonic_ns();
 }
 
-Machine::Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, int memory_file,
+Machine::Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, DataFiles files,
                  const WorkingSet& pages, const Techniques& techniques)
-    : Machine{kvm, attachments, saved_ram(kvm, state, memory_file), state.vcpus.size(), state} {
+    : Machine{kvm, attachments, saved_ram(kvm, state, files), state.vcpus.size(), state} {
   // Memory comes first, because the guest's time runs from the moment that its state is set.
   if (techniques.probe) ram_.fault_singly();
-  prefetch(ram_, vcpus_.front(), techniques.eager ? WorkingSet{.read = ram_.extents()} : pages, techniques);
+  prefetch(ram_, vcpus_.front(), techniques.eager ? WorkingSet{.read = ram_.file_backed()} : pages, techniques);
   timeline_.memory_ready = monotonic_ns();
   for (std::size_t i = 0; i < vcpus_.size(); ++i) vcpus_[i].restore(state.vcpus[i]);
   vm_.set_clock_ns(state.clock_ns);
@@ -116,22 +113,30 @@ std::optional<Machine::Ending> Machine::ending() {
 }
 
 // The lock keeps the devices still, so that they raise no interrupt after the vCPUs are saved.
-MachineState Machine::save(int memory_file) {
+MachineState Machine::save(DataFiles files) {
   const auto held = loop_.lock();
   if (ending_) throw BadInput{"the machine has ended: ", ending_->reason};
+  const auto* scratch = board_.scratch();
+  if (scratch != nullptr && files.changes < 0) throw BadInput{"a snapshot of a scratch disk needs a changes file"};
   MachineState state{
       .memory_bytes = ram_.bytes().size(), .cpuid = cpuid_, .tsc_khz = tsc_khz_, .board = board_.state()};
   const auto msrs = msrs_to_save(kvm_.listed_msrs());
   for (const auto& vcpu : vcpus_) state.vcpus.push_back(vcpu.save(msrs));
   settle_timers(state.vcpus);
   state.clock_ns = vm_.clock_ns();
-  state.extents = ram_.save(memory_file);
+  if (files.memory >= 0) {
+    state.extents = save_whole(ram_, files.memory);
+  } else {
+    state.extents = ram_.extents();
+    state.changed_pages = save_changes(ram_, files.changes);
+  }
+  if (scratch != nullptr) state.scratch_blocks = scratch->save(files.changes, bytes_in(state.changed_pages));
   return state;
 }
 
-void Machine::snapshot(int state_file, int memory_file) {
+void Machine::snapshot(int state_file, DataFiles files) {
   if (vcpu_threads_) vcpu_threads_->pause();
-  write_state(state_file, save(memory_file));
+  write_state(state_file, save(files));
 }
 
 void Machine::resume() {

@@ -22,11 +22,16 @@ class Machine {
     std::string reason, console;
   };
 
-  // Boots. Both constructors throw BadInput.
+  // A snapshot's files, beside its state.
+  struct DataFiles {
+    int memory = -1, changes = -1;
+  };
+
+  // Boots a machine of a shape that `check_shape` has passed. Both constructors throw BadInput.
   Machine(const Kvm& kvm, Attachments attachments, BootSource source, std::uint32_t cpus, std::uint64_t memory_bytes,
           const Techniques& techniques);
   // Restores.
-  Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, int memory_file, const WorkingSet& pages,
+  Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, DataFiles files, const WorkingSet& pages,
           const Techniques& techniques);
   Machine(const Machine&) = delete;
   Machine& operator=(const Machine&) = delete;
@@ -39,8 +44,10 @@ class Machine {
   // Calls `announce` on the first vCPU's thread, just before that enters the guest.
   void start(const std::function<void(monitor::Started)>& announce = {});
 
-  // Pauses the guest, and writes it to two empty files. Whatever the outcome, it stays paused until `resume`.
-  void snapshot(int state_file, int memory_file);
+  // Pauses the guest, and writes it to empty files. Whatever the outcome, it stays paused until `resume`.
+  // Without a memory file, RAM goes to the changes file as a difference over the one that it was restored from.
+  // A scratch disk always goes to the changes file.
+  void snapshot(int state_file, DataFiles files);
   void resume();
 
   // Readable once the machine has ended.
@@ -49,7 +56,7 @@ class Machine {
 
  private:
   Machine(const Kvm& kvm, Attachments& attachments, Ram ram, std::uint64_t cpus, const MachineState& state);
-  MachineState save(int memory_file);
+  MachineState save(DataFiles files);
   bool handle(const VcpuExit& exit);
   bool end(bool by_guest, std::string reason);
 

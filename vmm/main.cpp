@@ -32,12 +32,14 @@ UniqueFd open_if_named(std::string_view option, const std::string& name) {
   return name.empty() ? UniqueFd{} : open_named(option, name, O_RDONLY);
 }
 
-Attachments attach(const MonitorOptions& options) {
-  Attachments attachments;
-  for (const auto& disk : options.disks) {
-    auto file = disk.read_only ? open_named("--ro-disk", disk.file, O_RDONLY) : open_named("--disk", disk.file, O_RDWR);
-    attachments.disks.push_back({.file = std::move(file), .read_only = disk.read_only});
-  }
+UniqueFd open_disk(const MonitorOptions::Disk& disk) {
+  if (disk.kind == DiskKind::kReadOnly) return open_named("--ro-disk", disk.file, O_RDONLY);
+  return open_named(disk.kind == DiskKind::kScratch ? "--scratch" : "--disk", disk.file, O_RDWR);
+}
+
+Attachments attach(const MonitorOptions& options, StoredBlocks scratch_blocks) {
+  Attachments attachments{.scratch_blocks = std::move(scratch_blocks)};
+  for (const auto& disk : options.disks) attachments.disks.push_back({.file = open_disk(disk), .kind = disk.kind});
   attachments.vsock.channel = open_if_named("--channel", options.channel);
   attachments.vsock.channel_port = options.channel_port;
   if (!options.vsock.empty()) {
@@ -71,7 +73,8 @@ UniqueFd open_kvm_named(const std::string& name) {
   BootSource source{.kernel = open_named("--kernel", options.kernel, O_RDONLY),
                     .initrd = open_if_named("--initrd", options.initrd),
                     .command_line = options.command_line};
-  auto attachments = attach(options);
+  auto image = open_if_named("--scratch-image", options.scratch_image);
+  auto attachments = attach(options, image ? StoredBlocks::of_image(std::move(image)) : StoredBlocks{});
   const Kvm kvm{open_kvm_named(options.kvm)};
   Machine machine{kvm,          std::move(attachments), std::move(source),
                   options.cpus, options.memory_bytes,   options.techniques};
@@ -81,12 +84,15 @@ UniqueFd open_kvm_named(const std::string& name) {
 [[noreturn]] void restore(const MonitorOptions& options, const Owner& owner) {
   const auto state = read_state(open_named("--restore", options.state, O_RDONLY).get());
   auto memory = open_named("--restore", options.memory_file, O_RDONLY);
+  auto changes = open_if_named("--changes", options.changes);
+  check_changes(state, changes.get());
   WorkingSet pages;
   if (const auto file = open_if_named("--working-set", options.working_set)) pages = read_working_set(file.get());
-  auto attachments = attach(options);
+  auto attachments = attach(options, saved_scratch_blocks(state, changes.get()));
   const Kvm kvm{open_kvm_named(options.kvm)};
-  Machine machine{kvm, std::move(attachments), state, memory.get(), pages, options.techniques};
+  Machine machine{kvm, std::move(attachments), state, {memory.get(), changes.get()}, pages, options.techniques};
   memory.reset();
+  changes.reset();
   run_to_the_end(machine, options, owner);
 }
 

@@ -23,6 +23,7 @@ Booting:
   --cmdline TEXT       default: console=ttyS0 reboot=t panic=-1
   --cpus N             default: 1
   --memory SIZE        default: 512M
+  --scratch-image FILE a sparse file with the size and first contents of the scratch disk; it is only read
 
 Restoring:
   --restore FOLDER     a snapshot; give the same disks again
@@ -39,6 +40,8 @@ Techniques, which --without NAME switches off:
 Devices:
   --disk FILE          a writable disk; disks are vda, vdb, ... in the order given
   --ro-disk FILE       a read-only disk
+  --scratch FILE       a copy-on-write disk that is saved in snapshots. FILE is empty, and takes
+                       the blocks that the guest writes during this run
   --vsock PATH         a Unix socket. Write "CONNECT <port>\n" to it to reach the guest;
                        the guest's connections to port P go to PATH_P
   --no-console         leave the serial port off standard input and output
@@ -47,8 +50,8 @@ Devices:
 For a program that owns the monitor (any FILE may be fd:N, an inherited descriptor):
   --control FILE       a SOCK_SEQPACKET socket for requests; the machine ends when it closes
   --channel PORT=FILE  a stream socket for the guest's first connection to PORT, which survives snapshots
-  --state FILE, --memory-file FILE
-                       a snapshot's two files, in place of --restore
+  --state FILE, --memory-file FILE, --changes FILE
+                       a snapshot's files, in place of --restore; not every snapshot has changes
   --kvm FILE           default: /dev/kvm
 )";
 
@@ -77,6 +80,12 @@ void store_channel(Options& options, const std::string& value) {
 void store_snapshot_files(Options& options, const std::string& folder) {
   options.state = folder + "/state";
   options.memory_file = folder + "/memory";
+  if (const auto changes = folder + "/changes"; ::access(changes.c_str(), F_OK) == 0) options.changes = changes;
+}
+
+template <DiskKind Kind>
+void store_disk(Options& options, const std::string& file) {
+  options.disks.push_back({file, Kind});
 }
 
 void switch_off(Options& options, const std::string& name) {
@@ -97,15 +106,18 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"cmdline", Flag::kBootOnly, store<&Options::command_line>},
     {"cpus", Flag::kBootOnly, [](Options& o, const std::string& v) { o.cpus = parse_count("--cpus", v); }},
     {"memory", Flag::kBootOnly, [](Options& o, const std::string& v) { o.memory_bytes = parse_size("--memory", v); }},
+    {"scratch-image", Flag::kBootOnly, store<&Options::scratch_image>},
     {"restore", Flag::kAlways, store_snapshot_files},
     {"state", Flag::kAlways, store<&Options::state>},
     {"memory-file", Flag::kAlways, store<&Options::memory_file>},
+    {"changes", Flag::kAlways, store<&Options::changes>},
     {"working-set", Flag::kAlways, store<&Options::working_set>},
     {"eager", Flag::kSwitch, [](Options& o, const std::string&) { o.techniques.eager = true; }},
     {"probe", Flag::kSwitch, [](Options& o, const std::string&) { o.techniques.probe = true; }},
     {"without", Flag::kAlways, switch_off},
-    {"disk", Flag::kAlways, [](Options& o, const std::string& v) { o.disks.push_back({v, false}); }},
-    {"ro-disk", Flag::kAlways, [](Options& o, const std::string& v) { o.disks.push_back({v, true}); }},
+    {"disk", Flag::kAlways, store_disk<DiskKind::kWritable>},
+    {"ro-disk", Flag::kAlways, store_disk<DiskKind::kReadOnly>},
+    {"scratch", Flag::kAlways, store_disk<DiskKind::kScratch>},
     {"vsock", Flag::kAlways, store<&Options::vsock>},
     {"no-console", Flag::kSwitch, [](Options& o, const std::string&) { o.console = false; }},
     {"snapshot", Flag::kAlways, store<&Options::snapshot_folder>},
@@ -117,6 +129,21 @@ constexpr auto kFlags = std::to_array<Flag>({
 template <typename... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   throw BadInput{concat(parts...), "; see thaw-vmm --help"};
+}
+
+// `boot_flag` is one of those given that only a boot takes.
+void check_together(const Options& options, const char* boot_flag) {
+  const bool restoring = !options.state.empty() || !options.memory_file.empty() || !options.changes.empty() ||
+                         !options.working_set.empty();
+  if (!restoring && options.kernel.empty()) refuse("give --kernel or --restore");
+  if (restoring && boot_flag != nullptr) refuse("--", boot_flag, " is for booting, and a snapshot has its own");
+  if (restoring && (options.state.empty() || options.memory_file.empty())) refuse("give --restore");
+
+  const auto scratch_disks = std::ranges::count(options.disks, DiskKind::kScratch, &Options::Disk::kind);
+  if (scratch_disks > 1) refuse("a machine takes one --scratch disk");
+  if (!restoring && (scratch_disks == 0) != options.scratch_image.empty()) {
+    refuse("a boot takes --scratch and --scratch-image together");
+  }
 }
 
 }  // namespace
@@ -143,11 +170,7 @@ MonitorOptions parse_monitor_options(std::span<char*> arguments) {
     if (flag.use == Flag::kBootOnly) boot_flag = flag.name;
   }
 
-  const bool restoring = !options.state.empty() || !options.memory_file.empty() || !options.working_set.empty();
-  if (options.help) return options;
-  if (!restoring && options.kernel.empty()) refuse("give --kernel or --restore");
-  if (restoring && boot_flag != nullptr) refuse("--", boot_flag, " is for booting, and a snapshot has its own");
-  if (restoring && (options.state.empty() || options.memory_file.empty())) refuse("give --restore");
+  if (!options.help) check_together(options, boot_flag);
   return options;
 }
 

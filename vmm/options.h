@@ -9,6 +9,7 @@
 
 #include "base/unique_fd.h"
 #include "base/units.h"
+#include "devices/storage.h"
 #include "vmm/techniques.h"
 
 namespace thaw {
@@ -17,17 +18,17 @@ namespace thaw {
 struct MonitorOptions {
   struct Disk {
     std::string file;
-    bool read_only = false;
+    DiskKind kind = DiskKind::kWritable;
   };
 
   bool help = false;
 
-  std::string kernel, initrd;
+  std::string kernel, initrd, scratch_image;
   std::string command_line = "console=ttyS0 reboot=t panic=-1";
   std::uint32_t cpus = 1;
   std::uint64_t memory_bytes = 512 * kMiB;
 
-  std::string state, memory_file, working_set;
+  std::string state, memory_file, changes, working_set;
 
   Techniques techniques;
 

@@ -12,28 +12,19 @@ void read_from_disk(const Ram& ram, const WorkingSet& pages) {
   }
 }
 
-// Fewer runs are fewer system calls.
-PageRuns joined(const WorkingSet& pages) {
-  PageRuns all(pages.read.size() + pages.written.size()), runs;
-  std::ranges::merge(pages.read, pages.written, all.begin(), {}, &PageRun::first, &PageRun::first);
-  for (const auto& run : all) extend(runs, run);
-  return runs;
-}
-
 }  // namespace
 
 void prefetch(const Ram& ram, const Vcpu& vcpu, const WorkingSet& pages, const Techniques& techniques) {
-  for (const auto* runs : {&pages.read, &pages.written, &pages.shared}) check_runs(*runs, ram.bytes().size());
+  for (const auto* runs : {&pages.read, &pages.written, &pages.shared}) check_runs(*runs, ram.bytes().size(), "memory");
   if (!pages.read.empty() && !ram.is_cached(pages.read[pages.read.size() / 2])) read_from_disk(ram, pages);
 
   if (!techniques.share_huge) {
-    for (const auto& extent : ram.extents()) ram.advise(extent, MADV_NOHUGEPAGE);
+    for (const auto& extent : ram.file_backed()) ram.advise(extent, MADV_NOHUGEPAGE);
   }
 
   bool can_map_ahead = techniques.map_ahead;
   const auto map_ahead = [&](PageRun run) {
-    return can_map_ahead =
-               can_map_ahead && vcpu.map_ahead(GuestMemory::address_of(run.offset()), run.count * kPageSize);
+    return can_map_ahead = can_map_ahead && vcpu.map_ahead(GuestMemory::address_of(run.offset()), run.bytes());
   };
 
   for (const auto& run : pages.written)
@@ -42,7 +33,8 @@ void prefetch(const Ram& ram, const Vcpu& vcpu, const WorkingSet& pages, const T
   for (const auto& region : pages.shared) {
     if (techniques.share_huge && ram.map_as_one(region)) map_ahead(whole.emplace_back(region));
   }
-  for (const auto& run : joined(pages)) {
+  // Fewer runs are fewer system calls.
+  for (const auto& run : united(pages.read, pages.written)) {
     const auto covers = [&](PageRun region) { return region.first <= run.first && run.end() <= region.end(); };
     // Mapping ahead takes the host's read faults as it goes.
     if (std::ranges::none_of(whole, covers) && !map_ahead(run)) ram.advise(run, MADV_POPULATE_READ);

@@ -34,6 +34,7 @@ enum class Type : std::uint8_t {
   kSnapshot = 16,
   kRecordWorkingSet = 17,
   kConnect = 18,
+  kSaveChanges = 19,
 };
 
 // When the monitor's start reached each step, in nanoseconds of CLOCK_MONOTONIC.
@@ -78,9 +79,18 @@ struct Stopped {
   void fields(auto& codec) { codec(reason, console); }
 };
 
-// Comes with two empty files: for the state, and for the memory. The machine goes on afterwards.
+// Comes with empty files for the state, the memory and the changes. Without a scratch disk the third may be left out,
+// and stays empty. The machine goes on afterwards.
 struct Snapshot {
   static constexpr Type kType = Type::kSnapshot;
+  void fields(auto& /*codec*/) {}
+};
+
+// Comes with two empty files: for the state, and for the changes. They restore together with the memory file that this
+// machine was restored from, and need no earlier changes. A machine that booted refuses. The machine goes on
+// afterwards.
+struct SaveChanges {
+  static constexpr Type kType = Type::kSaveChanges;
   void fields(auto& /*codec*/) {}
 };
 

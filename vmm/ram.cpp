@@ -7,29 +7,17 @@
 #include <sys/syscall.h>
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 
 #include "base/io.h"
+#include "vmm/pagemap.h"
 
 namespace thaw {
 namespace {
 
-constexpr std::uint64_t kHugePage = 2 * kMiB;
-constexpr std::uint32_t kRegionPages = kHugePage / kPageSize;
+constexpr std::uint64_t kHugePage = Ram::kRegionPages * kPageSize;
 
 // Finding out whether a region is one huge page costs about as much as mapping this many small ones.
 constexpr unsigned kWorthSharing = 8;
-
-// Each extent costs a mapping at every restore, so nearby ones are joined.
-constexpr std::uint32_t kExtentGap = 8 * kMiB / kPageSize;
-
-// An entry of /proc/self/pagemap.
-struct PageFacts {
-  bool mapped() const { return (bits >> 62) != 0; }  // Present, or swapped out.
-  bool from_file() const { return (bits >> 61 & 1) != 0; }
-  std::uint64_t bits;
-};
 
 // KVM maps a huge page only where the host's address and the guest's agree in their low bits.
 std::span<std::byte> aligned_part(std::span<std::byte> bytes, std::uint64_t size) {
@@ -43,8 +31,13 @@ long faults_so_far() {
   return usage.ru_minflt + usage.ru_majflt;
 }
 
-bool is_zero(std::span<const std::byte> page) {
-  return page.front() == std::byte{0} && std::memcmp(page.data(), page.data() + 1, page.size() - 1) == 0;
+// How many of the pages lie in each region. A last, partial region is counted too.
+std::vector<unsigned> count_by_region(const PageRuns& runs, std::uint64_t memory_bytes) {
+  std::vector<unsigned> counts(round_up(memory_bytes, kHugePage) / kHugePage);
+  for (const auto& run : runs) {
+    for (auto page = run.first; page < run.end(); ++page) ++counts[page / Ram::kRegionPages];
+  }
+  return counts;
 }
 
 }  // namespace
@@ -57,19 +50,30 @@ Ram::Ram(std::uint64_t size, bool huge_pages)
 
 // A clone touches little, and should not pay for 2 MiB each time. The file's large holes stay anonymous: a write
 // there clears one page, where the file would have one cleared and copied.
-Ram::Ram(std::uint64_t size, int file, const PageRuns& extents) : Ram{size, false} {
-  check_runs(extents, size);
-  if (const auto found = file_size(file); found != size) {
+Ram::Ram(std::uint64_t size, FilePages memory, FilePages changes) : Ram{size, false} {
+  check_runs(memory.runs, size, "memory");
+  check_runs(changes.runs, size, "memory");
+  if (const auto found = file_size(memory.file); found != size) {
     throw BadInput{"the snapshot's memory file has ", found, " bytes instead of ", size};
   }
-  extents_ = extents;
-  for (const auto& extent : extents_) {
-    const auto part = extent.in(bytes_);
-    if (::mmap(part.data(), part.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file,
-               static_cast<off_t>(extent.offset())) == MAP_FAILED) {
-      throw_errno("mapping the snapshot's memory");
-    }
-    advise(extent, MADV_DONTDUMP);
+  if (changes.runs.size() > kMaxChangedRuns) throw BadInput{"the snapshot lists too many runs of changed pages"};
+  if (!changes.runs.empty() && file_size(changes.file) < bytes_in(changes.runs)) {
+    throw BadInput{"the snapshot's changes file is truncated"};
+  }
+  is_restored_ = true;
+  extents_ = std::move(memory.runs);
+  changes_ = std::move(changes.runs);
+
+  for (const auto& extent : extents_) map(extent, memory.file, extent.offset());
+  std::uint64_t offset = 0;
+  for (const auto& run : changes_) map(run, changes.file, std::exchange(offset, offset + run.bytes()));
+  ::madvise(bytes_.data(), bytes_.size(), MADV_DONTDUMP);
+}
+
+void Ram::map(PageRun pages, int file, std::uint64_t offset) {
+  if (::mmap(pages.in(bytes_).data(), pages.bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+             file, static_cast<off_t>(offset)) == MAP_FAILED) {
+    throw_errno("mapping the snapshot's memory");
   }
 }
 
@@ -84,51 +88,15 @@ void Ram::fault_singly() {
   if (::ioctl(fault_watcher_.get(), UFFDIO_API, &api) == 0) ::ioctl(fault_watcher_.get(), UFFDIO_REGISTER, &range);
 }
 
-void Ram::visit_pages(const auto& visit) const {
-  const auto pagemap = open_file("/proc/self/pagemap", O_RDONLY);
-  const auto base = reinterpret_cast<std::uintptr_t>(bytes_.data()) / kPageSize;
-  const auto pages = static_cast<std::uint32_t>(bytes_.size() / kPageSize);
-  std::array<PageFacts, 2048> buffer{};
-  for (std::uint32_t page = 0; page < pages;) {
-    const auto batch = std::span{buffer}.first(std::min<std::size_t>(buffer.size(), pages - page));
-    read_at(pagemap.get(), std::as_writable_bytes(batch), (base + page) * sizeof(PageFacts));
-    for (const auto facts : batch) visit(PageRun{.first = page++, .count = 1}, facts);
-  }
-}
-
-PageRuns Ram::save(int file) const {
-  PageRuns data;
-  auto extent = extents_.begin();
-  visit_pages([&](PageRun page, PageFacts facts) {
-    if (extent != extents_.end() && extent->end() <= page.first) ++extent;
-    const bool in_extent = extent != extents_.end() && extent->first <= page.first;
-    if ((facts.mapped() || in_extent) && !is_zero(page.in(bytes_))) extend(data, page);
-  });
-  check(::ftruncate(file, static_cast<off_t>(bytes_.size())), "sizing the snapshot's memory file");
-  PageRuns extents;
-  for (const auto& run : data) {
-    write_at(file, run.in(bytes_), run.offset());
-    // In whole regions, which can be huge pages.
-    const auto first = std::max(round_down(run.first, kRegionPages), extents.empty() ? 0 : extents.back().end());
-    const auto end = std::min(round_up(run.end(), kRegionPages), bytes_.size() / kPageSize);
-    if (end > first)
-      extend(extents, {static_cast<std::uint32_t>(first), static_cast<std::uint32_t>(end - first)}, kExtentGap);
-  }
-  return extents;
-}
-
 WorkingSet Ram::touched() const {
-  WorkingSet pages;
-  unsigned read = 0, written = 0;
-  visit_pages([&](PageRun page, PageFacts facts) {
-    if (facts.mapped()) {
-      extend(facts.from_file() ? pages.read : pages.written, page);
-      ++(facts.from_file() ? read : written);
+  auto mapped = mapped_pages(bytes_);
+  WorkingSet pages{.read = std::move(mapped.from_file), .written = std::move(mapped.own)};
+  const auto read = count_by_region(pages.read, bytes_.size()), written = count_by_region(pages.written, bytes_.size());
+  for (std::uint32_t region = 0; region < bytes_.size() / kHugePage; ++region) {
+    if (read[region] >= kWorthSharing && written[region] == 0) {
+      pages.shared.push_back({region * kRegionPages, kRegionPages});
     }
-    if (page.end() % kRegionPages != 0) return;
-    if (read >= kWorthSharing && written == 0) pages.shared.push_back({page.first + 1 - kRegionPages, kRegionPages});
-    read = written = 0;
-  });
+  }
   return pages;
 }
 
@@ -147,6 +115,8 @@ void Ram::gather() {
 
 // If the first page's fault has brought the last page too, it took no second one.
 bool Ram::map_as_one(PageRun region) const {
+  const auto change = std::ranges::upper_bound(changes_, region.first, {}, &PageRun::end);
+  if (change != changes_.end() && change->first < region.end()) return false;
   advise({region.first, 1}, MADV_POPULATE_READ);
   const auto before = faults_so_far();
   advise({region.first + region.count - 1, 1}, MADV_POPULATE_READ);

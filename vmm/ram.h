@@ -4,7 +4,7 @@
 
 #include "base/mapping.h"
 #include "base/unique_fd.h"
-#include "vmm/page_runs.h"
+#include "devices/page_runs.h"
 
 namespace thaw {
 
@@ -15,21 +15,33 @@ struct WorkingSet {
   void fields(auto& codec) { codec(read, written, shared); }
 };
 
-// The guest's RAM on the host, and its file in a snapshot: a flat copy, with holes for pages of zeros.
+// Pages of RAM that a file holds.
+struct FilePages {
+  int file = -1;
+  PageRuns runs;
+};
+
+// The guest's RAM on the host.
 class Ram {
  public:
+  static constexpr std::uint32_t kRegionPages = 2 * kMiB / kPageSize;  // A huge page's worth.
+
+  // Each run splits a mapping in three, which takes time, and a process may have only 65,530.
+  static constexpr std::size_t kMaxChangedRuns = 1024;
+
   Ram(std::uint64_t size, bool huge_pages);
 
-  // A private mapping of `file`, whose data lies within `extents`. The file must not change while this lives.
-  // Throws BadInput.
-  Ram(std::uint64_t size, int file, const PageRuns& extents);
+  // A private mapping of `memory`, a flat copy with data only in its runs, and over that of `changes`, whose runs lie
+  // back to back. The files must not change while this lives. Throws BadInput.
+  Ram(std::uint64_t size, FilePages memory, FilePages changes = {});
 
   std::span<std::byte> bytes() const { return bytes_; }
 
+  // What it was restored from.
+  bool is_restored() const { return is_restored_; }
   const PageRuns& extents() const { return extents_; }
-
-  // Writes to an empty file, and returns its extents.
-  PageRuns save(int file) const;
+  const PageRuns& changes() const { return changes_; }
+  PageRuns file_backed() const { return united(extents_, changes_); }
 
   // Keeps the kernel from mapping a faulting page's neighbours too, where it can (Linux 6.7 and later).
   void fault_singly();
@@ -41,14 +53,15 @@ class Ram {
   bool map_as_one(PageRun region) const;
 
   bool is_cached(PageRun pages) const;  // Judged by the first.
-  void advise(PageRun pages, int advice) const { ::madvise(pages.in(bytes_).data(), pages.count * kPageSize, advice); }
+  void advise(PageRun pages, int advice) const { ::madvise(pages.in(bytes_).data(), pages.bytes(), advice); }
 
  private:
-  void visit_pages(const auto& visit) const;
+  void map(PageRun pages, int file, std::uint64_t offset);
 
   Mapping mapping_;
   std::span<std::byte> bytes_;
-  PageRuns extents_;  // What files back.
+  bool is_restored_ = false;
+  PageRuns extents_, changes_;
   UniqueFd fault_watcher_;
 };
 

@@ -22,6 +22,7 @@ constexpr std::uint64_t kMaxContents = 256 * kMiB;
 }  // namespace
 
 void write_sealed(int file, const FileFormat& format, std::string_view contents) {
+  if (contents.size() > kMaxContents) throw BadInput{"the ", format.name, " is too large to be read back"};
   auto bytes = std::string{format.magic};
   Encoder{bytes}(format.version, std::uint64_t{contents.size()}, XXH3_64bits(contents.data(), contents.size()));
   bytes += contents;

@@ -1,6 +1,9 @@
 #include "vmm/snapshot.h"
 
+#include <fcntl.h>
+
 #include "base/codec.h"
+#include "base/io.h"
 #include "vmm/protocol.h"
 #include "vmm/sealed_file.h"
 
@@ -19,6 +22,28 @@ void check_shape(std::uint64_t cpus, std::uint64_t memory_bytes) {
     throw BadInput{"--memory must be whole megabytes from ", format_size(monitor::kMinMemory), " to ",
                    format_size(monitor::kMaxMemory)};
   }
+}
+
+void check_changes(const MachineState& state, int changes_file) {
+  const auto listed = bytes_in(state.changed_pages) + bytes_in(state.scratch_blocks);
+  if (changes_file < 0) {
+    if (listed != 0) throw BadInput{"the snapshot needs its changes file; give --changes"};
+  } else if (const auto found = file_size(changes_file); found != listed) {
+    throw BadInput{"the snapshot's changes file has ", found, " bytes instead of ", listed};
+  }
+}
+
+StoredBlocks saved_scratch_blocks(const MachineState& state, int changes_file) {
+  const auto& disks = state.board.disks;
+  const auto disk = std::ranges::find(disks, DiskKind::kScratch, [](const auto& saved) { return saved.shape.kind; });
+  if (disk == disks.end()) {
+    if (!state.scratch_blocks.empty()) throw BadInput{"the snapshot lists blocks of a scratch disk, but has none"};
+    return {};
+  }
+  UniqueFd file;
+  if (!state.scratch_blocks.empty())
+    file.reset(check(::fcntl(changes_file, F_DUPFD_CLOEXEC, 0), "keeping the changes"));
+  return StoredBlocks::packed(disk->shape.bytes, state.scratch_blocks, std::move(file), bytes_in(state.changed_pages));
 }
 
 void write_state(int file, const MachineState& state) { write_sealed(file, kStateFormat, encode(state)); }

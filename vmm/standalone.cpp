@@ -39,11 +39,14 @@ void write_snapshot(Machine& machine, std::string folder) {
   while (folder.size() > 1 && folder.ends_with('/')) folder.pop_back();
   auto draft = folder + ".XXXXXX";
   if (::mkdtemp(draft.data()) == nullptr) throw_errno("cannot make a folder beside ", quote(folder));
-  const std::array paths{draft + "/state", draft + "/memory"};
+  const std::array paths{draft + "/state", draft + "/memory", draft + "/changes"};
   try {
     const auto state = open_file(paths[0], O_WRONLY | O_CREAT), memory = open_file(paths[1], O_WRONLY | O_CREAT);
-    machine.snapshot(state.get(), memory.get());
-    for (const int file : {state.get(), memory.get()}) check(::fsync(file), "cannot store the snapshot");
+    const auto changes = machine.board().scratch() != nullptr ? open_file(paths[2], O_WRONLY | O_CREAT) : UniqueFd{};
+    machine.snapshot(state.get(), {.memory = memory.get(), .changes = changes.get()});
+    for (const int file : {state.get(), memory.get(), changes.get()}) {
+      if (file >= 0) check(::fsync(file), "cannot store the snapshot");
+    }
     check(::rename(draft.c_str(), folder.c_str()), "cannot name the snapshot ", quote(folder));
   } catch (...) {
     for (const auto& path : paths) ::unlink(path.c_str());

@@ -14,7 +14,10 @@ using Type = BlockHeader::Type;
 constexpr std::uint64_t kSectors = 64;
 
 struct Disk {
-  explicit Disk(bool read_only) : block{UniqueFd{::dup(file.get())}, read_only, "serial"} { driver.start(); }
+  explicit Disk(bool read_only)
+      : block{std::make_unique<FileStorage>(UniqueFd{::dup(file.get())}, read_only), "serial"} {
+    driver.start();
+  }
 
   static std::string header(Type type, std::uint64_t sector) { return encode(BlockHeader{type, 0, sector}); }
 
@@ -82,6 +85,7 @@ TEST(Block, NamesItselfAndRefusesUnknownRequests) {
   Disk disk{true};
   ASSERT_EQ(disk.ask({Disk::header(Type::kGetId, 0)}, {20, 1}), BlockStatus::kOk);
   EXPECT_STREQ(disk.last.written.c_str(), "serial");
+  EXPECT_EQ(disk.ask({Disk::header(Type::kDiscard, 0), encode(DiscardRange{0, 8, 0})}, {1}), BlockStatus::kUnsupported);
   EXPECT_EQ(disk.ask({Disk::header(Type{99}, 0)}, {1}), BlockStatus::kUnsupported);
 }
 

@@ -40,7 +40,7 @@ std::vector<std::string> violations(const std::string& file, const std::string& 
   std::istringstream lines{source};
   for (std::string line; std::getline(lines, line);) {
     if (line.find("ioctl(") != std::string::npos && line.find("UFFDIO_") == std::string::npos &&
-        file.starts_with("vmm/") && !file.starts_with("vmm/kvm/")) {
+        line.find("PAGEMAP_SCAN") == std::string::npos && file.starts_with("vmm/") && !file.starts_with("vmm/kvm/")) {
       found.push_back(line);
     }
     if (!line.starts_with("#include")) continue;

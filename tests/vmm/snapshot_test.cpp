@@ -5,6 +5,7 @@
 #include "base/codec.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
+#include "vmm/ram_files.h"
 
 namespace thaw::test {
 namespace {
@@ -49,7 +50,7 @@ class SavedRam : public ::testing::Test {
     original.bytes()[kPageSize + 7] = std::byte{1};
     original.bytes()[3 * kPageSize] = std::byte{0};
     original.bytes().back() = std::byte{2};
-    extents_ = original.save(file_.get());
+    extents_ = save_whole(original, file_.get());
   }
 
   UniqueFd file_ = memory_file();
@@ -65,7 +66,7 @@ TEST_F(SavedRam, PagesOfZerosTakeNoSpace) {
 }
 
 TEST_F(SavedRam, ClonesSeeNothingOfEachOther) {
-  const Ram one{kSize, file_.get(), extents_}, other{kSize, file_.get(), extents_};
+  const Ram one{kSize, {file_.get(), extents_}}, other{kSize, {file_.get(), extents_}};
   one.bytes()[kPageSize + 7] = one.bytes()[kMiB] = std::byte{9};
   EXPECT_EQ(other.bytes()[kPageSize + 7], std::byte{1});
   EXPECT_EQ(other.bytes()[kMiB], std::byte{0});
@@ -73,17 +74,17 @@ TEST_F(SavedRam, ClonesSeeNothingOfEachOther) {
 }
 
 TEST_F(SavedRam, ACloneSavesWhatItNeverTouched) {
-  const Ram clone{kSize, file_.get(), extents_};
+  const Ram clone{kSize, {file_.get(), extents_}};
   clone.bytes()[kMiB] = std::byte{3};
   const auto second = memory_file();
-  const Ram again{kSize, second.get(), clone.save(second.get())};
+  const Ram again{kSize, {second.get(), save_whole(clone, second.get())}};
   EXPECT_EQ(again.bytes()[kPageSize + 7], std::byte{1});
   EXPECT_EQ(again.bytes()[kMiB], std::byte{3});
   EXPECT_EQ(again.bytes().back(), std::byte{2});
 }
 
 TEST_F(SavedRam, AWorkingSetTellsReadsFromWrites) {
-  const Ram probe{kSize, file_.get(), extents_};
+  const Ram probe{kSize, {file_.get(), extents_}};
   EXPECT_EQ(probe.bytes().back(), std::byte{2});
   probe.bytes()[kPageSize] = std::byte{5};
   const auto list = memory_file();
@@ -95,7 +96,7 @@ TEST_F(SavedRam, AWorkingSetTellsReadsFromWrites) {
 
 TEST(WorkingSet, OnlyARegionThatIsNeverWrittenIsShared) {
   const auto file = memory_file(std::string(6 * kMiB, 'x'));
-  const Ram probe{6 * kMiB, file.get(), {{0, 1536}}};
+  const Ram probe{6 * kMiB, {file.get(), {{0, 1536}}}};
   probe.advise({0, 1024}, MADV_POPULATE_READ);
   probe.bytes()[kMiB] = std::byte{1};
   EXPECT_THAT(probe.touched().shared,
@@ -103,9 +104,9 @@ TEST(WorkingSet, OnlyARegionThatIsNeverWrittenIsShared) {
 }
 
 TEST_F(SavedRam, NothingIsMappedOutsideRamOrTheFile) {
-  EXPECT_THROW(Ram(kSize, file_.get(), {{kSize / kPageSize, 1}}), BadInput);
-  EXPECT_THROW(Ram(kSize, file_.get(), {{~0U, 2}}), BadInput);
-  EXPECT_THROW(Ram(2 * kSize, file_.get(), extents_), BadInput);
+  EXPECT_THROW(Ram(kSize, {file_.get(), {{kSize / kPageSize, 1}}}), BadInput);
+  EXPECT_THROW(Ram(kSize, {file_.get(), {{~0U, 2}}}), BadInput);
+  EXPECT_THROW(Ram(2 * kSize, {file_.get(), extents_}), BadInput);
 }
 
 }  // namespace

@@ -1,0 +1,51 @@
+#include "devices/page_runs.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/error.h"
+
+namespace thaw {
+
+void check_runs(const PageRuns& runs, std::uint64_t bytes, std::string_view whole) {
+  std::uint64_t end = 0;
+  for (const auto& run : runs) {
+    if (run.count == 0 || run.first < end || run.end() > bytes / kPageSize) {
+      throw BadInput{"a list of pages does not fit the snapshot's ", whole};
+    }
+    end = run.end();
+  }
+}
+
+std::uint64_t bytes_in(const PageRuns& runs) {
+  return std::transform_reduce(runs.begin(), runs.end(), std::uint64_t{0}, std::plus{},
+                               [](PageRun run) { return run.bytes(); });
+}
+
+PageRuns united(const PageRuns& some, const PageRuns& others, std::uint32_t gap) {
+  PageRuns all(some.size() + others.size()), runs;
+  std::ranges::merge(some, others, all.begin(), {}, &PageRun::first, &PageRun::first);
+  for (const auto& run : all) extend(runs, run, gap);
+  return runs;
+}
+
+PageRuns joined_down_to(PageRuns runs, std::size_t limit) {
+  if (runs.size() <= limit) return runs;
+  const auto gap_before = [&](std::size_t i) { return runs[i].first - runs[i - 1].end(); };
+  std::vector<std::size_t> starts(runs.size() - 1);
+  std::iota(starts.begin(), starts.end(), 1);
+  std::ranges::nth_element(starts, starts.begin() + static_cast<std::ptrdiff_t>(limit - 1), std::greater{}, gap_before);
+  starts.resize(limit - 1);
+  starts.push_back(runs.size());
+  std::ranges::sort(starts);
+
+  PageRuns joined;
+  std::size_t start = 0;
+  for (const auto next : starts) {
+    joined.push_back(PageRun::between(runs[start].first, runs[next - 1].end()));
+    start = next;
+  }
+  return joined;
+}
+
+}  // namespace thaw

@@ -1,0 +1,21 @@
+#include "devices/storage.h"
+
+#include "base/io.h"
+#include "base/units.h"
+
+namespace thaw {
+
+FileStorage::FileStorage(UniqueFd file, bool read_only)
+    : file_{std::move(file)},
+      shape_{.kind = read_only ? DiskKind::kReadOnly : DiskKind::kWritable,
+             .bytes = round_down(file_size(file_.get()), kSectorSize)} {}
+
+bool FileStorage::read(std::uint64_t offset, Writer& data) const {
+  return data.fill_from(file_.get(), offset, data.size());
+}
+
+bool FileStorage::write(std::uint64_t offset, Reader& data) { return data.drain_to(file_.get(), offset); }
+
+bool FileStorage::flush() { return shape_.kind == DiskKind::kReadOnly || ::fdatasync(file_.get()) == 0; }
+
+}  // namespace thaw

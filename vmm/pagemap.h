@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "devices/page_runs.h"
+
+namespace thaw {
+
+// The pages of a private mapping that this process has touched.
+struct MappedPages {
+  PageRuns from_file;
+  PageRuns own;  // Anonymous, or copied from the file on a write. They may be swapped out.
+  bool operator==(const MappedPages&) const = default;
+};
+
+// By the first of these two ways that the kernel has.
+MappedPages mapped_pages(std::span<const std::byte> memory);
+
+// Passes over what is not mapped. There is no result before Linux 6.7.
+std::optional<MappedPages> scan_pagemap(std::span<const std::byte> memory);
+// Looks at every page.
+MappedPages read_pagemap(std::span<const std::byte> memory);
+
+}  // namespace thaw
