@@ -179,6 +179,26 @@ TEST(ChangesFile, HoldsTheScratchDiskAfterThePages) {
   EXPECT_THROW(saved_scratch_blocks(state, file.get()), BadInput);
 }
 
+TEST(Board, TakesAScratchDiskOnlyInItsPlace) {
+  const auto attach = [](DiskKind first, DiskKind second) {
+    Attachments attachments{.scratch_blocks = StoredBlocks::packed(kMiB, {}, {}, 0)};
+    for (const auto kind : {first, second}) attachments.disks.push_back({memory_file(), kind});
+    return attachments;
+  };
+  const auto state = Board::power_on_state(attach(DiskKind::kReadOnly, DiskKind::kScratch));
+  EventLoop loop;
+  const auto build = [&](Attachments disks) {
+    return Board{loop, GuestMemory{std::span<std::byte>{}}, {}, std::move(disks), state};
+  };
+  const auto board = build(attach(DiskKind::kReadOnly, DiskKind::kScratch));
+  EXPECT_NE(board.scratch(), nullptr);
+  EXPECT_EQ(board.state().disks.at(1).shape, (Storage::Shape{DiskKind::kScratch, kMiB}));
+  EXPECT_THAT(error_of([&] { build(attach(DiskKind::kReadOnly, DiskKind::kWritable)); }),
+              HasSubstr("disk 2 was a scratch disk"));
+  EXPECT_THAT(error_of([&] { build(attach(DiskKind::kScratch, DiskKind::kReadOnly)); }),
+              HasSubstr("is now a scratch disk"));
+}
+
 MonitorOptions parse(Argv words) {
   words.insert(words.begin(), "thaw-vmm");
   std::vector<char*> arguments;
