@@ -1,0 +1,126 @@
+"""Turns values and matplotlib figures into `result` messages."""
+
+from __future__ import annotations
+
+import io
+import sys
+
+from . import imports
+from .channel import LINE_LIMIT, Channel, encode
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_FORMATTERS = {
+    "text/html": "_repr_html_",
+    "text/markdown": "_repr_markdown_",
+    "text/latex": "_repr_latex_",
+    "image/svg+xml": "_repr_svg_",
+    "image/png": "_repr_png_",
+    "image/jpeg": "_repr_jpeg_",
+    "application/json": "_repr_json_",
+}
+_PLAIN_LIMIT = 1_000_000  # In characters, so that plain text always fits in a line.
+
+
+class Display:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        imports.when_imported("matplotlib.pyplot", self._take_over_show)
+
+    def display(self, *values: object) -> None:
+        """Sends each value as a result, in every format that it offers."""
+        for value in values:
+            bundle = _format(value)
+            line = encode({"result": bundle})
+            while len(line) > LINE_LIMIT:
+                del bundle[max(bundle, key=lambda mime: (mime != "text/plain", len(bundle[mime])))]
+                line = encode({"result": bundle})
+            self._channel.send(line)
+            if _is_figure(value) and (pyplot := _pyplot()) is not None:
+                pyplot.close(value)
+
+    def show_figures(self) -> None:
+        if (pyplot := _pyplot()) is not None:
+            for figure in map(pyplot.figure, pyplot.get_fignums()):
+                if len(figure.get_children()) > 1:  # More than its background.
+                    self.display(figure)
+            pyplot.close("all")
+
+    def close_figures(self) -> None:
+        if (pyplot := _pyplot()) is not None:
+            pyplot.close("all")
+
+    def _take_over_show(self, pyplot: Any) -> None:
+        def show(*_args: object, **_kwargs: object) -> None:
+            self.show_figures()
+
+        def show_figure(figure: object, warn: bool = True) -> None:
+            self.display(figure)
+
+        pyplot.show = show
+        pyplot.Figure.show = show_figure
+
+
+def _pyplot() -> Any:
+    return sys.modules.get("matplotlib.pyplot")
+
+
+def _is_figure(value: object) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("matplotlib.figure"), "Figure", ()))
+
+
+def _format(value: Any) -> dict[str, str]:
+    bundle: dict[str, str] = {}
+    if not issubclass(type(value), type):  # A class's formatters are for its instances.
+        for mime, data in _own_bundle(value).items():
+            _add(bundle, mime, lambda data: data, data)
+        for mime, method in _FORMATTERS.items():
+            _add(bundle, mime, lambda method: getattr(value, method)(), method)
+    if _is_figure(value):
+        _add(bundle, "image/png", _render_figure, value)
+    _add(bundle, "text/plain", repr, value)
+    plain = bundle.pop("text/plain") if "text/plain" in bundle else object.__repr__(value)
+    return {"text/plain": plain if len(plain) <= _PLAIN_LIMIT else plain[:_PLAIN_LIMIT] + "...", **bundle}
+
+
+def _own_bundle(value: Any) -> dict[object, object]:
+    try:
+        bundle = _without_metadata(value._repr_mimebundle_(include=None, exclude=None))
+    except Exception:
+        return {}
+    return bundle if isinstance(bundle, dict) else {}
+
+
+def _add(bundle: dict[str, str], mime: object, formatter: Callable[[Any], object], argument: object) -> None:
+    if isinstance(mime, str) and mime not in bundle:
+        try:
+            data = _without_metadata(formatter(argument))
+            if data is not None:
+                bundle[mime] = _as_text(mime, data)
+        except Exception:
+            return  # A formatter that is missing or fails costs only its own format.
+
+
+def _without_metadata(data: object) -> object:
+    return data[0] if isinstance(data, tuple) and len(data) == 2 else data
+
+
+def _as_text(mime: str, data: object) -> str:
+    if isinstance(data, str):
+        return data.encode(errors="backslashreplace").decode()
+    if isinstance(data, (bytes, bytearray)):
+        if mime.startswith("text/") or mime.endswith(("xml", "json")):
+            return data.decode()
+        return str(imports.standard("binascii").b2a_base64(data, newline=False), "ascii")
+    if mime.endswith("json"):
+        return encode(data).decode().rstrip()
+    raise TypeError(f"{type(data).__name__} is no data for {mime}")
+
+
+def _render_figure(figure: Any) -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", bbox_inches="tight")
+    return image.getvalue()

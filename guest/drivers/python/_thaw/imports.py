@@ -1,0 +1,106 @@
+"""Keeps the driver's imports and the user's apart, since both may have a module called `json`."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec, PathFinder
+    from types import ModuleType
+    from typing import Any
+else:
+    from _frozen_importlib_external import PathFinder
+
+DRIVER_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_LIBRARY_FOLDER = os.path.dirname(os.__file__)
+_LIBRARY_PATH = [_LIBRARY_FOLDER, *(entry for entry in sys.path if entry.endswith("lib-dynload"))]
+_loaded: dict[str, ModuleType] = {}
+
+
+def withdraw_driver() -> None:
+    """Takes the driver out of the import system. None of its modules can be imported afterwards."""
+    sys.path[:] = [entry for entry in sys.path if entry != DRIVER_FOLDER]
+    for name in [name for name in sys.modules if name.partition(".")[0] == __package__]:
+        del sys.modules[name]
+
+
+def standard(name: str) -> Any:
+    """The standard library's module of that name, whatever the user has put in front of it."""
+    if name not in _loaded:
+        module = sys.modules.get(name)
+        if module is None or not getattr(module, "__file__", "").startswith(_LIBRARY_FOLDER):
+            module = _import_past_user(name)
+        _loaded[name] = module
+    return _loaded[name]
+
+
+def _import_past_user(name: str) -> ModuleType:
+    path = sys.path
+    user_path = path[: path.index(_LIBRARY_FOLDER)] if _LIBRARY_FOLDER in path else path
+    users = _remove_contested(user_path)
+    sys.path = _LIBRARY_PATH + path
+    try:
+        return __import__(name)
+    finally:
+        sys.path = path
+        _remove_contested(user_path)
+        sys.modules.update(users)
+
+
+def _remove_contested(user_path: list[str]) -> dict[str, ModuleType]:
+    """Removes and returns the loaded modules whose name both the user and the standard library provide."""
+
+    def provides(path: list[str], name: str) -> bool:
+        spec = PathFinder.find_spec(name, path)
+        return spec is not None and spec.has_location
+
+    modules = sys.modules.copy()
+    contested = {
+        name
+        for name, module in modules.items()
+        if "." not in name
+        and provides(user_path, name)
+        and provides(_LIBRARY_PATH, name)
+        and getattr(getattr(module, "__spec__", None), "has_location", False)
+    }
+    return {name: sys.modules.pop(name) for name in modules if name.partition(".")[0] in contested}
+
+
+class _Watcher:
+    """A finder that adapts some modules just after they are loaded."""
+
+    def __init__(self) -> None:
+        self.adapters: dict[str, Callable[[Any], None]] = {}
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name in self.adapters else None
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_adapt(module: ModuleType) -> None:
+            execute(module)
+            try:
+                self.adapters[module.__name__](module)
+            except (AttributeError, KeyError):
+                return  # The user's own module of that name, or another one from the same archive.
+
+        loader.exec_module = execute_and_adapt
+        return spec
+
+
+_watcher = _Watcher()
+
+
+def when_imported(name: str, adapt: Callable[[Any], None]) -> None:
+    """Calls `adapt` with the module, now or once somebody imports it."""
+    if name in sys.modules:
+        adapt(sys.modules[name])
+        return
+    if not _watcher.adapters:
+        sys.meta_path.insert(0, _watcher)
+    _watcher.adapters[name] = adapt

@@ -1,0 +1,182 @@
+"""Runs cells, one after another, in a `__main__` that lasts."""
+
+from __future__ import annotations
+
+import __future__
+
+import _ast
+import builtins
+import os
+import sys
+
+from . import errors, imports, main_module, sources
+from .channel import Channel
+from .display import Display
+from .tools import Tools
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from collections.abc import Coroutine
+    from types import CodeType
+    from typing import Any, NoReturn
+else:
+    import _signal as signal
+
+_IS_COROUTINE = 0x80  # inspect.CO_COROUTINE, without the import.
+
+
+class Interpreter:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._interruptible = False
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        self._scope = vars(main_module.install())
+        sys.argv = [""]
+        sys.path.insert(0, "")
+        imports.standard("json")  # Now, while no thread of the user's can be importing.
+        self._tools = Tools(channel)
+        self._display = Display(channel)
+        self._flags = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        self._count = 0
+        self._loop: Any = None
+        vars(builtins)["display"] = self._display.display
+        _make_system_interruptible()
+
+    def serve(self) -> NoReturn:
+        self._tools.paused.acquire()
+        while True:
+            tool_names, code = self._next_cell()
+            self._tools.offer(tool_names)
+            self._tools.paused.release()
+            status = self._run(code)
+            self._tools.paused.acquire()
+            self._channel.send_end_mark(status)
+
+    def _next_cell(self) -> tuple[str, str]:
+        with self._channel.reading:
+            while self._channel.is_usable():
+                try:
+                    kind, tool_names, code = self._channel.receive()
+                except (EOFError, OSError):
+                    break
+                if kind == b"cell":  # Anything else answers a call that was interrupted.
+                    return tool_names.decode(), code.decode("utf-8-sig", "replace")
+        os._exit(0)
+
+    def _on_interrupt(self, _number: int, _frame: object) -> None:
+        if self._interruptible:
+            raise KeyboardInterrupt
+
+    def _run(self, code: str) -> int:
+        self._count += 1
+        # Not in angle brackets: Python shows no lines for such a name.
+        source = sources.Source(f"cell-{self._count}", code)
+        sources.register_fileless(source)
+        failure = self._attempt(self._evaluate, source)
+        if self._channel.in_forked_child():
+            _end_forked_child(failure)
+        if isinstance(failure, SystemExit) and failure.code in (None, 0):
+            failure = None
+        if not isinstance(failure, KeyboardInterrupt):
+            late_failure = self._attempt(self._display.show_figures)
+            failure = late_failure if failure is None else failure
+        self._attempt(self._display.close_figures)
+        if failure is not None:
+            _start_at_cell(failure, source)
+            errors.report(self._channel, failure, source)
+        self._attempt(_flush)
+        return int(failure is not None)
+
+    def _attempt(self, action: Any, *args: object) -> BaseException | None:
+        """The only place where an interrupt raises."""
+        try:
+            try:
+                self._interruptible = True
+                action(*args)
+            finally:
+                self._interruptible = False
+                signal.signal(signal.SIGINT, self._on_interrupt)  # The cell may have put its own there.
+        except BaseException as error:
+            return error
+        return None
+
+    def _evaluate(self, source: sources.Source) -> None:
+        text = source.get_source()
+        tree: Any = compile(text, source.name, "exec", self._flags | _ast.PyCF_ONLY_AST, dont_inherit=True)
+        last = tree.body.pop() if tree.body and _is_shown(tree.body[-1], source) else None
+        # Both parts are compiled first, so that a cell with a syntax error does nothing.
+        statements = compile(tree, source.name, "exec", self._flags, dont_inherit=True)
+        self._flags |= statements.co_flags & __future__.annotations.compiler_flag
+        if last is None:
+            self._execute(statements)
+            return
+        expression = compile(_ast.Expression(last.value), source.name, "eval", self._flags, dont_inherit=True)
+        self._execute(statements)
+        value = self._execute(expression)
+        if value is not None:
+            vars(builtins)["_"] = value
+            self._display.display(value)
+
+    def _execute(self, code: CodeType) -> object:
+        value = eval(code, self._scope)
+        return self._wait_for(value) if code.co_flags & _IS_COROUTINE else value
+
+    def _wait_for(self, coroutine: Coroutine[object, object, object]) -> object:
+        """The loop lasts, for later cells' sake, but runs only here: other cells can still call `asyncio.run`."""
+        asyncio = imports.standard("asyncio")
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        task = self._loop.create_task(coroutine)
+        try:
+            return self._loop.run_until_complete(task)
+        finally:
+            if task.cancel():  # Interrupted: it must not resume during a later cell.
+                self._loop.run_until_complete(asyncio.wait([task], timeout=0.1))
+
+
+def _is_shown(statement: Any, source: sources.Source) -> bool:
+    if not isinstance(statement, _ast.Expr):
+        return False
+    rest = source.line(statement.end_lineno or 0).encode()[statement.end_col_offset :]
+    return not rest.lstrip().startswith(b";")
+
+
+def _start_at_cell(error: BaseException, source: sources.Source) -> None:
+    """Drops the event loop's frames, which lie between the driver and the cell."""
+    frames = errors.entries(error)
+    first = next((entry for entry in frames if entry.tb_frame.f_code.co_filename == source.name), None)
+    BaseException.with_traceback(error, first)
+
+
+def _flush() -> None:
+    for stream in (sys.__stdout__, sys.__stderr__, sys.stdout, sys.stderr):
+        if stream is not None and not getattr(stream, "closed", False):
+            stream.flush()
+
+
+def _end_forked_child(failure: BaseException | None) -> NoReturn:
+    status = int(failure is not None)
+    try:
+        if isinstance(failure, SystemExit):
+            status = failure.code & 0xFF if isinstance(failure.code, int) else int(failure.code is not None)
+        elif failure is not None:
+            errors.hide_driver(failure)
+            sources.call_with_lines(sys.excepthook, type(failure), failure, failure.__traceback__)
+        _flush()
+    finally:
+        os._exit(status)
+
+
+def _make_system_interruptible() -> None:
+    """system(3) ignores SIGINT while it waits, so a timeout would end the command and let the cell go on."""
+    run_command = os.system
+
+    def system(command: Any) -> int:
+        status = run_command(command)
+        if os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGINT:
+            raise KeyboardInterrupt
+        return status
+
+    vars(os)["system"] = system

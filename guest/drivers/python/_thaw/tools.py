@@ -1,0 +1,77 @@
+"""The host's tools, as functions in `builtins`."""
+
+from __future__ import annotations
+
+import _thread
+import builtins
+
+from . import imports
+from .channel import LINE_LIMIT, Channel, encode
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+class ToolError(Exception):
+    """A tool failed, or could not be called."""
+
+    __module__ = "builtins"
+
+
+class Tools:
+    def __init__(self, channel: Channel) -> None:
+        # Held between cells, when nobody would answer: a background thread's call waits for the next cell.
+        self.paused = _thread.allocate_lock()
+        self._channel = channel
+        self._last_id = 0
+        self._names: list[str] = []
+        self._builtins = vars(builtins).copy()
+
+    def offer(self, names: str) -> None:
+        """Replaces the tools on offer with those in a comma-separated list."""
+        scope = vars(builtins)
+        for name in self._names:
+            if name in self._builtins:
+                scope[name] = self._builtins[name]
+            else:
+                scope.pop(name, None)
+        self._names = [name for name in names.split(",") if name]
+        if self._names:
+            imports.standard("json")  # Not at the first call, which may race with another thread's imports.
+            scope["ToolError"] = ToolError
+            scope.update({name: self._function(name) for name in self._names})
+
+    def _function(self, name: str) -> Callable[..., object]:
+        def tool(*args: object, **kwargs: object) -> object:
+            return self._call(name, args, kwargs)
+
+        tool.__name__ = tool.__qualname__ = name
+        tool.__module__ = "builtins"
+        return tool
+
+    def _call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        if not self._channel.is_usable():
+            raise ToolError(f"{name}: only the main process can call a tool")
+        with self.paused:
+            pass
+        with self._channel.reading:
+            self._last_id += 1
+            line = encode({"call": name, "id": self._last_id, "args": args, "kwargs": kwargs})
+            if len(line) > LINE_LIMIT:
+                raise ToolError(f"{name}: the arguments exceed 16 MiB")
+            self._channel.send(line)
+            kind, text = self._await_answer(name)
+        if kind == b"error":
+            raise ToolError(text)
+        return text if kind == b"text" else imports.standard("json").loads(text)
+
+    def _await_answer(self, name: str) -> tuple[bytes, str]:
+        try:
+            while self._channel.peek()[0] != b"cell":
+                kind, call_id, payload = self._channel.receive()
+                if call_id == b"%d" % self._last_id:
+                    return kind, payload.decode(errors="replace")
+        except EOFError as error:
+            return b"error", f"{name}: {error}"
+        return b"error", f"{name}: the cell ended before the answer came"
