@@ -1,7 +1,6 @@
 """Runs cells, one after another, in a `__main__` that lasts."""
 
 from __future__ import annotations
-
 import __future__
 
 import _ast
@@ -35,7 +34,7 @@ class Interpreter:
         sys.argv = [""]
         sys.path.insert(0, "")
         imports.standard("json")  # Now, while no thread of the user's can be importing.
-        self._tools = Tools(channel)
+        self._tools = Tools(channel, self._scope)
         self._display = Display(channel)
         self._flags = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self._count = 0
@@ -106,21 +105,25 @@ class Interpreter:
         tree: Any = compile(text, source.name, "exec", self._flags | _ast.PyCF_ONLY_AST, dont_inherit=True)
         last = tree.body.pop() if tree.body and _is_shown(tree.body[-1], source) else None
         # Both parts are compiled first, so that a cell with a syntax error does nothing.
-        statements = compile(tree, source.name, "exec", self._flags, dont_inherit=True)
-        self._flags |= statements.co_flags & __future__.annotations.compiler_flag
-        if last is None:
-            self._execute(statements)
-            return
-        expression = compile(_ast.Expression(last.value), source.name, "eval", self._flags, dont_inherit=True)
-        self._execute(statements)
-        value = self._execute(expression)
+        parts = [compile(tree, source.name, "exec", self._flags, dont_inherit=True)]
+        self._flags |= parts[0].co_flags & __future__.annotations.compiler_flag
+        if last is not None:
+            parts.append(compile(_ast.Expression(last.value), source.name, "eval", self._flags, dont_inherit=True))
+        if any(part.co_flags & _IS_COROUTINE for part in parts):
+            value = self._wait_for(self._execute_in_loop(parts))
+        else:
+            value = [eval(part, self._scope) for part in parts].pop()
         if value is not None:
             vars(builtins)["_"] = value
             self._display.display(value)
 
-    def _execute(self, code: CodeType) -> object:
-        value = eval(code, self._scope)
-        return self._wait_for(value) if code.co_flags & _IS_COROUTINE else value
+    async def _execute_in_loop(self, parts: list[CodeType]) -> object:
+        """Even a part that awaits nothing needs the loop: it may create the task that the other awaits."""
+        for part in parts:
+            value = eval(part, self._scope)
+            if part.co_flags & _IS_COROUTINE:
+                value = await value
+        return value
 
     def _wait_for(self, coroutine: Coroutine[object, object, object]) -> object:
         """The loop lasts, for later cells' sake, but runs only here: other cells can still call `asyncio.run`."""
@@ -134,6 +137,8 @@ class Interpreter:
         finally:
             if task.cancel():  # Interrupted: it must not resume during a later cell.
                 self._loop.run_until_complete(asyncio.wait([task], timeout=0.1))
+            if task.done() and not task.cancelled():
+                task.exception()  # Or asyncio would log an interrupt as never retrieved.
 
 
 def _is_shown(statement: Any, source: sources.Source) -> bool:

@@ -41,7 +41,7 @@ def run(channel: Channel, arguments: list[str]) -> BaseException | None:
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path.insert(0, import_folder(arguments))
     if tool_names:
-        Tools(channel).offer(tool_names)
+        Tools(channel, vars(module)).offer(tool_names)
     try:
         exec(source.compile(), vars(module))
         return None

@@ -20,27 +20,28 @@ class ToolError(Exception):
 
 
 class Tools:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, main_scope: dict[str, object]) -> None:
         # Held between cells, when nobody would answer: a background thread's call waits for the next cell.
         self.paused = _thread.allocate_lock()
         self._channel = channel
         self._last_id = 0
-        self._names: list[str] = []
-        self._builtins = vars(builtins).copy()
+        self._main_scope = main_scope
+        self._offered: list[tuple[dict[str, object], str, object]] = []
 
     def offer(self, names: str) -> None:
         """Replaces the tools on offer with those in a comma-separated list."""
-        scope = vars(builtins)
-        for name in self._names:
-            if name in self._builtins:
-                scope[name] = self._builtins[name]
-            else:
-                scope.pop(name, None)
-        self._names = [name for name in names.split(",") if name]
-        if self._names:
+        while self._offered:
+            scope, name, tool = self._offered.pop()
+            if scope.get(name) is tool:
+                del scope[name]
+        for name in filter(None, names.split(",")):
+            # Replacing `open` or `sum` in `builtins` would break every library, and the driver.
+            scope = self._main_scope if name in vars(builtins) else vars(builtins)
+            scope[name] = self._function(name)
+            self._offered.append((scope, name, scope[name]))
+        if self._offered:
             imports.standard("json")  # Not at the first call, which may race with another thread's imports.
-            scope["ToolError"] = ToolError
-            scope.update({name: self._function(name) for name in self._names})
+            vars(builtins)["ToolError"] = ToolError
 
     def _function(self, name: str) -> Callable[..., object]:
         def tool(*args: object, **kwargs: object) -> object:

@@ -1,0 +1,113 @@
+// Turns SIGINT into a call on the main thread, even if that thread is stuck in the user's code.
+//
+// Node delivers signals through the event loop, and `breakOnSigint` covers only code before its first `await`. So a
+// worker waits for the signal and tells the main thread. If that does not answer, the worker has V8 unwind its stack.
+'use strict';
+
+const { Session } = require('inspector');
+const vm = require('vm');
+const { Worker, isMainThread, parentPort, workerData } = require('worker_threads');
+
+const PATIENCE_MS = 100;
+
+// The slots of the memory that both threads share.
+const CELL = 0; // The running cell's number, or 0.
+const GATE = 1;
+const UNUSED = 2;
+
+// The gate's states.
+const OPEN = 0;
+const SHIELDED = 1;
+const UNWINDING = 2;
+
+class Interrupts {
+  #shared = new Int32Array(new SharedArrayBuffer(3 * Int32Array.BYTES_PER_ELEMENT));
+
+  /** `onInterrupt` gets the cell's number, and is called again until that cell is no longer the running one. */
+  start(onReady, onInterrupt) {
+    keepSignalFromListeners();
+    const worker = new Worker(__filename, { workerData: this.#shared });
+    worker.on('message', (cell) => (cell === 0 ? onReady() : onInterrupt(cell)));
+  }
+
+  setRunningCell(number) {
+    Atomics.store(this.#shared, CELL, number);
+    Atomics.notify(this.#shared, CELL);
+  }
+
+  /** Runs a short step that is never unwound. */
+  shield(step) {
+    let state;
+    while ((state = Atomics.compareExchange(this.#shared, GATE, OPEN, SHIELDED)) === UNWINDING) {
+      Atomics.wait(this.#shared, GATE, UNWINDING);
+    }
+    try {
+      return step();
+    } finally {
+      if (state === OPEN) Atomics.store(this.#shared, GATE, OPEN);
+    }
+  }
+}
+
+/** Node would install its own handler for a listener of SIGINT, in place of the worker's. */
+function keepSignalFromListeners() {
+  for (const event of ['removeListener', 'newListener']) {
+    for (const listener of process.listeners(event)) {
+      process.off(event, listener);
+      process.on(event, (type, ...rest) => type === 'SIGINT' || listener.call(process, type, ...rest));
+    }
+  }
+}
+
+function runUntilSignal(action) {
+  globalThis.action = action;
+  try {
+    vm.runInThisContext('action()', { breakOnSigint: true });
+  } catch (error) {
+    if (error.code !== 'ERR_SCRIPT_EXECUTION_INTERRUPTED') throw error;
+  }
+}
+
+function endCell(shared, cell, session) {
+  for (;;) {
+    parentPort.postMessage(cell);
+    if (Atomics.wait(shared, CELL, cell, PATIENCE_MS) !== 'timed-out') return;
+    while (Atomics.compareExchange(shared, GATE, OPEN, UNWINDING) === SHIELDED) Atomics.wait(shared, UNUSED, 0, 1);
+    if (Atomics.load(shared, CELL) === cell) {
+      session.connectToMainThread();
+      session.post('Runtime.terminateExecution');
+    }
+    release(shared, session);
+  }
+}
+
+function release(shared, session) {
+  session.disconnect(); // Node would not exit with a debugger attached.
+  Atomics.compareExchange(shared, GATE, UNWINDING, OPEN);
+  Atomics.notify(shared, GATE);
+}
+
+function watch(shared) {
+  const session = new Session();
+  let announced = false;
+  const sleep = () => {
+    if (!announced) parentPort.postMessage(0);
+    announced = true;
+    Atomics.wait(shared, UNUSED, 0);
+  };
+  const serve = () => {
+    for (;;) {
+      runUntilSignal(sleep);
+      const cell = Atomics.load(shared, CELL);
+      while (cell !== 0 && Atomics.load(shared, CELL) === cell) {
+        runUntilSignal(() => endCell(shared, cell, session));
+        release(shared, session); // A second signal may have cut it short.
+      }
+    }
+  };
+  // Outside every `breakOnSigint` the signal is fatal. The outer one covers the gaps between the inner ones.
+  for (;;) runUntilSignal(serve);
+}
+
+if (isMainThread) module.exports = { Interrupts };
+else watch(workerData);

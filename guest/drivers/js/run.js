@@ -1,0 +1,66 @@
+// Preloaded with --require: adds the host's tools and reports an uncaught error. Node does all the rest.
+'use strict';
+
+/** The user's main code, and the names it goes by in a stack. */
+function mainScript(entry) {
+  const { pathToFileURL } = require('url');
+  if (process._eval !== undefined) {
+    const asModule = `${pathToFileURL(startFolder).href}/[eval1]`;
+    return { source: process._eval, names: ['[eval]', asModule, asModule.replace('[eval1]', '%5Beval1%5D')] };
+  }
+  try {
+    const path = require.resolve(entry);
+    return { source: require('fs').readFileSync(path, 'utf8'), names: [path, pathToFileURL(path).href] };
+  } catch {
+    return { source: '', names: [] };
+  }
+}
+
+/** Node tells where an ES module fails to parse only on standard error, so another Node is asked. */
+function placeInModule(source) {
+  const { stderr } = require('child_process').spawnSync(process.execPath, ['--input-type=module', '--check'], {
+    input: source,
+    encoding: 'utf8',
+    env: {},
+  });
+  return require('./errors.js').placeInQuote(stderr ?? '', ['[stdin]']);
+}
+
+function report(thrown, entry) {
+  const errors = require('./errors.js');
+  const { Channel, encode } = require('./channel.js');
+  const { source, names } = mainScript(entry);
+  const stack = errors.stackOf(thrown);
+  let place = errors.placeInFrames(stack, names);
+  if (!place && thrown instanceof SyntaxError) {
+    place = errors.placeInQuote(stack, names) ?? (stack.includes('/esm/') ? placeInModule(source) : undefined);
+  }
+  new Channel().send(encode({ error: errors.describe(thrown, place, source, errors.render(thrown)) }));
+}
+
+function install() {
+  // Forks and cluster workers are started with these options.
+  const option = process.execArgv.indexOf('--require');
+  if (option >= 0) process.execArgv.splice(option, 2);
+
+  const toolNames = process.env.THAW_TOOLS;
+  delete process.env.THAW_TOOLS;
+  if (toolNames) {
+    const { Channel } = require('./channel.js');
+    const { Tools } = require('./tools.js');
+    new Tools(new Channel()).offer(toolNames);
+  }
+
+  const entry = process.argv[1];
+  process.on('uncaughtExceptionMonitor', (thrown) => {
+    if (process.listenerCount('uncaughtException') > 0 || process.hasUncaughtExceptionCaptureCallback()) return;
+    try {
+      report(thrown, entry);
+    } catch {
+      // Throwing here would replace the user's error and exit code.
+    }
+  });
+}
+
+const startFolder = process.cwd();
+if (require('worker_threads').isMainThread) install();

@@ -1,0 +1,132 @@
+"""The Node.js preload and cell interpreter."""
+
+from __future__ import annotations
+
+import re
+import time
+
+from fake_init import DRIVERS, DriverTest, Outcome
+
+
+class Run(DriverTest):
+    def node(self, *arguments: str, **variables: str) -> Outcome:
+        return self.start(["node", "--require", str(DRIVERS / "js/run.js"), *arguments], b"", **variables).finish()
+
+    def test_errors_are_placed_and_node_is_left_alone(self) -> None:
+        for code, place in {
+            "const a = null;\n'🗺', a.b;": ("TypeError", 2, 8),
+            "let a;\nlet é = = 2;": ("SyntaxError", 2, 9),
+            "\nJSON.parse('{');": ("SyntaxError", 2, 6),
+            "class Own extends Error {}\nPromise.reject(new Own('x'));": ("Own", 2, 16),
+            "setTimeout(() => {\n  throw new RangeError('late');\n});": ("RangeError", 2, 9),
+            "throw 'text';": ("string", None, None),
+        }.items():
+            self.write("a b.js", code)
+            self.write("a b.mjs", code)
+            for arguments in (["-e", code], ["./a b.js"], ["./a b.mjs"]):
+                with self.subTest(code=code, arguments=arguments):
+                    outcome = self.node(*arguments)
+                    self.assertEqual(outcome.place, place)
+                    self.assertEqual(outcome.visible, self.start(["node", *arguments]).finish().visible)
+
+    def test_handled_error_is_not_reported(self) -> None:
+        outcome = self.node("-e", "process.on('uncaughtException', () => {}); throw new Error()")
+        self.assertEqual((outcome.status, outcome.error), (0, {}))
+
+    def test_workers_and_forks_report_nothing(self) -> None:
+        self.write("bad.js", "throw new Error('theirs')")
+        code = """
+new (require('worker_threads').Worker)('./bad.js').on('error', (error) => console.log(error.message));
+require('child_process').fork('./bad.js', {silent: true});
+"""
+        self.write("main.js", code)
+        outcome = self.node("./main.js")
+        self.assertEqual((outcome.visible, outcome.error), ((0, "theirs\n", ""), {}))
+
+    def test_tools(self) -> None:
+        code = "console.log(echo(1, '🗺')[0], shout('é'), process.env.THAW_TOOLS);\nfail();"
+        outcome = self.node("-e", code, THAW_TOOLS="echo,shout,fail")
+        self.assertEqual(outcome.stdout, "[ 1, '🗺' ] É undefined\n")
+        self.assertEqual((outcome.place, outcome.error["message"]), (("ToolError", 2, 1), "it broke"))
+        self.assertNotIn(str(DRIVERS), outcome.error["traceback"])
+
+
+class Cells(DriverTest):
+    def setUp(self) -> None:
+        super().setUp()
+        self.node = self.start(["node", "--no-force-async-hooks-checks", str(DRIVERS / "js/cells.js")])
+
+    def test_declarations_last_and_can_be_repeated(self) -> None:
+        for n in (1, 2):
+            code = f"const a = await {n}; let b = {n}; class C {{}}; const fs = require('fs'); console.log('hi')"
+            outcome = self.node.cell(code)
+            self.assertEqual((outcome.visible, outcome.results), ((0, "hi\n", ""), []))
+            self.assertEqual(self.node.cell("[a, b, C]").texts, [f"[ {n}, {n}, [class C] ]"])
+
+    def test_values(self) -> None:
+        for code in ("null", "1n", "NaN", "'é'", "false", "Symbol()"):
+            self.assertEqual(self.node.cell(code).texts, [code])
+
+    def test_cell_may_take_the_names_of_globals(self) -> None:
+        self.node.cell("const process = 1, setImmediate = 4, path = 5")
+        self.assertEqual(self.node.cell("console.log(path); shout('a')", "shout").texts, ["'A'"])
+
+    def test_modules_come_from_the_working_folder(self) -> None:
+        self.write("a.js", "exports.a = 1")
+        self.write("b.mjs", "export const b = 2")
+        outcome = self.node.cell("[require('./a').a, (await import('./b.mjs')).b, 'import(x)']")
+        self.assertEqual((outcome.texts, outcome.stderr), (["[ 1, 2, 'import(x)' ]"], ""))
+
+    def test_errors(self) -> None:
+        for code, place in {
+            "let a = null;\n'🗺', a.b": ("TypeError", 2, 8),
+            "await 1;\nfail()": ("ToolError", 2, 1),
+            "1;\nlet b = = 2": ("SyntaxError", 2, 9),
+            "if (1) {": ("SyntaxError", 1, 9),
+            "await 1;\nthrow undefined": ("undefined", None, None),
+        }.items():
+            with self.subTest(code):
+                outcome = self.node.cell(code, "fail")
+                self.assertEqual((outcome.status, outcome.place), (1, place))
+                self.assertFalse(re.search("inspector|drivers|node:internal", outcome.error["traceback"]))
+
+    def test_timers_go_on_and_may_throw(self) -> None:
+        self.node.cell("let n = 0; setInterval(() => n++, 5); setTimeout(() => { throw new Error('late') }, 20)")
+        time.sleep(0.2)
+        outcome = self.node.cell("n > 1")
+        self.assertEqual(outcome.texts, ["true"])
+        self.assertIn("late", outcome.stderr)
+
+    def test_all_output_comes_before_the_mark(self) -> None:
+        self.assertEqual(len(self.node.cell("console.log('x'.repeat(1e6))").stdout), 1_000_001)
+
+    def test_interrupt_keeps_the_state(self) -> None:
+        self.node.cell("let x = 1; const nap = (ms) => new Promise((r) => setTimeout(r, ms))")
+        self.node.cell("process.on('SIGINT', () => {}); 0")
+        for wait in (
+            "for (;;);",
+            "for (;;) console.log('x');",
+            "await nap(1); for (;;);",
+            "for (;;) await 1;",
+            "await new Promise(() => setTimeout(() => { for (;;); }))",
+            "await new Promise(() => setImmediate(() => { for (;;); }))",
+            "await new Promise(() => {})",
+            "for (;;) { await nap(1); console.log('x') }",
+            "for (;;) { await require('timers/promises').setTimeout(1); console.log('x') }",
+            "require('child_process').execSync('sleep 60')",
+            "hang()",
+            "for (;;) echo('é'.repeat(300000))",
+        ):
+            with self.subTest(wait):
+                outcome = self.node.interrupted_cell(f"console.log();\n{wait}\nx = 2", "hang,echo")
+                self.assertEqual((outcome.marked, outcome.status), (True, 1), outcome.stderr)
+                self.node.send("value", "0", "null")
+                self.node.interrupt()
+                time.sleep(0.05)
+                after = self.node.cell("await nap(10); console.log(echo(x)[0])", "echo")
+                self.assertEqual(after.visible, (0, "[ 1 ]\n", ""))
+        self.assertEqual(self.node.cell("process.exit(3)").visible, (3, "", ""))
+
+    def test_each_cell_has_its_own_tools(self) -> None:
+        self.node.cell("", "shout")
+        self.assertEqual(self.node.cell("typeof shout").texts, ["'undefined'"])
