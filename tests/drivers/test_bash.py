@@ -15,7 +15,14 @@ class Cells(DriverTest):
         self.assertEqual(self.bash.cell("echo ${m[k]} $(f) $PWD; printenv E").visible, (0, "é f /usr\ne\n", ""))
 
     def test_status_is_the_cells(self) -> None:
-        for code, status in {"(exit 200)": 200, "": 0, "return 3": 3, "false; true": 0, "break": 0, "(exit 10)": 10}.items():
+        for code, status in {
+            "(exit 200)": 200,
+            "": 0,
+            "return 3": 3,
+            "false; true": 0,
+            "break": 0,
+            "(exit 10)": 10,
+        }.items():
             outcome = self.bash.cell(code)
             self.assertEqual((outcome.marked, outcome.status), (True, status))
 

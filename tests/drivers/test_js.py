@@ -113,7 +113,8 @@ class Cells(DriverTest):
             "await new Promise(() => {})",
             "for (;;) { await nap(1); console.log('x') }",
             "for (;;) { await require('timers/promises').setTimeout(1); console.log('x') }",
-            "require('child_process').execSync('sleep 60')",
+            "try { require('child_process').execSync('sleep 60') } catch {}",
+            "require('child_process').spawnSync('sleep', ['60'])",
             "hang()",
             "for (;;) echo('é'.repeat(300000))",
         ):

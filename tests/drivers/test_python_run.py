@@ -101,10 +101,11 @@ class ColdRun(DriverTest):
                 self.assertEqual(outcome.place, place)
                 self.assertEqual(outcome.error["traceback"], outcome.stderr)
 
-    def test_null_byte_is_a_syntax_error(self) -> None:
-        self.write("job.py", "print(1)\nprint(2)\0\n")
-        outcome = self.launch([*PYTHON_RUN, "--file", "job.py"])
-        self.assertEqual((outcome.status, outcome.stdout, outcome.place), (1, "", ("SyntaxError", 2, None)))
+    def test_bad_byte_is_a_syntax_error(self) -> None:
+        for content in (b"print(1)\nprint(2)\0\n", b"print(1)\n# \xe9\n"):
+            self.write("job.py", content)
+            outcome = self.launch([*PYTHON_RUN, "--file", "job.py"])
+            self.assertEqual((outcome.status, outcome.stdout, outcome.place), (1, "", ("SyntaxError", 2, None)))
 
     def test_huge_message_still_fits_a_line(self) -> None:
         outcome = self.code("import sys; sys.excepthook = lambda *_: 0; raise ValueError('🗺' * 2_000_000)")

@@ -4,6 +4,7 @@
 // worker waits for the signal and tells the main thread. If that does not answer, the worker has V8 unwind its stack.
 'use strict';
 
+const childProcess = require('child_process');
 const { Session } = require('inspector');
 const vm = require('vm');
 const { Worker, isMainThread, parentPort, workerData } = require('worker_threads');
@@ -26,6 +27,7 @@ class Interrupts {
   /** `onInterrupt` gets the cell's number, and is called again until that cell is no longer the running one. */
   start(onReady, onInterrupt) {
     keepSignalFromListeners();
+    lingerAfterInterruptedChildren(this.#shared);
     const worker = new Worker(__filename, { workerData: this.#shared });
     worker.on('message', (cell) => (cell === 0 ? onReady() : onInterrupt(cell)));
   }
@@ -56,6 +58,24 @@ function keepSignalFromListeners() {
       process.off(event, listener);
       process.on(event, (type, ...rest) => type === 'SIGINT' || listener.call(process, type, ...rest));
     }
+  }
+}
+
+/** The signal ends a child first, and the cell would go on before the worker has lost patience. */
+function lingerAfterInterruptedChildren(shared) {
+  const linger = (outcome) => {
+    if (outcome?.signal === 'SIGINT') Atomics.wait(shared, UNUSED, 0, 5 * PATIENCE_MS);
+    return outcome;
+  };
+  for (const name of ['spawnSync', 'execSync', 'execFileSync']) {
+    const run = childProcess[name];
+    childProcess[name] = (...args) => {
+      try {
+        return linger(run(...args));
+      } catch (error) {
+        throw linger(error);
+      }
+    };
   }
 }
 

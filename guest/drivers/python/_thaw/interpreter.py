@@ -16,8 +16,7 @@ from .tools import Tools
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
-    from collections.abc import Coroutine
-    from types import CodeType
+    from types import CodeType, FrameType
     from typing import Any, NoReturn
 else:
     import _signal as signal
@@ -63,8 +62,15 @@ class Interpreter:
                     return tool_names.decode(), code.decode("utf-8-sig", "replace")
         os._exit(0)
 
-    def _on_interrupt(self, _number: int, _frame: object) -> None:
-        if self._interruptible:
+    def _on_interrupt(self, _number: int, frame: FrameType | None) -> None:
+        if self._loop is not None and self._loop.is_running() and _is_loop_itself(frame):
+            # Raising here could lose the wake-up of a task.
+            self._loop.call_soon_threadsafe(self._interrupt_cell, self._count)
+        else:
+            self._interrupt_cell(self._count)
+
+    def _interrupt_cell(self, number: int) -> None:
+        if self._interruptible and number == self._count:
             raise KeyboardInterrupt
 
     def _run(self, code: str) -> int:
@@ -110,7 +116,7 @@ class Interpreter:
         if last is not None:
             parts.append(compile(_ast.Expression(last.value), source.name, "eval", self._flags, dont_inherit=True))
         if any(part.co_flags & _IS_COROUTINE for part in parts):
-            value = self._wait_for(self._execute_in_loop(parts))
+            value = self._wait_for(parts)
         else:
             value = [eval(part, self._scope) for part in parts].pop()
         if value is not None:
@@ -125,13 +131,13 @@ class Interpreter:
                 value = await value
         return value
 
-    def _wait_for(self, coroutine: Coroutine[object, object, object]) -> object:
+    def _wait_for(self, parts: list[CodeType]) -> object:
         """The loop lasts, for later cells' sake, but runs only here: other cells can still call `asyncio.run`."""
         asyncio = imports.standard("asyncio")
         if self._loop is None or self._loop.is_closed():
             self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
-        task = self._loop.create_task(coroutine)
+        task = self._loop.create_task(self._execute_in_loop(parts))
         try:
             return self._loop.run_until_complete(task)
         finally:
@@ -139,6 +145,13 @@ class Interpreter:
                 self._loop.run_until_complete(asyncio.wait([task], timeout=0.1))
             if task.done() and not task.cancelled():
                 task.exception()  # Or asyncio would log an interrupt as never retrieved.
+
+
+def _is_loop_itself(frame: FrameType | None) -> bool:
+    """Whether the event loop is between callbacks, with none of the user's code on the stack."""
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("asyncio.", "selectors")):
+        frame = frame.f_back
+    return frame is not None and frame.f_code is Interpreter._wait_for.__code__
 
 
 def _is_shown(statement: Any, source: sources.Source) -> bool:

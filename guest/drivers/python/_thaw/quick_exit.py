@@ -42,7 +42,10 @@ class QuickExit:
         script.exit_with(ending)
 
     def teardown_matters(self) -> bool:
-        return self._has_new_extension() or _has_pending_finalizer()
+        try:
+            return self._has_new_extension() or _has_pending_finalizer()
+        except Exception:
+            return True  # A daemon thread is importing, say, or a metaclass dislikes being asked.
 
     def _has_new_extension(self) -> bool:
         for name in itertools.takewhile(self._last_module.__ne__, reversed(sys.modules)):

@@ -39,12 +39,24 @@ class Source:
         return len(self.line(line).encode(errors="replace")[:byte_offset].decode(errors="ignore")) + 1
 
     def compile(self) -> CodeType:
-        content = self.content
-        if isinstance(content, bytes) and 0 in content:
-            # Python versions disagree here, and some silently drop the rest of the line.
-            before = content[: content.index(0)]
-            raise SyntaxError("source code cannot contain null bytes", (self.name, before.count(b"\n") + 1, None, ""))
-        return compile(content, self.name, "exec", dont_inherit=True)
+        if isinstance(self.content, bytes):
+            self._check_bytes(self.content)
+        return compile(self.content, self.name, "exec", dont_inherit=True)
+
+    def _check_bytes(self, content: bytes) -> None:
+        """Python checks these as it reads a file; `compile` lets them pass or raises something else."""
+
+        def refuse(message: str, index: int) -> SyntaxError:
+            return SyntaxError(message, (self.name, content.count(b"\n", 0, index) + 1, None, None))
+
+        if not content.isascii() and not _may_declare_encoding(content):
+            try:
+                content.decode()
+            except UnicodeDecodeError as error:
+                message = f"Non-UTF-8 code starting with '\\x{content[error.start]:02x}', but no encoding declared"
+                raise refuse(message, error.start) from None
+        if 0 in content:
+            raise refuse("source code cannot contain null bytes", content.index(0))
 
     def syntax_error_column(self, error: SyntaxError) -> int | None:
         if not error.lineno or not error.offset or error.offset < 1:
@@ -59,9 +71,13 @@ class Source:
         return self.column(error.lineno, error.offset - 1)
 
 
+def _may_declare_encoding(content: bytes) -> bool:
+    return any(b"coding" in line for line in content.split(b"\n", 2)[:2])
+
+
 def _decode(content: bytes) -> str:
     encoding = "utf-8-sig"
-    if any(b"coding" in line for line in content.split(b"\n", 2)[:2]):
+    if _may_declare_encoding(content):
         try:
             encoding = imports.standard("tokenize").detect_encoding(io.BytesIO(content).readline)[0]
         except SyntaxError:
