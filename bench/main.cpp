@@ -63,8 +63,7 @@ SandboxOptions sandbox_options(const CommandLine& line) {
 
 std::vector<Scenario> chosen_scenarios(const CommandLine& line, const SandboxOptions& options) {
   const auto script = line.value("command");
-  auto scenarios = all_scenarios(
-      options, script ? std::vector<std::string>{"sh", "-c", *script} : std::vector<std::string>{"/bin/true"});
+  auto scenarios = all_scenarios(options, script ? Command{.argv = {"sh", "-c", *script}} : Command{.argv = {"/bin/true"}});
   const auto names = line.values("scenario");
   for (const auto& name : names) {
     if (std::ranges::count(scenarios, name, &Scenario::name) == 0) {
@@ -140,7 +139,7 @@ int bench(cli::Words words) {
   }
   if (!line.operands().empty()) throw BadInput{quote(line.operands().front()), " is no option; see thaw-bench --help"};
   auto options = sandbox_options(line);
-  chosen_scenarios(line, options);
+  auto scenarios = chosen_scenarios(line, options);
   const auto plot = line.value("svg");
   if (plot) open_file(*plot, O_WRONLY | O_CREAT, 0666);
   const GuestSpec usable{options};
@@ -155,17 +154,18 @@ int bench(cli::Words words) {
 
   auto report = describe_run(line, options, systems);
   std::string failure;
-  for (const auto& scenario : chosen_scenarios(line, options)) {
-    if (scenario.needs_disk && is_in_memory(work.path())) {
+  for (auto& scenario : scenarios) {
+    if (scenario.needs == Scenario::Needs::kDisk && is_in_memory(work.path())) {
       report.notes.push_back(scenario.name + " was left out: the snapshots are kept in memory here");
       continue;
     }
-    if (scenario.name == "whole-command" && (line.has("prefetch") || line.has("without"))) {
-      report.notes.push_back(scenario.name + " was left out: `thaw run` always uses every technique");
+    if (scenario.needs == Scenario::Needs::kEveryTechnique && (line.has("prefetch") || line.has("without"))) {
+      report.notes.push_back(scenario.name + " was left out: it always uses every technique");
       continue;
     }
     const auto taking_part = std::span{systems}.first(scenario.has_peers ? systems.size() : 1);
-    for (const auto& variant : scenario.variants) {
+    for (auto& variant : scenario.variants) {
+      variant.options.locations = options.locations;
       try {
         run_variant(scenario, variant, taking_part, report);
       } catch (const std::runtime_error& error) {  // The other results are worth keeping.

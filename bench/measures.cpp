@@ -14,8 +14,9 @@ using namespace std::chrono_literals;
 constexpr auto kTimeout = 10min;
 constexpr std::uint64_t kStreamBytes = 16 * kMiB, kDiskBytes = 32 * kMiB;
 
-Outcome run(Instance& instance, const Argv& command, exec::User user = InitClient::kUser) {
-  return require_success(instance.init().start({.argv = command, .timeout = kTimeout}, user).wait());
+Outcome run(Instance& instance, Command command) {
+  command.timeout = kTimeout;
+  return require_success(instance.init().start(std::move(command)).wait());
 }
 
 void add_counters(Sample& sample, const Counters& now, const Counters& before = {}) {
@@ -31,7 +32,7 @@ void add_phases(Sample& sample, Clock::time_point& cursor, const std::vector<Pha
     sample.phases.emplace_back(phase.name, to_ms(phase.end - std::exchange(cursor, phase.end)));
 }
 
-Sample start_and_run(const auto& start, const Argv& command, bool count_major_faults = false) {
+Sample start_and_run(const auto& start, const Command& command, bool count_major_faults = false) {
   auto began = Clock::now();
   const auto instance = start();
   const auto outcome = run(*instance, command);
@@ -60,23 +61,24 @@ Sample in_live_guest(System& system, const SandboxOptions& options, const auto& 
 
 }  // namespace
 
-Sample restore_and_run(System& system, const SandboxOptions& options, const Argv& command) {
+Sample restore_and_run(System& system, const SandboxOptions& options, const Command& command) {
   return start_and_run([&] { return system.restore(options); }, command);
 }
 
-Sample boot_and_run(System& system, const SandboxOptions& options, const Argv& command) {
+Sample boot_and_run(System& system, const SandboxOptions& options, const Command& command) {
   return start_and_run([&] { return system.boot(options, System::Purpose::kRun); }, command);
 }
 
-Sample run_in_live_guest(System& system, const SandboxOptions& options, const Argv& command) {
+Sample run_in_live_guest(System& system, const SandboxOptions& options, const Command& command) {
   return in_live_guest(system, options, [&](Instance& instance) { run(instance, command); });
 }
 
-Sample run_whole_command(const SandboxOptions& options, const Argv& command) {
+Sample run_whole_command(const SandboxOptions& options, const Command& command) {
   const auto monitor = Installation{options.locations}.monitor();
-  Argv argv{monitor.substr(0, monitor.rfind('-')), "run", concat("--cpus=", options.cpus),
-            "--memory=" + format_size(options.memory_bytes), "--"};
-  argv.insert(argv.end(), command.begin(), command.end());
+  std::vector<std::string> argv{monitor.substr(0, monitor.rfind('-')), "run", concat("--cpus=", options.cpus),
+                                "--memory=" + format_size(options.memory_bytes), command.code ? "-c" : "--"};
+  if (command.code) argv.push_back(command.code->source);
+  argv.insert(argv.end(), command.argv.begin(), command.argv.end());
   const auto began = Clock::now();
   const auto ran = run_program(argv, {"THAW_HOME=" + options.locations.home});
   const auto ms = to_ms(Clock::now() - began);
@@ -84,7 +86,7 @@ Sample run_whole_command(const SandboxOptions& options, const Argv& command) {
   return {.ms = ms};
 }
 
-Sample restore_from_cold_cache(System& system, const SandboxOptions& options, const Argv& command) {
+Sample restore_from_cold_cache(System& system, const SandboxOptions& options, const Command& command) {
   const auto folder = system.prepare(options);
   evict_from_cache(folder);
   const auto before = cached_bytes(folder);
@@ -97,7 +99,7 @@ Sample restore_from_cold_cache(System& system, const SandboxOptions& options, co
 Sample take_snapshot(System& system, const SandboxOptions& options) {
   const WorkFolder folder{options.locations.home};
   const auto instance = system.boot(options, System::Purpose::kSnapshot);
-  run(*instance, {"/bin/true"});
+  run(*instance, {.argv = {"/bin/true"}});
   const auto before = read_counters(instance->pid());
   const auto began = Clock::now();
   instance->snapshot(folder.path());
@@ -108,7 +110,7 @@ Sample take_snapshot(System& system, const SandboxOptions& options) {
 }
 
 // A worker's clock stops before its thread ends, and the counts come from one more run, off the clock.
-Sample run_many(System& system, const SandboxOptions& options, const Argv& command, unsigned threads, unsigned each) {
+Sample run_many(System& system, const SandboxOptions& options, const Command& command, unsigned threads, unsigned each) {
   const auto work = [&] {
     for (unsigned done = 0; done < each; ++done) run(*system.restore(options), command);
     return Clock::now();
@@ -123,7 +125,7 @@ Sample run_many(System& system, const SandboxOptions& options, const Argv& comma
   return sample;
 }
 
-Sample hold_idle_clones(System& system, const SandboxOptions& options, const Argv& command, unsigned count) {
+Sample hold_idle_clones(System& system, const SandboxOptions& options, const Command& command, unsigned count) {
   std::this_thread::sleep_for(2s);  // Until the kernel has freed what earlier guests had.
   const auto available = available_memory();
   const auto began = Clock::now();
@@ -146,7 +148,7 @@ Sample hold_idle_clones(System& system, const SandboxOptions& options, const Arg
 }
 
 Sample stream_from_guest(System& system, const SandboxOptions& options) {
-  const Argv command{"dd", "if=/dev/zero", "bs=64K", concat("count=", kStreamBytes / (64 * kKiB)), "status=none"};
+  const Command command{.argv = {"dd", "if=/dev/zero", "bs=64K", concat("count=", kStreamBytes / (64 * kKiB)), "status=none"}};
   return in_live_guest(system, options, [&](Instance& instance) { run(instance, command); }, kStreamBytes);
 }
 
@@ -164,8 +166,8 @@ Sample stream_to_guest(System& system, const SandboxOptions& options) {
 
 // As root, and past the guest's page cache.
 Sample read_disk(System& system, const SandboxOptions& options) {
-  const Argv command{"dd", "if=/dev/vda", "of=/dev/null", "iflag=direct", "bs=1M", concat("count=", kDiskBytes / kMiB)};
-  return in_live_guest(system, options, [&](Instance& instance) { run(instance, command, {}); }, kDiskBytes);
+  const Command command{.argv = {"dd", "if=/dev/vda", "of=/dev/null", "iflag=direct", "bs=1M", concat("count=", kDiskBytes / kMiB)}, .user = "root"};
+  return in_live_guest(system, options, [&](Instance& instance) { run(instance, command); }, kDiskBytes);
 }
 
 }  // namespace thaw::bench

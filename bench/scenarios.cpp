@@ -1,6 +1,7 @@
 #include "bench/scenarios.h"
 
 #include "base/units.h"
+#include "bench/live_measures.h"
 #include "bench/measures.h"
 #include "vmm/protocol.h"
 
@@ -8,19 +9,20 @@ namespace thaw::bench {
 namespace {
 
 constexpr unsigned kCrowd = 32;
+constexpr const char* kSumOfAColumn = "import numpy, pandas\nprint(pandas.DataFrame({'a': numpy.arange(100)})['a'].sum())";
 
 using Measure = decltype(Variant::measure);
 
-Measure with(Sample (*measure)(System&, const SandboxOptions&, const Argv&), const Argv& command) {
+Measure with(Sample (*measure)(System&, const SandboxOptions&, const Command&), const Command& command) {
   return [=](System& system, const SandboxOptions& options) { return measure(system, options, command); };
 }
 
-Measure many(const Argv& command, unsigned threads, unsigned each) {
+Measure many(const Command& command, unsigned threads, unsigned each) {
   return
       [=](System& system, const SandboxOptions& options) { return run_many(system, options, command, threads, each); };
 }
 
-std::vector<Variant> memory_sizes(SandboxOptions options, const Argv& command) {
+std::vector<Variant> memory_sizes(SandboxOptions options, const Command& command) {
   std::vector<Variant> variants;
   for (const auto size : {128 * kMiB, 512 * kMiB, kGiB, 4 * kGiB}) {
     options.memory_bytes = size;
@@ -29,7 +31,7 @@ std::vector<Variant> memory_sizes(SandboxOptions options, const Argv& command) {
   return variants;
 }
 
-std::vector<Variant> crowds(const SandboxOptions& options, const Argv& command) {
+std::vector<Variant> crowds(const SandboxOptions& options, const Command& command) {
   std::vector<Variant> variants;
   for (unsigned count = 1; count <= kCrowd; count *= 2)
     variants.push_back({concat(count), options, many(command, count, 1)});
@@ -39,12 +41,12 @@ std::vector<Variant> crowds(const SandboxOptions& options, const Argv& command) 
 std::vector<Variant> other_commands(const SandboxOptions& options) {
   std::vector<Variant> variants;
   for (const char* script : {"echo hi", "ls -l /usr/bin | sort | tail -n 1", "git --version"}) {
-    variants.push_back({script, options, with(restore_and_run, {"sh", "-c", script})});
+    variants.push_back({script, options, with(restore_and_run, {.argv = {"sh", "-c", script}})});
   }
   return variants;
 }
 
-std::vector<Variant> techniques(const SandboxOptions& options, const Argv& command) {
+std::vector<Variant> techniques(const SandboxOptions& options, const Command& command) {
   std::vector<Variant> variants;
   const auto add = [&](const std::string& name, const Tuning& tuning, bool boots) {
     auto& variant = variants.emplace_back(name, options, with(boots ? boot_and_run : restore_and_run, command));
@@ -62,23 +64,35 @@ std::vector<Variant> techniques(const SandboxOptions& options, const Argv& comma
 
 }  // namespace
 
-std::vector<Scenario> all_scenarios(const SandboxOptions& options, const Argv& command) {
+std::vector<Scenario> all_scenarios(const SandboxOptions& options, const Command& command) {
   const auto only = [&](Measure measure) { return std::vector<Variant>{{"", options, std::move(measure)}}; };
-  const auto whole = [command](System&, const SandboxOptions& given) { return run_whole_command(given, command); };
+  const auto alone = [&](Sample (*measure)(const SandboxOptions&, const Command&), const Command& its_own) {
+    return only([=](System&, const SandboxOptions& given) { return measure(given, its_own); });
+  };
+  const Command print{.code = Code{"print(1)"}}, sum{.code = Code{kSumOfAColumn}};
+  auto for_python = options;
+  for_python.workload = Workload::kPython;
+  using enum Scenario::Needs;
   const auto idle = [command](System& system, const SandboxOptions& given) {
     return hold_idle_clones(system, given, command, kCrowd);
   };
   return {
-      {"whole-command", "the program `thaw run`, from its spawn to its exit", 100, only(whole), false},
+      {"whole-command", "the program `thaw run`, from its spawn to its exit", 100, alone(run_whole_command, command), false, kEveryTechnique},
+      {"whole-python", "the same, for Python's print(1)", 10, alone(run_whole_command, print), false, kEveryTechnique},
+      {"whole-pandas", "the same, summing a column with numpy and pandas", 10, alone(run_whole_command, sum), false, kEveryTechnique},
       {"restore-exec", "from the request to the command's exit status", 30, only(with(restore_and_run, command))},
       {"restore-python", "the same, for Python's print(1)", 10,
-       only(with(restore_and_run, {"python3", "-c", "print(1)"}))},
+       {{"", for_python, with(restore_and_run, print)}}},
       {"restore-other", "the same, for commands that no working set was recorded on", 5, other_commands(options)},
       {"boot-exec", "the same, with a cold boot", 10, only(with(boot_and_run, command))},
       {"live-exec", "a command in a guest that is already running", 10, only(with(run_in_live_guest, command))},
+      {"pool-exec", "a command in a sandbox from the pool", 10, alone(run_from_pool, command), false},
+      {"pause", "pausing a live sandbox with 16 MiB changed", 3, alone(pause_changed, command), false, kEveryTechnique},
+      {"resume-exec", "resuming that, to a command's exit status", 5, alone(resume_and_run, command), false, kEveryTechnique},
+      {"fork-exec", "forking that, to a command's exit status in the copy", 5, alone(fork_and_run, command), false, kEveryTechnique},
       {"snapshot", "saving a booted guest to stable storage", 3, only(take_snapshot)},
       {"restore-cold-cache", "restore-exec with the snapshot out of the page cache", 5,
-       only(with(restore_from_cold_cache, command)), true, true},
+       only(with(restore_from_cold_cache, command)), true, kDisk},
       {"memory-size", "restore-exec from 128M to 4G", 5, memory_sizes(options, command)},
       {"back-to-back", "32 runs in a row, with teardown", 1, only(many(command, 1, kCrowd))},
       {"concurrent", "1 to 32 runs at once, with teardown", 1, crowds(options, command)},

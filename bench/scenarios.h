@@ -20,10 +20,11 @@ struct Scenario {
   unsigned runs = 0;  // By default.
   std::vector<Variant> variants;
   bool has_peers = true;
-  bool needs_disk = false;  // It means nothing where snapshots are kept in memory.
+  // Some mean nothing where snapshots are kept in memory, and some run programs that have no switches.
+  enum class Needs { kNothing, kDisk, kEveryTechnique } needs = Needs::kNothing;
 };
 
 // `command` is what a guest runs, wherever a scenario has no command of its own.
-std::vector<Scenario> all_scenarios(const SandboxOptions& options, const std::vector<std::string>& command);
+std::vector<Scenario> all_scenarios(const SandboxOptions& options, const Command& command);
 
 }  // namespace thaw::bench

@@ -8,7 +8,7 @@ add_executable(compile-filter compile_filter.cpp)
 set_target_properties(compile-filter PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(compile-filter PRIVATE ${SECCOMP_LIBRARY})
 
-file(GLOB_RECURSE drivers CONFIGURE_DEPENDS drivers/*.py drivers/*.js drivers/*.sh)
+file(GLOB_RECURSE drivers CONFIGURE_DEPENDS drivers/*.py drivers/*.js drivers/bash/*)
 set(initrd ${PROJECT_BINARY_DIR}/share/thaw/initrd)
 add_custom_command(
   OUTPUT ${initrd} ${initrd}.sha256

@@ -159,7 +159,8 @@ Script cell_for(const Code& code) {
     (cell.argv = python()).emplace_back("/run/thaw/python/cells.py");
     cell.workload = Workload::kPythonData;
   } else if (cell.language == Language::kJavaScript) {
-    cell.argv = {"node", "/run/thaw/js/cells.js"};
+    // An interrupt may unwind a callback, which that check would take for corruption.
+    cell.argv = {"node", "--no-force-async-hooks-checks", "/run/thaw/js/cells.js"};
   } else {
     cell.argv = {"bash", "/run/thaw/bash/cells.sh"};
   }
