@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <boost/program_options/parsers.hpp>
 #include <sstream>
 
@@ -40,15 +41,27 @@ std::vector<std::string> take_options(const po::options_description& options, Wo
 
 }  // namespace
 
-CommandLine::CommandLine(std::string_view name, const po::options_description& options, Words words)
+CommandLine::CommandLine(std::string_view name, const po::options_description& options, Words words,
+                         std::size_t subjects)
     : operands_{words} {
+  const auto take_subject = [&] {
+    subjects_.push_back(operands_.front());
+    operands_ = operands_.subspan(1);
+  };
   try {
-    po::store(po::command_line_parser{take_options(options, operands_)}.options(options).style(kStyle).run(), values_);
+    std::vector<std::string> taken;
+    while (true) {
+      std::ranges::move(take_options(options, operands_), std::back_inserter(taken));
+      if (operands_.empty() || operands_.front() == "--" || subjects_.size() == subjects) break;
+      take_subject();
+    }
+    po::store(po::command_line_parser{taken}.options(options).style(kStyle).run(), values_);
   } catch (const po::error& error) {
     throw BadInput{printable(error.what()), "; see ", name, " --help"};
   }
   after_separator_ = !operands_.empty() && operands_.front() == "--";
   if (after_separator_) operands_ = operands_.subspan(1);
+  while (!operands_.empty() && subjects_.size() < subjects) take_subject();
 }
 
 std::vector<std::string> CommandLine::values(const char* option) const {

@@ -20,17 +20,20 @@ constexpr int kFailed = 125;
 class CommandLine {
  public:
   // Throws BadInput. `name` is what the user typed, for messages.
-  CommandLine(std::string_view name, const po::options_description& options, Words words);
+  // Up to `subjects` words, such as a sandbox's id, may stand among the options without ending them.
+  CommandLine(std::string_view name, const po::options_description& options, Words words, std::size_t subjects = 0);
 
   bool has(const char* option) const { return values_.count(option) != 0; }
   std::optional<std::string> value(const char* option) const;
   std::vector<std::string> values(const char* option) const;
 
+  const std::vector<std::string>& subjects() const { return subjects_; }
   Words operands() const { return operands_; }
   bool after_separator() const { return after_separator_; }  // Whether `--` came before the operands.
 
  private:
   po::variables_map values_;
+  std::vector<std::string> subjects_;
   Words operands_;
   bool after_separator_ = false;
 };

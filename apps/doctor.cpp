@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "apps/command_line.h"
 #include "apps/subcommands.h"
 #include "base/error.h"
 #include "base/io.h"
@@ -29,18 +28,7 @@ std::string row(const Finding& finding) {
   return concat(text, finding.detail, '\n');
 }
 
-}  // namespace
-
-int doctor(Words words) {
-  po::options_description options{"Options"};
-  options.add_options()("help,h", "print this");
-  const CommandLine line{"thaw doctor", options, words};
-  if (line.has("help")) {
-    print_help(kUsage, options);
-    return 0;
-  }
-  if (!line.operands().empty()) throw BadInput{"doctor takes no argument; leave out ", quote(line.operands().front())};
-
+int doctor(const CommandLine& /*line*/) {
   const auto findings = examine_host();
   for (const auto& finding : findings) write_all(STDOUT_FILENO, row(finding));
   const auto blocking = std::ranges::find(findings, Verdict::kBlocking, &Finding::verdict);
@@ -48,5 +36,10 @@ int doctor(Words words) {
   write_all(STDOUT_FILENO, "This host can run sandboxes.\n");
   return 0;
 }
+
+}  // namespace
+
+constexpr Subcommand kDoctor{
+    .name = "doctor", .summary = "check whether this host can run sandboxes", .usage = kUsage, .run = doctor};
 
 }  // namespace thaw::cli

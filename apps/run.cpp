@@ -1,20 +1,15 @@
-#include <sys/stat.h>
-#include <sys/sysmacros.h>
+#include <fcntl.h>
 #include <unistd.h>
 
-#include <array>
-#include <thread>
-
-#include "apps/run_request.h"
-#include "apps/subcommands.h"
+#include "apps/options.h"
+#include "apps/report.h"
 #include "base/error.h"
-#include "base/io.h"
-#include "base/units.h"
+#include "base/unique_fd.h"
 
 namespace thaw::cli {
 namespace {
 
-constexpr std::string_view kUsage = R"(usage: thaw run [OPTION...] FILE [ARG...]
+constexpr std::string_view kRunUsage = R"(usage: thaw run [OPTION...] FILE [ARG...]
        thaw run [OPTION...] -c CODE
        thaw run [OPTION...] -- COMMAND [ARG...]
 
@@ -22,89 +17,103 @@ Runs a script, a piece of code or a command in a fresh virtual machine.
 Exits with its code; with 124 after a timeout, and 125 if thaw itself fails.
 )";
 
-// Knowing that /dev/null is empty saves a thread and a frame.
-bool may_have_input() {
-  struct stat status{};
-  const bool is_null =
-      ::fstat(STDIN_FILENO, &status) == 0 && S_ISCHR(status.st_mode) && status.st_rdev == makedev(1, 3);
-  return !is_null && ::isatty(STDIN_FILENO) == 0;
+constexpr std::string_view kExecUsage = R"(usage: thaw exec ID [OPTION...] FILE [ARG...]
+       thaw exec ID [OPTION...] -c CODE
+       thaw exec ID [OPTION...] -- COMMAND [ARG...]
+
+As `thaw run`, in a live sandbox. The defaults are those that it was created with.
+)";
+
+void add_result_options(AddOption& add) {
+  add("json", "print one JSON result instead of the output");
+  add("out", takes("DIR"), "copy the files that it created or changed there");
+  add("trace", takes("FILE"), "write the run's phases there, for Perfetto");
 }
 
-void forward_input(Process& process) {
-  std::array<char, 64 * kKiB> buffer;  // NOLINT(*-member-init): filled by each read.
-  try {
-    while (const auto count = read_some(STDIN_FILENO, buffer)) {
-      if (!process.write({buffer.data(), count})) return;
-    }
-  } catch (const std::system_error& error) {
-    // `nohup` leaves standard input open for writing only.
-    if (error.code().value() != EBADF) say(concat("cannot read standard input: ", error.code().message()));
+void add_run_options(AddOption& add) {
+  add_code_options(add);
+  add_setting_options(add);
+  add_machine_options(add);
+  add_result_options(add);
+  add("record", takes("FILE"), "keep the run there, for thaw replay");
+  add("cache", takes("TIME"), "reuse the result of an equal run that is younger than this");
+}
+
+void add_exec_options(AddOption& add) {
+  add_code_options(add);
+  add_setting_options(add);
+  add_result_options(add);
+  add("detach,d", "leave it in the background, with no timeout unless one is given, and print its pid");
+}
+
+UniqueFd open_trace(const CommandLine& line) {
+  const auto path = line.value("trace");
+  if (!path) return {};
+  UniqueFd file{::open(path->c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)};
+  if (!file) throw BadInput{"--trace: cannot write ", quote(*path), ": ", describe_errno(errno), "; check the path"};
+  return file;
+}
+
+// The answer does not wait for the VM's teardown. The monitor ends when our sockets close.
+RunOptions exit_with_result(const CommandLine& line, const UniqueFd& trace) {
+  const bool as_json = line.has("json");
+  return {.input_fd = piped_input(),
+          .on_output = as_json ? OutputHandler{} : print_output,
+          .keep_output = as_json,
+          .record = line.value("record").value_or(""),
+          .cache = read_time(line, "cache"),
+          .on_result = [as_json, &trace](const Result& result) {
+            if (trace) print(trace.get(), trace_json(result.phases) + '\n');
+            ::_exit(report(result, as_json));
+          }};
+}
+
+int run_fresh(const CommandLine& line) {
+  auto request = read_request(line);
+  read_program(line, request.command);
+  const auto trace = open_trace(line);
+  return run(request, exit_with_result(line, trace)).shell_code();
+}
+
+int detach(const CommandLine& line, Request request) {
+  for (const char* option : {"json", "out", "trace"}) {
+    if (line.has(option))
+      throw BadInput{"--", option, ": a detached command has no result; leave out this or --detach"};
   }
-  process.close_input();
+  request.command.timeout = request.command.timeout.value_or(kForever);
+  auto sandbox = LiveSandboxes{}.attach(line.subjects().front());
+  copy_inputs(sandbox, request);
+  print_line(concat(sandbox.start(request.command).detach()));
+  return 0;
 }
 
-void print(int stream, std::string_view data) {
-  try {
-    write_all(stream, data);
-  } catch (const std::system_error& error) {
-    throw std::system_error{error.code(), "cannot write the output"};
-  }
-}
-
-Outcome print_result(Process& process) {
-  auto result = process.collect();
-  print(STDOUT_FILENO, result.json() + '\n');
-  return result;  // NOLINT(*-slicing): the output is dealt with.
-}
-
-Outcome stream_output(Process& process) {
-  while (const auto output = process.read()) {
-    print(output->stream == Output::Stream::kStdout ? STDOUT_FILENO : STDERR_FILENO, output->data);
-  }
-  const auto outcome = process.wait();
-  if (outcome.status == Status::kTimeout) say("the command ran out of time; --timeout allows more");
-  if (outcome.status == Status::kOutOfMemory) say("the command ran out of memory; --memory allows more");
-  return outcome;
-}
-
-void write_trace(int file, std::vector<Phase> phases, const Outcome& outcome) {
-  phases.insert(phases.end(), outcome.phases.begin(), outcome.phases.end());
-  print(file, trace_json(phases) + '\n');
-}
-
-int attend(const Sandbox& sandbox, Process& process, const RunRequest& request) {
-  try {
-    const auto outcome = request.json ? print_result(process) : stream_output(process);
-    if (request.trace) write_trace(request.trace.get(), sandbox.phases(), outcome);
-    if (outcome.status == Status::kVmFailure) say("the virtual machine failed: " + outcome.failure);
-    return outcome.shell_code();
-  } catch (const std::exception& error) {
-    say(error.what());
-    return kFailed;
-  }
+int exec(const CommandLine& line) {
+  auto request = read_request(line);
+  read_program(line, request.command);
+  check_host_paths(request);
+  if (line.has("detach")) return detach(line, std::move(request));
+  const auto trace = open_trace(line);
+  auto sandbox = LiveSandboxes{}.attach(line.subjects().front());
+  return run(sandbox, request, exit_with_result(line, trace)).shell_code();
 }
 
 }  // namespace
 
-int run(Words words) {
-  const auto options = run_options();
-  const CommandLine line{"thaw run", options, words};
-  if (line.has("help")) {
-    print_help(kUsage, options);
-    return 0;
-  }
-  auto request = parse_run(line);
-  request.command.has_input = may_have_input();
-  request.sandbox.progress = [](std::string_view step) {
-    if (::isatty(STDERR_FILENO) != 0) say(step);
-  };
+constexpr Subcommand kRun{.name = "run",
+                          .summary = "run a script, code or a command in a fresh virtual machine",
+                          .usage = kRunUsage,
+                          .options = add_run_options,
+                          .takes_program = true,
+                          .run = run_fresh};
 
-  Sandbox sandbox{request.sandbox};
-  if (request.script) sandbox.write_file(request.script->name, request.script->source, 0755);
-  auto process = sandbox.start(request.command);
-  if (request.command.has_input) std::thread{forward_input, std::ref(process)}.detach();
-  // The answer does not wait for the VM's teardown, nor for standard input. The monitor ends when our sockets close.
-  ::_exit(attend(sandbox, process, request));
-}
+constexpr Subcommand kExec{.name = "exec",
+                           .summary = "run a script, code or a command in a live sandbox",
+                           .usage = kExecUsage,
+                           .options = add_exec_options,
+                           .subjects = "a sandbox's id",
+                           .least = 1,
+                           .most = 1,
+                           .takes_program = true,
+                           .run = exec};
 
 }  // namespace thaw::cli

@@ -1,12 +1,29 @@
 #pragma once
 
-#include <span>
-#include <string>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
 
-// Each takes the words after its name, and returns the exit code.
+#include "apps/command_line.h"
+
 namespace thaw::cli {
 
-int run(std::span<const std::string> words);
-int doctor(std::span<const std::string> words);
+using AddOption = po::options_description_easy_init;
+
+struct Subcommand {
+  static constexpr std::size_t kMany = SIZE_MAX;
+
+  std::string_view name, summary, usage;
+  void (*options)(AddOption&) = nullptr;
+  // The words that may stand among the options, as the usage names them, and how many there are.
+  std::string_view subjects;
+  std::size_t least = 0, most = 0;
+  bool takes_program = false;        // Whether the words after those are its own.
+  int (*run)(const CommandLine&){};  // Returns the exit code.
+};
+
+extern const Subcommand kRun, kBatch, kReplay;
+extern const Subcommand kCreate, kExec, kShell, kEval, kCopy, kList, kRemove, kPause, kResume, kFork, kSave;
+extern const Subcommand kCollect, kDoctor;
 
 }  // namespace thaw::cli

@@ -47,6 +47,59 @@ TEST(BadInput, ToThaw) {
                                        });
 }
 
+TEST(BadInput, ToTheOptionsOfARun) {
+  const TempFolder folder;
+  const auto file = folder.add("a:b", "");
+  expect_refusals({built("bin/thaw"), "run", "-c", "1"}, {{{"--cpu-time", "0"}, "--cpu-time"},
+                                                          {{"--disk", "16"}, "--disk"},
+                                                          {{"--processes", "-1"}, "--processes"},
+                                                          {{"--cache", "ever"}, "--cache"},
+                                                          {{"--file", "nowhere:x"}, "nowhere"},
+                                                          {{"--file", "/dev/zero"}, "not a file or a folder"},
+                                                          {{"--file", file + ":c:d", "--out", file + "/out"}, "--out"},
+                                                          {{"--out", ""}, "--out"},
+                                                          {{"--record", folder / "no/record"}, "no/record"},
+                                                          {{"--record", "/dev/null"}, "not a regular file"},
+                                                          {{"--record", folder / "record", "--from", "x"}, "--from"},
+                                                          {{"--from", "x", "--memory", "1G"}, "--memory"},
+                                                          {{"--secret", "THAW_TEST_UNSET"}, "not in the environment"}});
+}
+
+TEST(BadInput, ToTheOtherSubcommands) {
+  const TempFolder home;
+  expect_refusals({"env", "THAW_HOME=" + home.path(), built("bin/thaw")},
+                  {{{"create", "extra"}, "'extra'"},
+                   {{"create", "--idle", "0"}, "--idle"},
+                   {{"create", "--from", "x", "--cpus", "2"}, "--cpus"},
+                   {{"create", "--file", "nowhere"}, "nowhere"},
+                   {{"exec"}, "id"},
+                   {{"exec", "abc"}, "nothing to run"},
+                   {{"exec", "abc", "--memory", "1G", "--", "true"}, "--memory"},
+                   {{"exec", "--detach", "abc", "--json", "--", "true"}, "--detach"},
+                   {{"exec", "abc", "--", "true"}, "abc"},
+                   {{"eval", "abc", "-c", "1", "cell.py"}, "cell.py"},
+                   {{"cp", "a", "./b:c"}, "ID:PATH"},
+                   {{"cp", "abc:a"}, "a target"},
+                   {{"fork", "abc", "--count", "0"}, "--count"},
+                   {{"rm", "abc"}, "abc"},
+                   {{"batch", "nowhere"}, "nowhere"},
+                   {{"batch", "/"}, "directory"},
+                   {{"batch", "--jobs", "0"}, "--jobs"},
+                   {{"replay", "nowhere"}, "nowhere"},
+                   {{"replay", home.add("cut", R"({"format": "thaw rec)")}, "damaged"},
+                   {{"replay", home.add("new", R"({"format": "thaw record", "version": 2})")}, "newer"}});
+}
+
+TEST(BadInput, NoMessageShowsASecret) {
+  for (const Argv& words : {Argv{"--secret", "=hunter\n2"}, {"--secret", "A=hunter\n2", "--timeout", "hunter\n2"}}) {
+    Argv argv{built("bin/thaw"), "run", "-c", "1"};
+    argv.insert(argv.end(), words.begin(), words.end());
+    const auto ran = run_program(argv);
+    EXPECT_EQ(ran.code, 125);
+    EXPECT_THAT(ran.err, Not(HasSubstr("hunter")));
+  }
+}
+
 TEST(BadInput, AMissingPartOfTheInstallationIsNamed) {
   const TempFolder prefix;
   for (const char* part : {"share/thaw/default.erofs", "share/thaw/vmlinux", "share/thaw/initrd", "bin/thaw-vmm"}) {
@@ -100,8 +153,11 @@ TEST(BadInput, ToTheBenchmark) {
 
 TEST(Help, IsNoError) {
   const auto thaw = built("bin/thaw");
-  for (const Argv& argv :
-       {Argv{thaw, "--help"}, {thaw, "run", "-h"}, {thaw, "doctor", "--help"}, {thaw + "-vmm", "--help"}}) {
+  for (const Argv& argv : {Argv{thaw, "--help"},
+                           {thaw, "run", "-h"},
+                           {thaw, "exec", "abc", "-h"},
+                           {thaw, "doctor", "--help"},
+                           {thaw + "-vmm", "--help"}}) {
     const auto ran = run_program(argv);
     EXPECT_EQ(ran.code, 0);
     EXPECT_THAT(ran.out, HasSubstr("usage: thaw"));

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "thaw/live.h"
 #include "thaw/sandbox.h"
 
 // One whole run: files in, a command, and a result that says what it came from.
@@ -28,6 +29,21 @@ struct Request {
 // A JSON object, as a line of `thaw batch` has it, laid over `base`.
 Request parse_request(std::string_view json, Request base = {});
 
+// The reverse of `Result::json`, but for the phases.
+Result parse_result(std::string_view json);
+
+// Throws for input files that cannot be read, and for an `out` that cannot be written. `run` does this first.
+void check_host_paths(const Request& request);
+
+// With the command's user and working folder. `run` does this too.
+void copy_inputs(const Sandbox& sandbox, const Request& request);
+
+// A live sandbox from `request.sandbox`, with the request's files in it, or none at all. Returns its id.
+std::string create_live(const Request& request, const Expiry& expiry = {});
+
+// For a message that may quote a secret's value.
+std::string hide_secrets(std::string message, const Variables& secrets);
+
 class Pool;
 
 struct RunOptions {
@@ -36,6 +52,7 @@ struct RunOptions {
   bool keep_output = true;
   std::string record;  // A file to write the run's record to.
   // Takes the result of an equal request that is younger than this, and keeps this one's. Reads all input first.
+  // Requests with secrets, tools or a saved sandbox go past the cache, and those with `out` always run.
   std::optional<std::chrono::milliseconds> cache;
   Pool* pool = nullptr;
   // Called before the sandbox is torn down, which takes longer than a short run. The phases begin with the restore's.

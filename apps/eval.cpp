@@ -1,0 +1,104 @@
+#include <unistd.h>
+
+#include <utility>
+
+#include "apps/options.h"
+#include "apps/report.h"
+#include "apps/signals.h"
+#include "base/error.h"
+#include "base/io.h"
+
+namespace thaw::cli {
+namespace {
+
+constexpr std::string_view kUsage = R"(usage: thaw eval ID [OPTION...] [-c CODE | FILE]
+
+Runs a cell in an interpreter of a live sandbox, which keeps its state, and prints its value.
+Without -c or FILE, the code comes from standard input. Ctrl-C interrupts the cell; a second one leaves.
+)";
+
+void add_options(AddOption& add) {
+  add_code_options(add);
+  add("context", takes("NAME"), "the interpreter, of which each language has its own; default: default");
+  add_setting_options(add);
+  add("json", "print one JSON result, with every format of each value");
+  add("out", takes("DIR"), "copy the files that it created or changed there");
+}
+
+// A cell has no file name for the library to go by, since it is not written to the working folder.
+std::optional<Language> language_of_file(std::string_view path) {
+  if (path.ends_with(".py")) return Language::kPython;
+  if (path.ends_with(".sh") || path.ends_with(".bash")) return Language::kBash;
+  if (path.ends_with(".js") || path.ends_with(".mjs") || path.ends_with(".cjs")) return Language::kJavaScript;
+  return std::nullopt;
+}
+
+Code read_cell(const CommandLine& line) {
+  const auto& words = line.subjects();
+  Code code{.language = read_language(line)};
+  if (const auto source = line.value("code")) {
+    if (words.size() > 1) throw BadInput{quote(words[1]), " comes with -c; give the code in one way"};
+    code.source = *source;
+  } else if (words.size() > 1 && words[1] != "-") {
+    code.source = read_source(words[1]);
+    code.language = code.language ? code.language : language_of_file(words[1]);
+  } else if (words.size() == 1 && piped_input() < 0) {
+    throw BadInput{"there is nothing to run; give -c CODE, FILE or standard input"};
+  } else {
+    code.source = read_to_end(STDIN_FILENO, kMaxSource);
+  }
+  return code;
+}
+
+void print_text(int fd, const std::string& text) { print(fd, text.ends_with('\n') ? text : text + '\n'); }
+
+void print_values(const Result& result) {
+  for (const auto& display : result.results.value_or(std::vector<Display>{})) {
+    if (const auto text = display.find("text/plain"); text != display.end()) print_text(STDOUT_FILENO, text->second);
+  }
+  if (const auto& error = result.error) {
+    print_text(STDERR_FILENO, error->traceback.empty() ? concat(error->type, ": ", error->message) : error->traceback);
+  }
+}
+
+int attend(Process& cell, const CommandLine& line) {
+  try {
+    const bool as_json = line.has("json");
+    const auto result = as_json ? cell.collect() : cell.stream(print_output);
+    if (!as_json) print_values(result);
+    return report(result, as_json);
+  } catch (const std::exception& error) {
+    say(hide_secrets(error.what(), secrets_to_hide(line)));
+    return kFailed;
+  }
+}
+
+int eval(const CommandLine& line) {
+  auto request = read_request(line);
+  request.command.code = read_cell(line);
+  request.command.context = line.value("context").value_or("default");
+  check_host_paths(request);
+  auto sandbox = LiveSandboxes{}.attach(line.subjects().front());
+  copy_inputs(sandbox, request);
+
+  const HeldSignals signals{SIGINT};
+  auto cell = sandbox.start(request.command);
+  signals.watch([&cell, again = false](int number) mutable {
+    if (std::exchange(again, true)) die_of(number);
+    cell.signal(number);
+  });
+  ::_exit(attend(cell, line));
+}
+
+}  // namespace
+
+constexpr Subcommand kEval{.name = "eval",
+                           .summary = "run a cell in a live sandbox's interpreter, which keeps its state",
+                           .usage = kUsage,
+                           .options = add_options,
+                           .subjects = "a sandbox's id",
+                           .least = 1,
+                           .most = 2,
+                           .run = eval};
+
+}  // namespace thaw::cli

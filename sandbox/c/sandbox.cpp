@@ -1,0 +1,187 @@
+#include <unistd.h>
+
+#include "sandbox/c/handles.h"
+
+// NOLINTBEGIN(readability-identifier-naming): these are C's names.
+struct thaw_process {
+  thaw::Process process;
+};
+
+struct thaw_pool {
+  thaw::JsonRequest options;
+  thaw::Pool pool{options.request.sandbox, options.pool};
+};
+
+struct thaw_reply {
+  std::optional<std::string> text;
+};
+// NOLINTEND(readability-identifier-naming)
+
+using namespace thaw;
+using namespace thaw::c;
+
+namespace {
+
+Sandbox& open(thaw_sandbox* sandbox) { return required(sandbox, "the sandbox")->get(); }
+Process& open(thaw_process* process) { return required(process, "the process")->process; }
+
+std::string_view bytes(const void* data, size_t size) {
+  return size == 0 ? "" : std::string_view{static_cast<const char*>(required(data, "the data")), size};
+}
+
+JsonRequest request_for(thaw_sandbox* sandbox, const char* json) {
+  auto parsed = parse(json);
+  parsed.request.command.tools = required(sandbox, "the sandbox")->tools();
+  return parsed;
+}
+
+char* run_fresh(const JsonRequest& parsed, Pool* pool) {
+  return give(run(parsed.request, {.record = parsed.record, .cache = parsed.cache, .pool = pool}).json());
+}
+
+}  // namespace
+
+char* thaw_run(const char* request) {
+  return guarded([&] { return run_fresh(parse(request), nullptr); });
+}
+
+thaw_sandbox* thaw_sandbox_create(const char* options) {
+  return guarded([&] {
+    const auto request = parse_options(options).request;
+    Sandbox sandbox{request.sandbox};
+    copy_inputs(sandbox, request);
+    return new thaw_sandbox{std::move(sandbox)};
+  });
+}
+
+void thaw_sandbox_free(thaw_sandbox* sandbox) { delete sandbox; }
+
+char* thaw_sandbox_run(thaw_sandbox* sandbox, const char* request) {
+  return guarded([&] {
+    const auto parsed = request_for(sandbox, request);
+    return give(run(open(sandbox), parsed.request, {.record = parsed.record, .cache = parsed.cache}).json());
+  });
+}
+
+char* thaw_sandbox_eval(thaw_sandbox* sandbox, const char* lang, const char* code) {
+  return guarded([&] {
+    const auto language = lang == nullptr ? Language::kPython : parse_language(lang);
+    if (!language) throw BadInput{"the language ", quote(lang), " is unknown; give python, bash or js"};
+    auto command = request_for(sandbox, nullptr).request.command;
+    command.code = {.source = required(code, "the code"), .language = language};
+    command.context = "default";
+    return give(open(sandbox).run(command).json());
+  });
+}
+
+int thaw_sandbox_write_file(thaw_sandbox* sandbox, const char* path, const void* data, size_t size) {
+  return guarded([&] { open(sandbox).write_file(required(path, "the path"), bytes(data, size)); });
+}
+
+char* thaw_sandbox_read_file(thaw_sandbox* sandbox, const char* path, size_t* size) {
+  return guarded([&] {
+    const auto contents = open(sandbox).read_file(required(path, "the path"));
+    if (size != nullptr) *size = contents.size();
+    return give(contents);
+  });
+}
+
+int thaw_sandbox_copy_in(thaw_sandbox* sandbox, const char* host_path, const char* guest_path) {
+  return guarded([&] { open(sandbox).copy_in(required(host_path, "a path"), required(guest_path, "a path")); });
+}
+
+int thaw_sandbox_copy_out(thaw_sandbox* sandbox, const char* guest_path, const char* host_path) {
+  return guarded([&] { open(sandbox).copy_out(required(guest_path, "a path"), required(host_path, "a path")); });
+}
+
+int thaw_sandbox_fork(thaw_sandbox* sandbox, thaw_sandbox** copies, unsigned count) {
+  return guarded([&] {
+    auto* next = required(copies, "the place for the copies");
+    std::vector<std::unique_ptr<thaw_sandbox>> made;
+    for (auto& copy : open(sandbox).fork(count)) {
+      made.push_back(std::make_unique<thaw_sandbox>(std::move(copy), sandbox->tools()));
+    }
+    for (auto& copy : made) *next++ = copy.release();
+  });
+}
+
+int thaw_sandbox_save(thaw_sandbox* sandbox, const char* name) {
+  return guarded([&] { open(sandbox).save(required(name, "the name")); });
+}
+
+int thaw_sandbox_add_tool(thaw_sandbox* sandbox, const char* name, thaw_tool tool, void* user_data) {
+  return guarded([&] {
+    required(tool, "the tool");
+    required(sandbox, "the sandbox")->add_tool(required(name, "the name"), [=](const ToolCall& call) {
+      thaw_reply reply;
+      if (tool(user_data, call.args.c_str(), call.kwargs.c_str(), &reply) == 0) return reply.text.value_or("null");
+      throw std::runtime_error{reply.text.value_or("the tool failed")};
+    });
+  });
+}
+
+int thaw_reply_set(thaw_reply* reply, const char* text) {
+  return guarded([&] { required(reply, "the reply")->text = required(text, "the text"); });
+}
+
+thaw_process* thaw_sandbox_start(thaw_sandbox* sandbox, const char* request) {
+  return guarded([&] {
+    auto parsed = request_for(sandbox, request);
+    if (!parsed.request.input.empty() || !parsed.record.empty() || parsed.cache) {
+      throw BadInput{"a process takes no stdin, record or cache; thaw_process_write gives it input"};
+    }
+    parsed.request.command.has_input = !parsed.request.command.context;
+    check_host_paths(parsed.request);
+    copy_inputs(open(sandbox), parsed.request);
+    return new thaw_process{open(sandbox).start(parsed.request.command)};
+  });
+}
+
+void thaw_process_free(thaw_process* process) { delete process; }
+
+int thaw_process_write(thaw_process* process, const void* data, size_t size) {
+  return guarded([&] { return open(process).write(bytes(data, size)) ? 1 : 0; });
+}
+
+int thaw_process_close_input(thaw_process* process) {
+  return guarded([&] { open(process).close_input(); });
+}
+
+int thaw_process_signal(thaw_process* process, int number) {
+  return guarded([&] { open(process).signal(number); });
+}
+
+char* thaw_process_wait(thaw_process* process, thaw_output_handler handler, void* user_data) {
+  return guarded([&] {
+    const auto pass_on = [&](const Output& output) {
+      const int stream = output.stream == Output::Stream::kStdout ? STDOUT_FILENO : STDERR_FILENO;
+      handler(user_data, stream, output.data.data(), output.data.size());
+    };
+    return give((handler == nullptr ? open(process).collect() : open(process).stream(pass_on)).json());
+  });
+}
+
+int thaw_process_detach(thaw_process* process) {
+  return guarded([&] { return open(process).detach(); });
+}
+
+thaw_pool* thaw_pool_create(const char* options) {
+  return guarded([&] { return new thaw_pool{parse_options(options)}; });
+}
+
+void thaw_pool_free(thaw_pool* pool) { delete pool; }
+
+thaw_sandbox* thaw_pool_take(thaw_pool* pool) {
+  return guarded([&] {
+    auto lease = required(pool, "the pool")->pool.take();
+    copy_inputs(*lease, pool->options.request);
+    return new thaw_sandbox{std::move(lease)};
+  });
+}
+
+char* thaw_pool_run(thaw_pool* pool, const char* request) {
+  return guarded([&] {
+    auto& [options, sandboxes] = *required(pool, "the pool");
+    return run_fresh(parse(request, options), &sandboxes);
+  });
+}

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <thread>
+
+#include "thaw/sandbox.h"
+
+namespace thaw {
+
+// What a sandbox that waits in a pool counts against the bound. It shares nearly all of its pages with the template.
+constexpr std::uint64_t kIdleSandboxBytes = 16 << 20;
+
+struct PoolOptions {
+  std::size_t size = 4;  // How many are kept ready, as far as the bound allows.
+  // A bound on the worst case: a leased sandbox counts its whole guest memory until it has been torn down.
+  // By default three quarters of the host's memory or of its cgroup's limit, and at least enough for one.
+  std::uint64_t memory_bytes = 0;
+};
+
+class PoolState;
+
+// A sandbox that nobody has used before, and that nobody will after. It may outlive its pool.
+class Lease {
+ public:
+  Lease(Lease&&) noexcept = default;
+  Lease& operator=(Lease&& other) noexcept;
+  ~Lease();  // Leaves the teardown to the pool's thread.
+
+  Sandbox& operator*() { return sandbox_; }
+  Sandbox* operator->() { return &sandbox_; }
+
+ private:
+  friend class PoolState;
+  Lease(std::shared_ptr<PoolState> pool, Sandbox sandbox, std::uint64_t bytes);
+  void give_back();
+
+  std::shared_ptr<PoolState> pool_;
+  Sandbox sandbox_;
+  std::uint64_t bytes_;
+};
+
+// Restores sandboxes ahead of their use, on a thread of its own. Any thread may take one.
+class Pool {
+ public:
+  explicit Pool(const SandboxOptions& sandbox = {}, const PoolOptions& options = {});
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  ~Pool();
+
+  // Both wait their turn for room under the bound, and throw at once for a sandbox that can never fit.
+  // If none is ready the caller restores one, and so meets any error that keeps the pool from filling.
+  Lease take();
+  // With these defaults in place of the pool's. Another shape than the pool's is always restored afresh.
+  Lease take(const SandboxOptions& sandbox);
+
+  std::size_t ready() const;
+
+ private:
+  std::shared_ptr<PoolState> state_;
+  std::thread thread_;
+};
+
+}  // namespace thaw

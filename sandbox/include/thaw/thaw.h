@@ -1,0 +1,98 @@
+#pragma once
+
+#include <stddef.h>
+
+// The C interface. Any thread may call any function, on any handle that is not being freed.
+//
+// A function that fails returns NULL or -1, and `thaw_error` says why. Whatever becomes of a command is no failure, but
+// part of its result. Each `char*` that is returned belongs to the caller, who gives it to `thaw_free`.
+//
+// Results are the JSON of `thaw run --json`. Options and requests are JSON objects with the fields of a line of
+// `thaw batch`, and NULL stands for `{}`. They can have these fields too:
+//
+//   prefix, home   where thaw is installed, and where it keeps its state
+//   from           the name of a saved sandbox to go on from
+//   context        makes `code` a cell of the interpreter with this name
+//   out            a host folder for the artifacts
+//   record, cache  as the flags, for thaw_run and thaw_pool_run
+//   idle, lifetime as the flags, for thaw_live_create
+//   pool_size, pool_memory  how many a pool keeps ready, and its bound on memory
+//
+// In a sandbox's options, the variables, secrets, user, working folder and limits are its commands' defaults, and
+// `files` are written at once. In a request to a sandbox that exists, what describes a sandbox has no effect.
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// NOLINTBEGIN(readability-identifier-naming): these are C's names.
+typedef struct thaw_sandbox thaw_sandbox;
+typedef struct thaw_process thaw_process;
+typedef struct thaw_pool thaw_pool;
+typedef struct thaw_live thaw_live;
+typedef struct thaw_reply thaw_reply;
+// NOLINTEND(readability-identifier-naming)
+
+// One line on this thread's last failure, valid until its next.
+const char* thaw_error(void);
+void thaw_free(void* data);
+
+// In a fresh sandbox.
+char* thaw_run(const char* request);
+
+thaw_sandbox* thaw_sandbox_create(const char* options);
+void thaw_sandbox_free(thaw_sandbox* sandbox);
+char* thaw_sandbox_run(thaw_sandbox* sandbox, const char* request);
+// A cell in the context "default". `lang` is "python", "bash" or "js"; NULL is Python.
+char* thaw_sandbox_eval(thaw_sandbox* sandbox, const char* lang, const char* code);
+
+int thaw_sandbox_write_file(thaw_sandbox* sandbox, const char* path, const void* data, size_t size);
+// Up to 64 MiB, with a zero after them that `size` does not count. `size` may be NULL.
+char* thaw_sandbox_read_file(thaw_sandbox* sandbox, const char* path, size_t* size);
+// Files or folders of any size.
+int thaw_sandbox_copy_in(thaw_sandbox* sandbox, const char* host_path, const char* guest_path);
+int thaw_sandbox_copy_out(thaw_sandbox* sandbox, const char* guest_path, const char* host_path);
+
+// Fills in all `count` of `copies`, or none. They have this one's tools.
+int thaw_sandbox_fork(thaw_sandbox* sandbox, thaw_sandbox** copies, unsigned count);
+int thaw_sandbox_save(thaw_sandbox* sandbox, const char* name);
+
+// A function that later code can call by `name`. It gets the guest's JSON array and object, and runs on the thread that
+// waits for the command. It sets its reply to JSON and returns 0, or sets it to an error's text and returns -1.
+typedef int (*thaw_tool)(void* user_data, const char* args, const char* kwargs, thaw_reply* reply);
+int thaw_sandbox_add_tool(thaw_sandbox* sandbox, const char* name, thaw_tool tool, void* user_data);
+int thaw_reply_set(thaw_reply* reply, const char* text);  // Copies the text.
+
+// Its standard input is open until it is closed, so the request cannot have `stdin`. Free it before its sandbox.
+thaw_process* thaw_sandbox_start(thaw_sandbox* sandbox, const char* request);
+void thaw_process_free(thaw_process* process);  // Kills it, if it still runs.
+// Waits while the command is not reading. Returns 1, or 0 once it takes no more.
+int thaw_process_write(thaw_process* process, const void* data, size_t size);
+int thaw_process_close_input(thaw_process* process);
+int thaw_process_signal(thaw_process* process, int number);
+// For one thread, once. Gives the output to `handler` as it comes, with `stream` 1 or 2; without one, the result has
+// it.
+typedef void (*thaw_output_handler)(void* user_data, int stream, const char* data, size_t size);
+char* thaw_process_wait(thaw_process* process, thaw_output_handler handler, void* user_data);
+// In place of waiting, leaves it in the background. Returns its process id in the guest.
+int thaw_process_detach(thaw_process* process);
+
+thaw_pool* thaw_pool_create(const char* options);
+void thaw_pool_free(thaw_pool* pool);
+thaw_sandbox* thaw_pool_take(thaw_pool* pool);
+char* thaw_pool_run(thaw_pool* pool, const char* request);  // Laid over the pool's options.
+
+// The sandboxes of one home that outlive their callers. Freeing this, or a sandbox from it, ends none of them.
+thaw_live* thaw_live_open(const char* options);
+void thaw_live_free(thaw_live* live);
+char* thaw_live_create(thaw_live* live, const char* options);  // Returns the id.
+thaw_sandbox* thaw_live_attach(thaw_live* live, const char* id);
+int thaw_live_pause(thaw_live* live, const char* id);
+int thaw_live_resume(thaw_live* live, const char* id);
+char* thaw_live_fork(thaw_live* live, const char* id, unsigned count);  // Returns a JSON array of ids.
+int thaw_live_save(thaw_live* live, const char* id, const char* name);
+char* thaw_live_list(thaw_live* live);  // A JSON array.
+int thaw_live_remove(thaw_live* live, const char* name);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,116 @@
+#include "sandbox/runs/bytes.h"
+
+#include <fcntl.h>
+#include <sys/random.h>
+
+#include <array>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/io.h"
+
+namespace thaw {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::uint32_t base64_digit(char digit) {
+  if (digit >= 'A' && digit <= 'Z') return static_cast<std::uint32_t>(digit - 'A');
+  if (digit >= 'a' && digit <= 'z') return static_cast<std::uint32_t>(digit - 'a' + 26);
+  if (digit >= '0' && digit <= '9') return static_cast<std::uint32_t>(digit - '0' + 52);
+  if (digit == '+') return 62;
+  if (digit == '/') return 63;
+  throw BadInput{"some data is not base64"};
+}
+
+// A file beside its target, which is removed unless it takes the target's place.
+class Draft {
+ public:
+  Draft(const std::string& target, mode_t mode) : target_{target} {
+    // A rename would replace a link or a device, where a plain write goes through it.
+    if (const auto status = fs::status(target_); fs::exists(status)) {
+      if (!fs::is_regular_file(status)) throw BadInput{"cannot write ", quote(target), ": it is not a regular file"};
+      target_ = fs::canonical(target_);
+    }
+    std::uint64_t random = 0;
+    check(::getrandom(&random, sizeof random, 0), "getrandom");
+    path_ = target_.parent_path() / (".thaw-" + hex(random));
+    file_ = open_file(path_, O_WRONLY | O_CREAT | O_EXCL, mode);
+  }
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() { ::unlink(path_.c_str()); }
+
+  void commit(std::string_view contents) {
+    write_all(file_.get(), contents);
+    check(::close(file_.release()), "close");
+    fs::rename(path_, target_);
+  }
+
+ private:
+  fs::path target_, path_;
+  UniqueFd file_;
+};
+
+void naming_errors(const std::string& path, const auto& work) {
+  try {
+    work();
+  } catch (const std::system_error& error) {
+    throw BadInput{"cannot write ", quote(path), ": ", error.code().message()};
+  }
+}
+
+}  // namespace
+
+std::string from_base64(std::string_view text) {
+  if (text.size() % 4 != 0) throw BadInput{"some base64 data is cut short"};
+  for (int pads = 0; pads < 2 && text.ends_with('='); ++pads) text.remove_suffix(1);
+  std::string bytes;
+  bytes.reserve(text.size() / 4 * 3 + 2);
+  std::uint32_t bits = 0, count = 0;
+  for (const char digit : text) {
+    bits = bits << 6 | base64_digit(digit);
+    count += 6;
+    if (count < 8) continue;
+    count -= 8;
+    bytes += static_cast<char>(bits >> count);
+  }
+  return bytes;
+}
+
+Digest::Digest(const Variables& secrets) : masker_{secrets} { SHA256Init(&context_); }
+
+void Digest::update(std::string_view bytes) {
+  SHA256Update(&context_, reinterpret_cast<const std::uint8_t*>(bytes.data()), bytes.size());
+}
+
+void Digest::add(std::string_view bytes) { update(masker_.push(std::string{bytes})); }
+
+void Digest::add_field(std::string_view bytes) {
+  auto masked = masker_.push(std::string{bytes});
+  masked += masker_.finish();
+  update(concat(masked.size(), ':'));
+  update(masked);
+}
+
+std::string Digest::finish() {
+  update(masker_.finish());
+  std::array<char, SHA256_DIGEST_STRING_LENGTH> digits{};
+  return concat("sha256:", SHA256End(&context_, digits.data()));
+}
+
+std::string digest_of(std::string_view bytes, const Variables& secrets) {
+  Digest digest{secrets};
+  digest.add(bytes);
+  return digest.finish();
+}
+
+void replace_file(const std::string& path, std::string_view contents, mode_t mode) {
+  naming_errors(path, [&] { Draft{path, mode}.commit(contents); });
+}
+
+void check_replaceable(const std::string& path) {
+  naming_errors(path, [&] { const Draft probe{path, 0600}; });
+}
+
+}  // namespace thaw

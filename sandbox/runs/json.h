@@ -1,0 +1,59 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+#include "sandbox/runs/splitter.h"
+#include "thaw/request.h"
+
+namespace thaw {
+
+using Json = nlohmann::ordered_json;
+
+// One line. Bytes that are not UTF-8 become U+FFFD.
+inline std::string dump(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+// Without the library's own code for the error, and without the text that it quotes, which may be a secret.
+inline std::string reason_of(const Json::exception& error) {
+  std::string_view text = error.what();
+  text = text.substr(0, text.find("; last read"));
+  for (const std::string_view end : {"] ", " - "}) {
+    if (const auto at = text.find(end); at != std::string_view::npos) text.remove_prefix(at + end.size());
+  }
+  return printable(text);
+}
+
+// Throws BadInput. The depth is bounded, since copying and printing a value recurse.
+inline Json parse_json(std::string_view text) {
+  constexpr std::size_t kMaxDepth = 64;
+  Nesting nesting;
+  for (const char next : text) {
+    nesting.step(next);
+    if (nesting.depth() > kMaxDepth) throw BadInput{"the JSON is nested more than ", kMaxDepth, " deep"};
+  }
+  try {
+    return Json::parse(text);
+  } catch (const Json::parse_error& error) {
+    throw BadInput{"not valid JSON at byte ", error.byte, ": ", reason_of(error)};
+  } catch (const Json::exception& error) {
+    throw BadInput{"not valid JSON: ", reason_of(error)};
+  }
+}
+
+template <typename T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+template <typename T>
+std::optional<T> unless_null(const Json& value) {
+  return value.is_null() ? std::nullopt : std::optional{value.get<T>()};
+}
+
+Json result_to_json(const Result& result);
+Result result_from_json(const Json& json);  // Throws BadInput or Json::exception.
+
+}  // namespace thaw
