@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(thaw VERSION 0.1.0 LANGUAGES CXX)
+project(thaw VERSION 0.1.0 LANGUAGES C CXX)
 
 option(THAW_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(THAW_WERROR "Treat warnings as errors" OFF)
@@ -42,5 +42,6 @@ add_subdirectory(apps)
 add_subdirectory(bench)
 if(THAW_TESTS)
   enable_testing()
+  add_subdirectory(examples)
   add_subdirectory(tests)
 endif()

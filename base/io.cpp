@@ -113,7 +113,9 @@ UniqueFd lock_file(const std::string& path, Lock kind) {
   return {};
 }
 
-UniqueFd duplicate(int fd) { return UniqueFd{fd < 0 ? -1 : check(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "copying a descriptor")}; }
+UniqueFd duplicate(int fd) {
+  return UniqueFd{fd < 0 ? -1 : check(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "copying a descriptor")};
+}
 
 UniqueFd memory_file() { return UniqueFd{check(::memfd_create("thaw", MFD_CLOEXEC), "making a file in memory")}; }
 

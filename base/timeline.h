@@ -19,7 +19,8 @@ inline std::int64_t to_nanoseconds(const timespec& time) {
 
 inline timespec to_timespec(std::int64_t nanoseconds) {
   const auto rest = nanoseconds % std::nano::den;
-  return {.tv_sec = nanoseconds / std::nano::den - (rest < 0 ? 1 : 0), .tv_nsec = rest + (rest < 0 ? std::nano::den : 0)};
+  return {.tv_sec = nanoseconds / std::nano::den - (rest < 0 ? 1 : 0),
+          .tv_nsec = rest + (rest < 0 ? std::nano::den : 0)};
 }
 
 inline double to_ms(Clock::duration duration) { return std::chrono::duration<double, std::milli>{duration}.count(); }

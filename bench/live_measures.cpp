@@ -45,7 +45,8 @@ class ChangedSandbox {
     auto sandbox = live.attach(target);
     require_success(sandbox.start(command).wait());
     const auto ended = Clock::now();
-    return {.ms = to_ms(ended - began), .phases = {{phase, to_ms(started - began)}, {"command", to_ms(ended - started)}}};
+    return {.ms = to_ms(ended - began),
+            .phases = {{phase, to_ms(started - began)}, {"command", to_ms(ended - started)}}};
   }
 
   LiveSandboxes live;

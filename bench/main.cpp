@@ -63,7 +63,8 @@ SandboxOptions sandbox_options(const CommandLine& line) {
 
 std::vector<Scenario> chosen_scenarios(const CommandLine& line, const SandboxOptions& options) {
   const auto script = line.value("command");
-  auto scenarios = all_scenarios(options, script ? Command{.argv = {"sh", "-c", *script}} : Command{.argv = {"/bin/true"}});
+  auto scenarios =
+      all_scenarios(options, script ? Command{.argv = {"sh", "-c", *script}} : Command{.argv = {"/bin/true"}});
   const auto names = line.values("scenario");
   for (const auto& name : names) {
     if (std::ranges::count(scenarios, name, &Scenario::name) == 0) {

@@ -110,7 +110,8 @@ Sample take_snapshot(System& system, const SandboxOptions& options) {
 }
 
 // A worker's clock stops before its thread ends, and the counts come from one more run, off the clock.
-Sample run_many(System& system, const SandboxOptions& options, const Command& command, unsigned threads, unsigned each) {
+Sample run_many(System& system, const SandboxOptions& options, const Command& command, unsigned threads,
+                unsigned each) {
   const auto work = [&] {
     for (unsigned done = 0; done < each; ++done) run(*system.restore(options), command);
     return Clock::now();
@@ -148,7 +149,8 @@ Sample hold_idle_clones(System& system, const SandboxOptions& options, const Com
 }
 
 Sample stream_from_guest(System& system, const SandboxOptions& options) {
-  const Command command{.argv = {"dd", "if=/dev/zero", "bs=64K", concat("count=", kStreamBytes / (64 * kKiB)), "status=none"}};
+  const Command command{
+      .argv = {"dd", "if=/dev/zero", "bs=64K", concat("count=", kStreamBytes / (64 * kKiB)), "status=none"}};
   return in_live_guest(system, options, [&](Instance& instance) { run(instance, command); }, kStreamBytes);
 }
 
@@ -166,7 +168,9 @@ Sample stream_to_guest(System& system, const SandboxOptions& options) {
 
 // As root, and past the guest's page cache.
 Sample read_disk(System& system, const SandboxOptions& options) {
-  const Command command{.argv = {"dd", "if=/dev/vda", "of=/dev/null", "iflag=direct", "bs=1M", concat("count=", kDiskBytes / kMiB)}, .user = "root"};
+  const Command command{
+      .argv = {"dd", "if=/dev/vda", "of=/dev/null", "iflag=direct", "bs=1M", concat("count=", kDiskBytes / kMiB)},
+      .user = "root"};
   return in_live_guest(system, options, [&](Instance& instance) { run(instance, command); }, kDiskBytes);
 }
 

@@ -9,7 +9,8 @@ namespace thaw::bench {
 namespace {
 
 constexpr unsigned kCrowd = 32;
-constexpr const char* kSumOfAColumn = "import numpy, pandas\nprint(pandas.DataFrame({'a': numpy.arange(100)})['a'].sum())";
+constexpr const char* kSumOfAColumn =
+    "import numpy, pandas\nprint(pandas.DataFrame({'a': numpy.arange(100)})['a'].sum())";
 
 using Measure = decltype(Variant::measure);
 
@@ -77,19 +78,22 @@ std::vector<Scenario> all_scenarios(const SandboxOptions& options, const Command
     return hold_idle_clones(system, given, command, kCrowd);
   };
   return {
-      {"whole-command", "the program `thaw run`, from its spawn to its exit", 100, alone(run_whole_command, command), false, kEveryTechnique},
+      {"whole-command", "the program `thaw run`, from its spawn to its exit", 100, alone(run_whole_command, command),
+       false, kEveryTechnique},
       {"whole-python", "the same, for Python's print(1)", 10, alone(run_whole_command, print), false, kEveryTechnique},
-      {"whole-pandas", "the same, summing a column with numpy and pandas", 10, alone(run_whole_command, sum), false, kEveryTechnique},
+      {"whole-pandas", "the same, summing a column with numpy and pandas", 10, alone(run_whole_command, sum), false,
+       kEveryTechnique},
       {"restore-exec", "from the request to the command's exit status", 30, only(with(restore_and_run, command))},
-      {"restore-python", "the same, for Python's print(1)", 10,
-       {{"", for_python, with(restore_and_run, print)}}},
+      {"restore-python", "the same, for Python's print(1)", 10, {{"", for_python, with(restore_and_run, print)}}},
       {"restore-other", "the same, for commands that no working set was recorded on", 5, other_commands(options)},
       {"boot-exec", "the same, with a cold boot", 10, only(with(boot_and_run, command))},
       {"live-exec", "a command in a guest that is already running", 10, only(with(run_in_live_guest, command))},
       {"pool-exec", "a command in a sandbox from the pool", 10, alone(run_from_pool, command), false},
       {"pause", "pausing a live sandbox with 16 MiB changed", 3, alone(pause_changed, command), false, kEveryTechnique},
-      {"resume-exec", "resuming that, to a command's exit status", 5, alone(resume_and_run, command), false, kEveryTechnique},
-      {"fork-exec", "forking that, to a command's exit status in the copy", 5, alone(fork_and_run, command), false, kEveryTechnique},
+      {"resume-exec", "resuming that, to a command's exit status", 5, alone(resume_and_run, command), false,
+       kEveryTechnique},
+      {"fork-exec", "forking that, to a command's exit status in the copy", 5, alone(fork_and_run, command), false,
+       kEveryTechnique},
       {"snapshot", "saving a booted guest to stable storage", 3, only(take_snapshot)},
       {"restore-cold-cache", "restore-exec with the snapshot out of the page cache", 5,
        only(with(restore_from_cold_cache, command)), true, kDisk},

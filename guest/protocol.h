@@ -143,8 +143,8 @@ struct Exec {
   // Contexts whose processes are warm interpreters. A copy of the first that is there stands in for `argv`.
   std::vector<std::string> warm;
   void fields(auto& codec) {
-    codec(argv, env, workdir, user, timeout_ms, cpu_ms, processes, has_input, has_channel, marks_time, terminal, context,
-          message, warm);
+    codec(argv, env, workdir, user, timeout_ms, cpu_ms, processes, has_input, has_channel, marks_time, terminal,
+          context, message, warm);
   }
 };
 
@@ -225,7 +225,14 @@ using InputClosed = Empty<Type::kInputClosed>;
 
 // Follows all of the command's output.
 struct Exited {
-  enum class Reason : std::uint8_t { kExit = 0, kSignal = 1, kTimeout = 2, kOutOfMemory = 3, kCpuLimit = 4, kForbidden = 5 };
+  enum class Reason : std::uint8_t {
+    kExit = 0,
+    kSignal = 1,
+    kTimeout = 2,
+    kOutOfMemory = 3,
+    kCpuLimit = 4,
+    kForbidden = 5
+  };
 
   static constexpr Type kType = Type::kExited;
   Reason reason = Reason::kExit;

@@ -8,6 +8,8 @@ set_target_properties(libthaw PROPERTIES OUTPUT_NAME thaw POSITION_INDEPENDENT_C
 target_compile_features(libthaw PUBLIC cxx_std_20)
 target_include_directories(libthaw PUBLIC include)
 target_link_libraries(libthaw PUBLIC thaw_base Threads::Threads PRIVATE nlohmann_json::nlohmann_json)
+add_subdirectory(runs)
+add_subdirectory(c)
 
 thaw_program(thaw-keeper live/keeper.cpp live/main.cpp)
 target_link_libraries(thaw-keeper PRIVATE libthaw)

@@ -73,7 +73,8 @@ Outcome Execution::wait() {
   outcome.console = mask(std::move(outcome.console), surroundings_.masked);
   outcome.failure = describe_failure(outcome);
   reports_.move_into(outcome, command_.context.has_value());
-  if (const auto since = operation_.state().begun_unix_ns; since != 0 && (command_.list_artifacts || artifact_rules_.out)) {
+  if (const auto since = operation_.state().begun_unix_ns;
+      since != 0 && (command_.list_artifacts || artifact_rules_.out)) {
     collect_artifacts(files_, since, artifact_rules_, outcome);
     for (auto& artifact : outcome.artifacts) artifact.path = mask(std::move(artifact.path), surroundings_.masked);
   }

@@ -19,7 +19,8 @@ struct Surroundings {
 class Execution {
  public:
   // `command` has its defaults. `start_up` is how long the caller has waited for the VM.
-  Execution(const std::shared_ptr<Session>& session, Command command, Surroundings surroundings, Clock::duration start_up);
+  Execution(const std::shared_ptr<Session>& session, Command command, Surroundings surroundings,
+            Clock::duration start_up);
   Execution(const Execution&) = delete;
   Execution& operator=(const Execution&) = delete;
   ~Execution();

@@ -38,7 +38,9 @@ Tuning checked_tuning(Tuning tuning) {
   return tuning;
 }
 
-std::uint64_t new_disk_bytes(const GuestSpec& spec) { return spec.disk_bytes == exec::kBootDiskBytes ? 0 : spec.disk_bytes; }
+std::uint64_t new_disk_bytes(const GuestSpec& spec) {
+  return spec.disk_bytes == exec::kBootDiskBytes ? 0 : spec.disk_bytes;
+}
 
 Clock::time_point at_ns(std::int64_t nanoseconds) { return Clock::time_point{std::chrono::nanoseconds{nanoseconds}}; }
 
@@ -84,7 +86,8 @@ bool GuestSpec::has_scratch_disk() const { return needs_scratch_disk(disk_bytes,
 
 // The monitor's command line, and the files that are opened only for it.
 struct Guest::Launch {
-  explicit Launch(const GuestSpec& spec) : arguments{{"--kvm=fd:", spec.kvm.get()}, {"--ro-disk=fd:", spec.image.file.get()}} {
+  explicit Launch(const GuestSpec& spec)
+      : arguments{{"--kvm=fd:", spec.kvm.get()}, {"--ro-disk=fd:", spec.image.file.get()}} {
     if (spec.has_scratch_disk()) give("--scratch=fd:", make_scratch_file(spec.installation));
     for (const auto& technique : spec.tuning.without) arguments.push_back({"--without=" + technique});
   }
@@ -93,11 +96,12 @@ struct Guest::Launch {
     Launch launch{spec};
     const bool has_disk = spec.has_scratch_disk();
     if (has_disk) launch.give("--scratch-image=fd:", format_scratch_image(spec.disk_bytes));
-    launch.arguments.insert(launch.arguments.end(), {{"--kernel=fd:", spec.kernel.file.get()},
-                                                     {"--initrd=fd:", spec.initrd.file.get()},
-                                                     {concat("--cmdline=", kKernelArguments, has_disk ? " scratch=/dev/vdb" : "")},
-                                                     {concat("--cpus=", spec.cpus)},
-                                                     {concat("--memory=", format_size(spec.memory_bytes))}});
+    launch.arguments.insert(launch.arguments.end(),
+                            {{"--kernel=fd:", spec.kernel.file.get()},
+                             {"--initrd=fd:", spec.initrd.file.get()},
+                             {concat("--cmdline=", kKernelArguments, has_disk ? " scratch=/dev/vdb" : "")},
+                             {concat("--cpus=", spec.cpus)},
+                             {concat("--memory=", format_size(spec.memory_bytes))}});
     return launch;
   }
 

@@ -28,7 +28,8 @@ std::string Masker::finish() { return take(held_.size()); }
 std::string Masker::take(std::size_t end) {
   std::vector<std::pair<std::size_t, std::size_t>> found;
   for (const auto& value : values_) {
-    for (auto at = held_.find(value); at < end; at = held_.find(value, at + 1)) found.emplace_back(at, at + value.size());
+    for (auto at = held_.find(value); at < end; at = held_.find(value, at + 1))
+      found.emplace_back(at, at + value.size());
   }
   std::ranges::sort(found);
   std::string shown;

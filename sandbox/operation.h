@@ -41,7 +41,7 @@ class Operation {
   }
 
   std::optional<Piece> read();
-  Outcome wait();  // Throws unread output away.
+  Outcome wait();                                          // Throws unread output away.
   const OperationState& state() const { return *state_; }  // Only after `wait`.
 
   // For an operation that is no command. Throws GuestError if it failed, and std::runtime_error if the VM did.

@@ -96,8 +96,7 @@ void OperationState::accept(const exec::Frame& frame, const GuestClock& guest_cl
       if (request != Type::kExec || started) break;
       // As a shell reports a failed fork.
       outcome->exit_code = 126;
-      output.push_back(
-          {Type::kStderr, concat("thaw: cannot start the command: ", describe_errno(error), '\n')});
+      output.push_back({Type::kStderr, concat("thaw: cannot start the command: ", describe_errno(error), '\n')});
       break;
     default: throw BadInput{"an unknown frame"};
   }

@@ -87,7 +87,8 @@ void Reports::take_line(const Answer& answer) {
     answer(answer_to(report, tools_));
   } else if (const auto error = report.find("error"); error != report.end()) {
     const auto text = [&](const char* key) { return mask(text_at(*error, key), secrets_); };
-    error_ = {text("type"), text("message"), position_at(*error, "line"), position_at(*error, "column"), text("traceback")};
+    error_ = {text("type"), text("message"), position_at(*error, "line"), position_at(*error, "column"),
+              text("traceback")};
   } else if (const auto result = report.find("result"); result != report.end() && result->is_object()) {
     results_size_ += line_.size() + (result->size() + 1) * kCostOfAnEntry;
     truncated_ = truncated_ || results_size_ > kMaxResults;

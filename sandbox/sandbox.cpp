@@ -24,7 +24,8 @@ std::string image_digest(const SandboxOptions& options) {
 }
 
 Sandbox::Sandbox(const SandboxOptions& options) : Sandbox{std::make_unique<OwnBackend>(options)} {}
-Sandbox::Sandbox(std::unique_ptr<Backend> backend) : backend_{std::move(backend)}, options_{backend_->manifest().options} {}
+Sandbox::Sandbox(std::unique_ptr<Backend> backend)
+    : backend_{std::move(backend)}, options_{backend_->manifest().options} {}
 Sandbox::Sandbox(std::shared_ptr<Backend> backend, SandboxOptions options)
     : backend_{std::move(backend)}, options_{std::move(options)} {}
 Sandbox::Sandbox(Sandbox&&) noexcept = default;
@@ -44,8 +45,9 @@ Sandbox Sandbox::with(const Command& defaults) const {
 
 // A secret that this command does not get as a variable may still be in a file.
 Process Sandbox::start(const Command& command) {
-  return backend_->init().start(lay_over(command, options_.defaults),
-                                {.masked = backend_->manifest().options.defaults.secrets, .disk_bytes = options_.disk_bytes});
+  return backend_->init().start(
+      lay_over(command, options_.defaults),
+      {.masked = backend_->manifest().options.defaults.secrets, .disk_bytes = options_.disk_bytes});
 }
 
 Result Sandbox::run(Command command, std::string_view input) {

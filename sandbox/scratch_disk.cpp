@@ -37,7 +37,8 @@ UniqueFd format_scratch_image(std::uint64_t disk_bytes) {
                                 {"-O^has_journal,^resize_inode,sparse_super2"},
                                 {"-Elazy_itable_init=1,num_backup_sb=0"},
                                 {"/proc/self/fd/", image.get()}}};
-  if (formatter.failed()) throw std::runtime_error{"cannot format the scratch disk: mke2fs " + formatter.describe_end()};
+  if (formatter.failed())
+    throw std::runtime_error{"cannot format the scratch disk: mke2fs " + formatter.describe_end()};
   return image;
 }
 

@@ -109,7 +109,8 @@ std::string hidden_name(std::string_view source, std::optional<Language> languag
 std::vector<std::string> argv_for(const Script& script, Language language, const std::vector<std::string>& options) {
   const auto &name = script.file_name, &source = script.source;
   const bool is_file = !name.empty();
-  auto argv = language == Language::kPython ? python() : std::vector<std::string>{language == Language::kBash ? "bash" : "node"};
+  auto argv = language == Language::kPython ? python()
+                                            : std::vector<std::string>{language == Language::kBash ? "bash" : "node"};
   argv.insert(argv.end(), options.begin(), options.end());
   const auto add = [&](const auto&... words) { (argv.emplace_back(words), ...); };
   if (language == Language::kPython) {

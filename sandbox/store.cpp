@@ -67,7 +67,8 @@ Manifest for_saving(Manifest manifest) {
 std::uint64_t remove_tree(const std::string& path) {
   struct stat status{};
   if (::lstat(path.c_str(), &status) < 0) return 0;
-  std::uint64_t freed = S_ISREG(status.st_mode) && status.st_nlink == 1 ? static_cast<std::uint64_t>(status.st_blocks) * 512 : 0;
+  std::uint64_t freed =
+      S_ISREG(status.st_mode) && status.st_nlink == 1 ? static_cast<std::uint64_t>(status.st_blocks) * 512 : 0;
   if (S_ISDIR(status.st_mode)) {
     for (const auto& name : list_folder(path)) freed += remove_tree(concat(path, '/', name));
   }

@@ -46,6 +46,7 @@ void warm_up(InitClient& init, std::uint64_t memory_bytes) {
   init.preload({"/usr/bin/python3", "/lib64/ld-linux-x86-64.so.2", "/etc/ld.so.cache",
                 "/lib/x86_64-linux-gnu/libc.so.6", "/bin/true", "/bin/sh", "/bin/bash",
                 "/lib/x86_64-linux-gnu/libtinfo.so.6", "/lib/x86_64-linux-gnu/libm.so.6"});
+  run_step(init, {.argv = {"python3", "-m", "compileall", "-q", "/run/thaw/python/_thaw"}, .user = "root"});
   init.warm_up(Workload::kPython, kStepTimeout);
   if (memory_bytes >= kRoomForData) {
     init.warm_up(Workload::kPythonData, kStepTimeout);

@@ -49,8 +49,9 @@ std::string template_generation(const Asset& kernel, const Asset& initrd, const 
 }
 
 std::string template_folder(const GuestSpec& spec) {
-  return concat(spec.installation.home(), "/templates/", template_generation(spec.kernel, spec.initrd, spec.image, spec.cpu),
-                spec.cpus, "cpu-", format_size(spec.memory_bytes),
+  return concat(spec.installation.home(), "/templates/",
+                template_generation(spec.kernel, spec.initrd, spec.image, spec.cpu), spec.cpus, "cpu-",
+                format_size(spec.memory_bytes),
                 spec.has_scratch_disk() ? concat('-', format_size(spec.disk_bytes)) : "");
 }
 

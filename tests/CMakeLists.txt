@@ -15,13 +15,18 @@ add_executable(native-tests
   bench/results_test.cpp
   devices/block_test.cpp devices/legacy_test.cpp devices/virtio_test.cpp devices/vsock_test.cpp
   project/layers_test.cpp
-  sandbox/library_test.cpp sandbox/session_test.cpp
+  sandbox/files_test.cpp sandbox/library_test.cpp sandbox/reports_test.cpp sandbox/runs_test.cpp sandbox/session_test.cpp
+  sandbox/store_test.cpp
+  devices/scratch_test.cpp vmm/changes_test.cpp
   vmm/snapshot_test.cpp vmm/x86_test.cpp)
-target_link_libraries(native-tests PRIVATE test_support thaw_monitor thaw_bench_results libthaw)
+target_link_libraries(native-tests PRIVATE test_support thaw_monitor thaw_bench_results libthaw nlohmann_json::nlohmann_json)
 gtest_discover_tests(native-tests PROPERTIES LABELS native TIMEOUT 120)
 
 add_test(NAME microbenchmarks COMMAND thaw-microbench --benchmark_min_time=0.001)
 set_tests_properties(microbenchmarks PROPERTIES LABELS native FAIL_REGULAR_EXPRESSION "ERROR OCCURRED")
+
+add_test(NAME drivers COMMAND /usr/bin/python3 -B -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/drivers)
+set_tests_properties(drivers PROPERTIES LABELS native TIMEOUT 600)
 
 add_executable(script-tests project/with_kvm_test.cpp)
 target_link_libraries(script-tests PRIVATE test_support)
@@ -29,9 +34,10 @@ gtest_discover_tests(script-tests PROPERTIES LABELS scripts RUN_SERIAL ON TIMEOU
 
 # One test to ctest, so that the emulated host starts once.
 add_executable(kvm-tests
-  kvm/bench_test.cpp kvm/guest_test.cpp kvm/monitor_test.cpp kvm/restore_test.cpp kvm/run_test.cpp)
+  kvm/batch_test.cpp kvm/bench_test.cpp kvm/cells_test.cpp kvm/cli_test.cpp kvm/code_test.cpp kvm/embedding_test.cpp
+  kvm/files_test.cpp kvm/guest_test.cpp kvm/limits_test.cpp kvm/live_test.cpp kvm/monitor_test.cpp kvm/restore_test.cpp
+  kvm/run_test.cpp)
 target_link_libraries(kvm-tests PRIVATE test_support libthaw nlohmann_json::nlohmann_json)
 add_test(NAME kvm-tests COMMAND ${PROJECT_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)
 set_tests_properties(kvm-tests PROPERTIES
   LABELS kvm RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT THAW_HOME=${CMAKE_CURRENT_BINARY_DIR}/home)
-target_sources(native-tests PRIVATE devices/scratch_test.cpp vmm/changes_test.cpp)

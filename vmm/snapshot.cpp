@@ -3,8 +3,8 @@
 #include <fcntl.h>
 
 #include "base/codec.h"
-#include "base/sealed_file.h"
 #include "base/io.h"
+#include "base/sealed_file.h"
 #include "vmm/protocol.h"
 
 namespace thaw {

@@ -51,7 +51,8 @@ Cgroup::Cgroup(std::string path)
 // The kernel refuses a number above its own limit.
 void Cgroup::limit_processes(std::uint32_t count) {
   constexpr std::uint32_t kMost = 1 << 22;
-  if (std::exchange(processes_, count) != count) write_all(open("pids.max", O_WRONLY).get(), concat(std::min(count, kMost)));
+  if (std::exchange(processes_, count) != count)
+    write_all(open("pids.max", O_WRONLY).get(), concat(std::min(count, kMost)));
 }
 
 bool Cgroup::remove() const { return ::rmdir(path_.c_str()) == 0 || errno == ENOENT; }

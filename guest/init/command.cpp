@@ -88,7 +88,8 @@ void Command::watch_limits(Poller& poller) {
     });
   }
   if (stopped_for_) return;
-  poller.at((is_cell() ? requested_ : started_) + milliseconds{request_.timeout_ms}, [this] { stop(Reason::kTimeout); });
+  poller.at((is_cell() ? requested_ : started_) + milliseconds{request_.timeout_ms},
+            [this] { stop(Reason::kTimeout); });
   if (begun_ && request_.cpu_ms != 0) poller.at(next_cpu_check_, [this] { check_cpu_time(); });
 }
 
@@ -181,7 +182,8 @@ void Command::on_output(exec::Type stream, std::string_view data) { announced().
 void Command::on_end(int status) {
   const auto& cgroup = job_->berth().cgroup;
   exited_.ended_tsc = __builtin_ia32_rdtsc();
-  exited_.wall_us = static_cast<std::uint64_t>(std::chrono::duration_cast<microseconds>(Clock::now() - started_).count());
+  exited_.wall_us =
+      static_cast<std::uint64_t>(std::chrono::duration_cast<microseconds>(Clock::now() - started_).count());
   exited_.cpu_us = std::max(cgroup.cpu_us(), cpu_before_us_) - cpu_before_us_;
   exited_.max_memory_bytes = cgroup.peak_memory();
   exited_.context_lost = is_cell() && job_->has_ended();

@@ -71,7 +71,8 @@ void require(long result, std::string_view subject) {
 // library has no wrapper for it.
 //
 // A vfork spares copying our pages: the child runs on our stack, below the red zone, while we stand still. Any other
-// process could hold us there by stopping or starving the child, so it is only for a guest in which nothing of the user's runs.
+// process could hold us there by stopping or starving the child, so it is only for a guest in which nothing of the
+// user's runs.
 long fork_into(const Cgroup& cgroup, const Plan& plan, bool alone) {
   clone_args arguments{};
   arguments.flags = CLONE_INTO_CGROUP | (alone ? CLONE_VM | CLONE_VFORK : 0);

@@ -47,7 +47,8 @@ void Walker::add(int parent, const char* name, const std::string& path, const st
                     .modified_ns = to_nanoseconds(status.st_mtim)};
   if (entry.kind == Kind::kLink) {
     entry.target.resize(PATH_MAX);
-    entry.target.resize(static_cast<std::size_t>(std::max(0L, ::readlinkat(parent, name, entry.target.data(), PATH_MAX))));
+    entry.target.resize(
+        static_cast<std::size_t>(std::max(0L, ::readlinkat(parent, name, entry.target.data(), PATH_MAX))));
   }
   found_ += encode(entry);
 }

@@ -24,7 +24,8 @@ std::string target_of(std::string_view from, const std::string& to, bool to_is_f
   const auto trimmed = from.substr(0, from.find_last_not_of('/') + 1);
   const auto name = trimmed.substr(trimmed.rfind('/') + 1);
   const bool has_name = !name.empty() && name != "." && name != "..";
-  return has_name && (to_is_folder || to.ends_with('/')) ? concat(to, to.ends_with('/') || to.empty() ? "" : "/", name) : to;
+  return has_name && (to_is_folder || to.ends_with('/')) ? concat(to, to.ends_with('/') || to.empty() ? "" : "/", name)
+                                                         : to;
 }
 
 class Upload {

@@ -29,7 +29,8 @@ class Attachment final : public Backend {
   const std::vector<Phase>& phases() const override { return phases_; }
 
   void capture(const Likeness& blank) override {
-    const auto answer = keeper_->ask(Request::Type::kCapture, std::array{blank.state.get(), blank.changes.get(), blank.memory.get()});
+    const auto answer =
+        keeper_->ask(Request::Type::kCapture, std::array{blank.state.get(), blank.changes.get(), blank.memory.get()});
     if (answer.type != Reply::Type::kYes) throw std::runtime_error{"cannot take a snapshot: " + answer.message};
   }
 
@@ -99,7 +100,8 @@ std::unique_ptr<Backend> attach(const Installation& installation, const std::str
   if (answer.type != Reply::Type::kYes) return nullptr;
   using L = Likeness;
   auto base = likeness_of(std::move(answer.fds), {&L::manifest, &L::image, &L::memory, &L::working_set});
-  return std::make_unique<Attachment>(std::move(keeper), std::move(pair.ours), std::move(base), installation.locations());
+  return std::make_unique<Attachment>(std::move(keeper), std::move(pair.ours), std::move(base),
+                                      installation.locations());
 }
 
 }  // namespace thaw::keeper

@@ -10,7 +10,8 @@ namespace {
 // A template's lock and drafts have its name, up to a dot. The lock of one that is still in use stays, since a builder
 // may be waiting for it.
 std::uint64_t remove_templates(const Installation& installation, bool all) {
-  const auto current = template_generation(installation.kernel(), installation.initrd(), installation.image("default"), HostCpu{});
+  const auto current =
+      template_generation(installation.kernel(), installation.initrd(), installation.image("default"), HostCpu{});
   const auto folder = installation.make_state_folder("templates") + '/';
   std::uint64_t freed = 0;
   for (const auto& name : list_folder(folder)) {
@@ -27,7 +28,8 @@ std::uint64_t remove_templates(const Installation& installation, bool all) {
 void remove_markers_of_killed_keepers(const Installation& installation) {
   const auto folder = keeper::running_folder(installation);
   for (const auto& id : list_folder(folder)) {
-    if (const auto held = listen_abstract(keeper::socket_name(installation.home(), id))) remove_tree(concat(folder, '/', id));
+    if (const auto held = listen_abstract(keeper::socket_name(installation.home(), id)))
+      remove_tree(concat(folder, '/', id));
   }
 }
 

@@ -27,7 +27,8 @@ Keeper::Keeper(const Start& start, std::vector<UniqueFd> files, UniqueFd listene
   using L = Likeness;
   const auto given = start.from == Start::From::kPause
                          ? store_.open(Shelf::kPaused, id_)
-                         : likeness_of(std::move(files), {&L::manifest, &L::state, &L::changes, &L::memory, &L::image, &L::working_set});
+                         : likeness_of(std::move(files),
+                                       {&L::manifest, &L::state, &L::changes, &L::memory, &L::image, &L::working_set});
   const auto wanted = read_manifest(given.manifest.get());
   if (start.from == Start::From::kOptions) {
     auto options = start.options;
@@ -80,7 +81,8 @@ void Keeper::wait() {
 
   if (waits[1].revents != 0) {
     const auto stopped = monitor.last_words();
-    farewell_ = mask(describe_failure({.failure = stopped.reason, .console = stopped.console}), manifest_.options.defaults.secrets);
+    farewell_ = mask(describe_failure({.failure = stopped.reason, .console = stopped.console}),
+                     manifest_.options.defaults.secrets);
     return;
   }
   if (expires() <= Clock::now()) {
@@ -146,7 +148,8 @@ void Keeper::carry_out(Client& client, Request::Type type, std::vector<UniqueFd>
 // The guest hears no client again, so none is told of a success that the pause does not hold.
 void Keeper::pause() {
   Store::Draft draft{store_, Shelf::kPaused, id_};
-  const auto likeness = backend_->blank_likeness(current_manifest(), [&](const char* part) { return draft.make(part); });
+  const auto likeness =
+      backend_->blank_likeness(current_manifest(), [&](const char* part) { return draft.make(part); });
   backend_->capture(likeness, [&] {
     draft.commit(likeness);
     backend_->guest().monitor().kill();

@@ -15,7 +15,11 @@ std::string Listing::json() const {
     std::tm utc{};
     std::array<char, 64> text{};
     std::strftime(text.data(), text.size(), "%FT%TZ", ::gmtime_r(&seconds, &utc));
-    object.update({{"image", image}, {"memory_bytes", memory_bytes}, {"disk_bytes", disk_bytes}, {"cpus", cpus}, {"created", text.data()}});
+    object.update({{"image", image},
+                   {"memory_bytes", memory_bytes},
+                   {"disk_bytes", disk_bytes},
+                   {"cpus", cpus},
+                   {"created", text.data()}});
   } else {
     object["problem"] = problem;
   }

@@ -91,7 +91,9 @@ void LiveSandboxes::pause(const std::string& id) const {
 
 void LiveSandboxes::resume(const std::string& id) const {
   const Installation installation{locations_};
-  const Start start{.id = whole_id(installation, id), .from = Start::From::kPause, .options = {.locations = installation.locations()}};
+  const Start start{.id = whole_id(installation, id),
+                    .from = Start::From::kPause,
+                    .options = {.locations = installation.locations()}};
   const auto is_running = [&] {
     return keeper::Client{installation, start.id}.ask(Request::Type::kDescribe).type == Reply::Type::kYes;
   };
@@ -113,7 +115,8 @@ std::vector<std::string> LiveSandboxes::fork(const std::string& id, unsigned cou
   likeness.manifest = write_manifest(memory_file(), manifest);
   std::vector<std::string> ids;
   try {
-    while (ids.size() < count) ids.push_back(start_new(installation, {.from = Start::From::kLikeness}, keeper::fds_of(likeness)));
+    while (ids.size() < count)
+      ids.push_back(start_new(installation, {.from = Start::From::kLikeness}, keeper::fds_of(likeness)));
   } catch (...) {
     for (const auto& copy : ids) keeper::Client{installation, copy}.ask(Request::Type::kRemove);
     throw;
@@ -151,7 +154,8 @@ std::vector<Listing> LiveSandboxes::list() const {
   }
   std::ranges::stable_sort(found, {}, &Listing::created);
   for (const auto& name : store.names(Shelf::kSaved)) {
-    describe(found.emplace_back(name, Listing::State::kSaved), [&] { return store.open(Shelf::kSaved, name).manifest; });
+    describe(found.emplace_back(name, Listing::State::kSaved),
+             [&] { return store.open(Shelf::kSaved, name).manifest; });
   }
   return found;
 }

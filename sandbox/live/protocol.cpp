@@ -23,7 +23,8 @@ std::vector<int> fds_of(const Likeness& likeness) {
 
 Likeness likeness_of(std::vector<UniqueFd> fds, std::initializer_list<UniqueFd Likeness::*> members) {
   Likeness likeness;
-  for (std::size_t i = 0; i < std::min(fds.size(), members.size()); ++i) likeness.*members.begin()[i] = std::move(fds[i]);
+  for (std::size_t i = 0; i < std::min(fds.size(), members.size()); ++i)
+    likeness.*members.begin()[i] = std::move(fds[i]);
   return likeness;
 }
 

@@ -9,24 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-class InGuest : public ::testing::Test {
- protected:
-  static void SetUpTestSuite() { shared() = std::make_unique<Sandbox>(test_options()); }
-  static void TearDownTestSuite() { shared().reset(); }
-  static Sandbox& sandbox() { return *shared(); }
-
-  static std::string output_of(const Command& command, std::string_view input = {}) {
-    const auto result = sandbox().run(command, input);
-    EXPECT_EQ(result.shell_code(), 0) << result.json();
-    return result.out.data;
-  }
-
- private:
-  static std::unique_ptr<Sandbox>& shared() {
-    static std::unique_ptr<Sandbox> instance;
-    return instance;
-  }
-};
+using InGuest = SharedSandbox;
 
 TEST_F(InGuest, AnExitIsToldFromASignal) {
   const auto exited = sandbox().run(shell("exit 139"));
@@ -135,7 +118,7 @@ TEST_F(InGuest, AStalledCommandHoldsUpNoOther) {
 }
 
 TEST_F(InGuest, OutputPastALimitIsDroppedAndFlagged) {
-  const auto result = sandbox().start(shell("seq 1000; echo fin >&2")).collect(4);
+  const auto result = sandbox().run({.argv = {"sh", "-c", "seq 1000; echo fin >&2"}, .output_limit = 4});
   EXPECT_EQ(result.out.data + result.err.data, "1\n2\nfin\n");
   EXPECT_TRUE(result.out.truncated);
   EXPECT_FALSE(result.err.truncated);

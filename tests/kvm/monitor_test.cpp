@@ -51,7 +51,7 @@ std::string echo_through(const UniqueFd& socket, const std::string& text) {
   const auto session =
       std::make_shared<Session>(Session::Peer{socket.get(), [] {}, [] { return monitor::Stopped{}; }}, hello);
   Operation command{session, exec::Exec{.argv = {"/bin/echo", text}, .workdir = "/", .timeout_ms = 60'000}, 60s};
-  return command.read().value_or(Output{}).data;
+  return command.read().value_or(Piece{}).data;
 }
 
 UniqueFd connect_to_init(const std::string& path) {

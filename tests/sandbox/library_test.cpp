@@ -1,14 +1,23 @@
 #include <fcntl.h>
 
 #include <filesystem>
+#include <random>
 
+#include "sandbox/command.h"
 #include "sandbox/installation.h"
+#include "sandbox/masker.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
-#include "thaw/code.h"
 
 namespace thaw::test {
 namespace {
+
+using namespace std::chrono_literals;
+using ::testing::ElementsAre;
+
+std::optional<Language> detect_language(const std::string& name, const std::string& source) {
+  return script_for({.source = source, .file_name = name}).language;
+}
 
 TEST(Language, ComesFromTheExtensionThenTheFirstLine) {
   EXPECT_EQ(detect_language("a.sh", "#!/usr/bin/python3"), Language::kBash);
@@ -21,22 +30,66 @@ TEST(Language, ComesFromTheExtensionThenTheFirstLine) {
   EXPECT_EQ(detect_language("job", "#!"), std::nullopt);
 }
 
-TEST(Language, AFileNameIsNeverAnOption) {
-  EXPECT_THAT(argv_for_file(Language::kPython, "-c", ""), ::testing::ElementsAre("python3", "-u", "./-c"));
+TEST(Script, AFileNameIsNeverAnOption) {
+  EXPECT_THAT(script_for({"", Language::kBash, "-c"}).argv, ElementsAre("bash", "./-c"));
 }
 
-TEST(Language, TheFirstLinesOptionsAreKept) {
-  EXPECT_THAT(argv_for_file(Language::kBash, "a", "#!/bin/bash  -eu \r\nls -l"),
-              ::testing::ElementsAre("bash", "-eu", "a"));
-  EXPECT_THAT(argv_for_file(Language::kBash, "a", "#!/usr/bin/python3 -O"), ::testing::ElementsAre("bash", "a"));
+TEST(Script, TheFirstLinesOptionsAreKept) {
+  EXPECT_THAT(script_for({"#!/bin/bash  -eu \r\nls -l", {}, "a"}).argv, ElementsAre("bash", "-eu", "a"));
+  EXPECT_THAT(script_for({"#!/usr/bin/python3 -O", Language::kBash, "a"}).argv, ElementsAre("bash", "a"));
+  EXPECT_EQ(script_for({"#!/usr/bin/python3 -O"}).workload, Workload::kCommand);
 }
 
-TEST(Result, HasTheContractsFields) {
-  Result result{{.status = Status::kExited, .exit_code = 1, .metrics = {1.23456, 2, 3, 4}}, {"é\n", true}, {"\xff"}};
-  EXPECT_EQ(result.json(),
-            R"({"status":"exited","exit_code":1,"signal":null,"stdout":"é\n","stderr":"�","stdout_truncated":true,)"
-            R"("stderr_truncated":false,"stderr_base64":"/w==",)"
-            R"("metrics":{"start_ms":1.235,"wall_ms":2.0,"cpu_ms":3.0,"max_memory_bytes":4}})");
+TEST(Script, LineEndsAreMendedOnlyWhereTheyWouldBreakIt) {
+  const auto source = [](const std::string& text) { return script_for({text, {}, "job"}).source; };
+  EXPECT_EQ(source("\xef\xbb\xbf#!/bin/sh\r\necho\r\nls"), "#!/bin/sh\necho\nls");
+  EXPECT_EQ(source("#!/bin/sh\na\r\nb\r\n"), "#!/bin/sh\na\nb\n");
+  EXPECT_EQ(source("#!/bin/sh\ncat <<E\nGET /\r\nE\n"), "#!/bin/sh\ncat <<E\nGET /\r\nE\n");
+  EXPECT_EQ(source("#!/usr/bin/perl\r\nprint 1\r\n"), "#!/usr/bin/perl\nprint 1\r\n");
+  EXPECT_THAT(error_of([&] { source("\xff\xfep"); }), HasSubstr("UTF-16"));
+}
+
+TEST(Script, CodeThatFitsInNoArgumentBecomesAFile) {
+  EXPECT_EQ(script_for({"1"}).file_name, "");
+  EXPECT_THAT(script_for({std::string(200'000, '#')}).file_name, ::testing::EndsWith(".py"));
+  EXPECT_THAT(script_for({"# coding: latin-1\n'\xe9'"}).file_name, ::testing::EndsWith(".py"));
+}
+
+TEST(Command, ItsOwnSettingsGoBeforeTheSandboxs) {
+  const Command sandbox{.env = {{"A", "1"}, {"B", "1"}}, .secrets = {{"C", "1"}}, .timeout = 5s, .processes = 9};
+  const auto command = with_defaults({.env = {{"B", "2"}, {"C", "2"}}, .user = "0:5", .processes = 3}, sandbox);
+  const auto request = request_for(lay_over({.argv = {"x"}}, command), std::nullopt);
+  EXPECT_THAT(request.env, ::testing::IsSupersetOf({"A=1", "B=2", "C=2", "HOME=/root"}));
+  EXPECT_EQ(request.user, (exec::User{0, 5}));
+  EXPECT_EQ(request.timeout_ms, 5000U);
+  EXPECT_EQ(request.processes, 3U);
+  EXPECT_THAT(error_of([] { check_defaults({.user = "-1"}); }), HasSubstr("--user"));
+  EXPECT_THAT(error_of([] { check_defaults({.tools = {{"a,b", {}}}}); }), HasSubstr("'a,b'"));
+}
+
+TEST(Masker, OverlappingSecretsShowNoPartOfEither) {
+  EXPECT_EQ(mask("<abcde> abc ab", {{"A", "abc"}, {"B", "cde"}, {"C", ""}}), "<***> *** ab");
+}
+
+TEST(Masker, HowAStreamIsSplitChangesNothing) {
+  std::minstd_rand random{1};
+  const auto word = [&](std::size_t size) {
+    std::string text(size, 'a');
+    for (auto& c : text) c = static_cast<char>('a' + random() % 2);
+    return text;
+  };
+  for (int round = 0; round < 2000; ++round) {
+    const Variables secrets{{"A", word(1 + random() % 6)}, {"B", word(3)}};
+    Masker masker{secrets};
+    std::string whole, shown;
+    for (int i = 0; i < 8; ++i) {
+      const auto piece = word(random() % 5);
+      whole += piece;
+      shown += masker.push(piece);
+    }
+    ASSERT_EQ(shown += masker.finish(), mask(whole, secrets)) << whole;
+    for (const auto& [name, value] : secrets) ASSERT_THAT(shown, Not(HasSubstr(value)));
+  }
 }
 
 TEST(Result, HasAShellsExitCodes) {
@@ -52,13 +105,13 @@ TEST(Asset, ADigestOlderThanItsFileIsNotBelieved) {
   const auto kernel = prefix.add("share/thaw/vmlinux", "one");
   const auto stated = prefix.add("share/thaw/vmlinux.sha256", std::string(64, 'a') + '\n');
   const Installation installation{{.prefix = prefix.path(), .home = prefix.path()}};
-  EXPECT_EQ(installation.kernel().digest(), "sha256:" + std::string(64, 'a'));
+  EXPECT_EQ(installation.kernel().digest, "sha256:" + std::string(64, 'a'));
 
   std::filesystem::last_write_time(stated, std::filesystem::last_write_time(kernel) - std::chrono::seconds{2});
-  const auto first = installation.kernel().digest();
+  const auto first = installation.kernel().digest;
   prefix.add("share/thaw/vmlinux", "two");
   EXPECT_THAT(first, ::testing::StartsWith("xxh3:"));
-  EXPECT_NE(installation.kernel().digest(), first);
+  EXPECT_NE(installation.kernel().digest, first);
 }
 
 }  // namespace

@@ -19,7 +19,9 @@ constexpr std::uint32_t kId = 1;
 class SessionTest : public ::testing::Test {
  protected:
   void say(const std::string& bytes) const { send_all(sockets_.theirs.get(), bytes); }
-  Operation start(std::chrono::milliseconds timeout = 1h) { return {session_, exec::Exec{}, timeout}; }
+  Operation start(std::chrono::milliseconds timeout = 1h) {
+    return {session_, exec::Exec{.timeout_ms = static_cast<std::uint64_t>(timeout.count())}};
+  }
 
   SocketPair sockets_{SOCK_STREAM};
   std::atomic<bool> killed_ = false;
@@ -35,7 +37,7 @@ TEST_F(SessionTest, FramesMayArriveAByteAtATime) {
                      exec::pack(kId, exec::Exited{.number = 3, .wall_us = 1500});
   for (const char byte : bytes) say({byte});
   const auto output = command.read().value();
-  EXPECT_EQ(output.stream, Output::Stream::kStderr);
+  EXPECT_EQ(output.stream, Type::kStderr);
   EXPECT_EQ(output.data, "text");
   const auto outcome = command.wait();
   EXPECT_EQ(outcome.exit_code, 3);
@@ -79,6 +81,19 @@ TEST_F(SessionTest, ClosingFreesAWriterThatWaitsForCredit) {
   EXPECT_FALSE(command.write(std::string(2 * exec::kInputWindow, 'x')));
   closer.join();
   EXPECT_EQ(command.wait().failure, "the sandbox was closed");
+}
+
+TEST_F(SessionTest, ASnapshotExcusesAGuestThatIsLate) {
+  const SocketPair sockets{SOCK_STREAM};
+  std::atomic<bool> asked = false;
+  const auto session = std::make_shared<Session>(
+      Session::Peer{sockets.ours.get(), [this] { killed_ = true; }, {}, [&] { return asked = true; }}, nullptr);
+  Operation command{session, exec::Exec{.timeout_ms = 1}};
+  send_all(sockets.theirs.get(), exec::pack(kId, exec::Started{}));
+  ASSERT_TRUE(eventually([&] { return asked.load(); }));
+  send_all(sockets.theirs.get(), exec::pack(kId, exec::Exited{}));
+  EXPECT_EQ(command.wait().status, Status::kExited);
+  EXPECT_FALSE(killed_);
 }
 
 TEST(OperationState, ACallerThatWasStoppedGivesTheGuestOneMoreChance) {

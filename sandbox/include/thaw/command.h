@@ -34,8 +34,8 @@ struct Command {
   // An interpreter keeps the variables, user and working folder of its first cell.
   std::optional<std::string> context;
 
-  Variables env;      // Over PATH, HOME, USER and LANG. Nothing is inherited.
-  Variables secrets;  // More variables, whose values are masked in all that comes back but files.
+  Variables env;                    // Over PATH, HOME, USER and LANG. Nothing is inherited.
+  Variables secrets;                // More variables, whose values are masked in all that comes back but files.
   std::optional<std::string> user;  // "user", "root", or "UID[:GID]".
   std::optional<std::string> workdir;
   std::map<std::string, Tool> tools;  // Functions that `code` can call by these names.

@@ -1,0 +1,84 @@
+#include "tests/kvm/support.h"
+
+namespace thaw::test {
+namespace {
+
+using namespace std::chrono_literals;
+using Cells = SharedSandbox;
+
+Command cell(const std::string& source, Language language = Language::kPython) {
+  return {.code = Code{source, language}, .context = "default"};
+}
+
+std::string value_of(const Result& result) {
+  const auto& results = result.results.value();
+  return results.empty() ? result.out.data : results.back().at("text/plain") + '\n';
+}
+
+TEST_F(Cells, ATimeoutInterruptsTheCellAndKeepsTheState) {
+  struct Case {
+    Language language;
+    const char *set, *spin, *get;
+  };
+  for (const auto& [language, set, spin, get] : {Case{Language::kPython, "x = 41", "while True: pass", "x + 1"},
+                                                 {Language::kJavaScript, "let x = 41", "for (;;);", "x + 1"},
+                                                 {Language::kBash, "x=41", "while :; do :; done", "echo $((x + 1))"}}) {
+    EXPECT_EQ(sandbox().eval(set, language).exit_code, 0);
+    auto endless = cell(spin, language);
+    endless.timeout = 1s;
+    const auto stopped = sandbox().run(endless);
+    EXPECT_EQ(stopped.status, Status::kTimeout);
+    EXPECT_FALSE(stopped.context_lost) << stopped.json();
+    EXPECT_EQ(value_of(sandbox().eval(get, language)), "42\n");
+  }
+}
+
+TEST_F(Cells, OneThatWillNotStopLosesItsInterpreter) {
+  Command deaf{.code = Code{"import signal; signal.signal(2, signal.SIG_IGN); x = 1"}, .context = "deaf"};
+  sandbox().run(deaf);
+  deaf.code->source = "signal.signal(2, signal.SIG_IGN)\nwhile True: pass";
+  deaf.cpu_time = 500ms;
+  const auto result = sandbox().run(deaf);
+  EXPECT_EQ(result.status, Status::kCpuLimit);
+  EXPECT_TRUE(result.context_lost);
+  EXPECT_EQ(sandbox().run({.code = Code{"x"}, .context = "deaf"}).error.value().type, "NameError");
+}
+
+TEST_F(Cells, FiguresAndTablesComeBackRich) {
+  auto command = cell("import pandas\ntable = pandas.DataFrame({'a': [1, 2]})\ntable.plot()\ntable");
+  command.timeout = 5min;
+  Display all;
+  const auto result = sandbox().run(command);
+  for (auto display : result.results.value()) all.merge(display);
+  EXPECT_THAT(all["image/png"], ::testing::StartsWith("iVBORw0KGgo"));
+  EXPECT_THAT(all["text/html"], HasSubstr("<table"));
+
+  const auto* broken = "class A:\n  def _repr_html_(self): 1 / 0\n  def __repr__(self): return 'plain'\nA()";
+  EXPECT_EQ(sandbox().eval(broken).results, (std::vector<Display>{{{"text/plain", "plain"}}}));
+}
+
+TEST_F(Cells, TakeTurns) {
+  sandbox().eval("import time; order = []");
+  auto first = sandbox().start(cell("time.sleep(1); order.append(1)"));
+  auto impatient = cell("order.append(0)");
+  impatient.timeout = 1ms;
+  EXPECT_EQ(sandbox().run(impatient).status, Status::kTimeout);
+  EXPECT_EQ(value_of(sandbox().eval("order + [2]")), "[1, 2]\n");
+  EXPECT_EQ(first.wait().exit_code, 0);
+}
+
+TEST_F(Cells, OneThatIsDroppedIsInterrupted) {
+  sandbox().start(cell("import time; y = 5; print('in'); time.sleep(1000)")).read();
+  EXPECT_EQ(value_of(sandbox().eval("y")), "5\n");
+}
+
+TEST_F(Cells, CallToolsInEachLanguage) {
+  const Tool shout = [](const ToolCall& call) { return call.args == R"(["hi"])" ? R"("HI")" : "null"; };
+  auto with_tool = sandbox().with({.tools = {{"shout", shout}}});
+  EXPECT_EQ(with_tool.eval("print(shout('hi'))").out.data, "HI\n");
+  EXPECT_EQ(with_tool.eval("console.log(shout('hi'))", Language::kJavaScript).out.data, "HI\n");
+  EXPECT_EQ(with_tool.eval("echo $(shout hi)", Language::kBash).out.data, "HI\n");
+}
+
+}  // namespace
+}  // namespace thaw::test

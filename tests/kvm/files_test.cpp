@@ -1,0 +1,89 @@
+#include <filesystem>
+
+#include "base/units.h"
+#include "tests/kvm/support.h"
+
+namespace thaw::test {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::ElementsAre;
+using Files = SharedSandbox;
+
+std::vector<std::string> listed(const Outcome& outcome) {
+  std::vector<std::string> lines;
+  for (const auto& artifact : outcome.artifacts) {
+    lines.push_back(concat(artifact.path, ' ', artifact.size, artifact.skipped ? " skipped" : ""));
+  }
+  return lines;
+}
+
+TEST_F(Files, AFolderGoesInAndComesOutTheSame) {
+  const TempFolder host;
+  const std::string odd_name = "tree/a b/\xff\n-🎉", data = random_bytes(kMiB + 3, 1);
+  host.add(odd_name, data);
+  host.add("tree/empty", "");
+  fs::create_directory(host / "tree/hollow");
+  fs::create_symlink("/etc/passwd", host / "tree/link");
+  sandbox().copy_in(host / "tree", "/tmp");
+  EXPECT_TRUE(sandbox().read_file("/tmp/" + odd_name) == data);
+  sandbox().copy_out("/tmp/tree", host / "back");
+  EXPECT_EQ(run_program({"diff", "-r", "--no-dereference", host / "tree", host / "back"}).code, 0);
+  EXPECT_EQ(fs::status(host / "back/empty").permissions() & fs::perms::owner_all, fs::perms::owner_all);
+  EXPECT_EQ(fs::last_write_time(host / "back/empty"), fs::last_write_time(host / "tree/empty"));
+
+  sandbox().copy_out("/tmp/tree/empty", host / "new/");
+  sandbox().copy_in(host / "new/.", "/tmp/contents");
+  EXPECT_EQ(output_of({.argv = {"ls", "/tmp/contents"}}), "empty\n");
+}
+
+TEST_F(Files, WhatCannotBeReadIsNamedAndHoldsNothing) {
+  const TempFolder host;
+  output_of(shell("mkdir -p /tmp/odd/shut; chmod 0 /tmp/odd/shut; mkfifo /tmp/pipe; head -c 2M /dev/zero >/tmp/large"));
+  EXPECT_THAT(error_of([&] { sandbox().copy_out("/tmp/odd", host.path()); }), HasSubstr("odd/shut"));
+  EXPECT_THAT(error_of([&] { sandbox().copy_out("absent", host.path()); }), HasSubstr("'absent'"));
+  EXPECT_THAT(error_of([&] { sandbox().copy_in(host / "absent", "."); }), HasSubstr("absent"));
+  EXPECT_THAT(error_of([] { sandbox().read_file("/etc/shadow"); }), HasSubstr("Permission denied"));
+  EXPECT_THAT(error_of([] { sandbox().read_file("/tmp/pipe"); }), HasSubstr("pipe"));
+  EXPECT_THAT(error_of([] { sandbox().read_file("/tmp/large", kKiB); }), HasSubstr("larger than 1K"));
+  EXPECT_THAT(sandbox().with({.user = "root"}).read_file("/etc/shadow"), HasSubstr("root:"));
+}
+
+TEST_F(Files, ArtifactsAreWhatTheCommandChanged) {
+  const TempFolder host;
+  for (const char* name : {"untouched", "rewritten"}) sandbox().write_file(name, "old");
+  auto command = shell(
+      "printf new 1<>rewritten; mkdir -p 'a b' .cache; echo 1 >'a b/z.png'; : >.cache/x; : >.dot; ln -s /etc/passwd "
+      "link;"
+      "mkfifo fifo; head -c 2000 /dev/zero >large; echo 1 >shut; chmod 0 shut");
+  command.artifact_limit = kKiB;
+  command.out = host / "out";
+  const auto result = sandbox().run(command);
+  EXPECT_THAT(listed(result),
+              ElementsAre(".dot 0", "a b/z.png 2", "large 2000 skipped", "rewritten 3", "shut 2 skipped"));
+  EXPECT_EQ(result.artifacts.at(1).mime, "image/png");
+  EXPECT_THAT(list_folder(command.out), ElementsAre(".dot", "a b", "rewritten"));
+  EXPECT_EQ(read_file(command.out + "/rewritten", 10), "new");
+  EXPECT_THAT(listed(sandbox().run({.code = Code{"open('only', 'w')"}, .list_artifacts = true})),
+              ElementsAre("only 0"));
+}
+
+TEST(LargeFiles, PassInBoundedMemory) {
+  const TempFolder host;
+  const auto size = static_cast<std::uint64_t>(soak(24, 200)) * kMiB;
+  fs::resize_file(host.add("large", "start"), size);
+  Sandbox sandbox{small_options()};
+  const auto peak_kib = [] {
+    const auto status = read_file("/proc/self/status", kMiB);
+    return std::stoi(status.substr(status.find("VmHWM:") + 6));
+  };
+  write_file("/proc/self/clear_refs", "5");
+  const auto before = peak_kib();
+  sandbox.copy_in(host / "large", ".");
+  sandbox.copy_out("large", host / "back");
+  EXPECT_LT(peak_kib() - before, 8 * 1024);
+  EXPECT_EQ(run_program({"cmp", host / "large", host / "back"}).code, 0);
+}
+
+}  // namespace
+}  // namespace thaw::test

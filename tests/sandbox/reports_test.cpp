@@ -1,0 +1,62 @@
+#include "sandbox/reports.h"
+
+#include "base/units.h"
+#include "tests/support/matchers.h"
+
+namespace thaw::test {
+namespace {
+
+class ReportsTest : public ::testing::Test {
+ protected:
+  // Returns the answers, with a bar for each NUL.
+  std::string push(const std::string& data) {
+    std::string answers;
+    reports_.push(data, [&](std::string_view message) { answers += message; });
+    std::ranges::replace(answers, '\0', '|');
+    return answers;
+  }
+
+  Outcome outcome() {
+    Outcome found;
+    reports_.move_into(found, true);
+    return found;
+  }
+
+  std::map<std::string, Tool> tools_{{"echo", [](const ToolCall& call) { return call.args; }},
+                                     {"text", [](const ToolCall&) { return R"("a\nb")"; }},
+                                     {"broken", [](const ToolCall&) { return "{"; }}};
+  Variables secrets_{{"KEY", "hunter2"}};
+  Reports reports_{tools_, secrets_};
+};
+
+TEST_F(ReportsTest, EveryCallIsAnswered) {
+  EXPECT_EQ(push(R"({"call":"echo","id":7,"ar)"), "");
+  EXPECT_EQ(push("gs\":[1]}\n"), "value|7|[1]|");
+  EXPECT_EQ(push("{\"call\":\"text\",\"id\":8}\n"), "text|8|a\nb|");
+  EXPECT_EQ(push("{\"call\":\"broken\",\"id\":9}\n"), "error|9|the tool did not return JSON|");
+  EXPECT_EQ(push("{\"call\":4,\"id\":\"\\u0000\"}\n"), "error||the host has no such tool|");
+}
+
+TEST_F(ReportsTest, SecretsAreMaskedHoweverTheyAreSpelled) {
+  push(R"({"error":{"type":"E","message":"\u0068unter2","line":-1,"column":3}})"
+       "\n"
+       R"({"result":{"text/plain":"hunter2"}})"
+       "\n");
+  const auto found = outcome();
+  EXPECT_EQ(found.error.value().message, "***");
+  EXPECT_EQ(found.error.value().line, std::nullopt);
+  EXPECT_EQ(found.error.value().column, 3U);
+  EXPECT_EQ(found.results.value().at(0).at("text/plain"), "***");
+}
+
+TEST_F(ReportsTest, NonsenseCostsOnlyItsOwnLine) {
+  const auto deep = R"({"call":"echo","args":)" + std::string(100'000, '[') + std::string(100'000, ']') + "}\n";
+  EXPECT_EQ(push("\xff\n[]\n7\n{\"result\":3}\n" + deep + std::string(17 * kMiB, 'x') + '\n'), "");
+  push("{\"result\":{\"a\":\"kept\",\"b\":1}}\n");
+  const auto found = outcome();
+  EXPECT_EQ(found.results, (std::vector<Display>{{{"a", "kept"}}}));
+  EXPECT_TRUE(found.results_truncated);
+}
+
+}  // namespace
+}  // namespace thaw::test

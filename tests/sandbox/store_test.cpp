@@ -1,0 +1,93 @@
+#include "sandbox/store.h"
+
+#include <fcntl.h>
+
+#include <filesystem>
+
+#include "tests/support/files.h"
+#include "tests/support/matchers.h"
+
+namespace thaw::test {
+namespace {
+
+using namespace std::chrono_literals;
+using ::testing::SizeIs;
+
+class StoreTest : public ::testing::Test {
+ protected:
+  // The memory can be linked to, and the image has to be copied.
+  Likeness fill(Store::Draft& draft, const std::string& state) const {
+    Likeness likeness{.manifest = write_manifest(draft.make("manifest"), {.image_digest = "sha256:1"}),
+                      .state = draft.make("state"),
+                      .changes = draft.make("changes"),
+                      .memory = open_file(memory_, O_RDONLY),
+                      .image = memory_file("image")};
+    write_all(likeness.state.get(), state);
+    return likeness;
+  }
+
+  void save(const std::string& name, const std::string& state) const {
+    Store::Draft draft{store_, Shelf::kSaved, name};
+    draft.commit(fill(draft, state));
+  }
+
+  std::string state_of(const std::string& name) const {
+    return contents_of(store_.open(Shelf::kSaved, name).state.get());
+  }
+
+  TempFolder home_;
+  std::string memory_ = home_.add("templates/memory", "memory");
+  Store store_{{.prefix = "/", .home = home_.path()}};
+};
+
+TEST_F(StoreTest, ASaveIsWholeOrLeavesTheOldOne) {
+  save("a", "old");
+  {
+    Store::Draft abandoned{store_, Shelf::kSaved, "a"};
+    fill(abandoned, "half");
+  }
+  EXPECT_EQ(state_of("a"), "old");
+  save("a", "new");
+  EXPECT_EQ(state_of("a"), "new");
+  EXPECT_THAT(list_folder(home_ / "stored"), SizeIs(2));  // It, and its image.
+}
+
+TEST_F(StoreTest, WhatIsSavedKeepsAllThatItNeeds) {
+  save("a", "1");
+  save("b", "2");
+  home_.add("stored/killed/state", "half");
+  std::filesystem::remove_all(home_ / "templates");
+  EXPECT_TRUE(store_.remove(Shelf::kSaved, "a"));
+  store_.collect_garbage();
+  const auto kept = store_.open(Shelf::kSaved, "b");
+  EXPECT_EQ(contents_of(kept.memory.get()) + contents_of(kept.image.get()), "memoryimage");
+  EXPECT_THAT(list_folder(home_ / "stored"), SizeIs(2));
+  store_.remove(Shelf::kSaved, "b");
+  store_.collect_garbage();
+  EXPECT_THAT(list_folder(home_ / "stored"), SizeIs(0));
+}
+
+TEST_F(StoreTest, ABadNameOrAMissingPartIsNamed) {
+  for (const char* name : {"", "..", "a/b", "-x"})
+    EXPECT_THAT(error_of([&] { save(name, ""); }), HasSubstr("cannot name"));
+  EXPECT_THAT(error_of([&] { state_of("a"); }), HasSubstr("no saved sandbox 'a'"));
+  save("a", "");
+  std::filesystem::remove(home_ / "saved/a/changes");
+  EXPECT_THAT(error_of([&] { state_of("a"); }), HasSubstr("changes"));
+  EXPECT_THAT(LiveSandboxes({"/", home_.path()}).list().at(0).problem, HasSubstr("changes"));
+}
+
+TEST(Manifest, KeepsASandboxsDefaults) {
+  const Command defaults{.env = {{"A", "\xff"}}, .secrets = {{"B", "c"}}, .workdir = "/tmp", .cpu_time = 2s};
+  const auto file = write_manifest(memory_file(), {.options = {.cpus = 3, .defaults = defaults}, .lived = 5s});
+  const auto read = read_manifest(file.get());
+  EXPECT_EQ(read.options.cpus, 3U);
+  EXPECT_EQ(read.options.defaults.env, defaults.env);
+  EXPECT_EQ(read.options.defaults.secrets, defaults.secrets);
+  EXPECT_EQ(read.options.defaults.cpu_time, 2s);
+  EXPECT_EQ(read.options.defaults.timeout, std::nullopt);
+  EXPECT_EQ(read.lived, 5s);
+}
+
+}  // namespace
+}  // namespace thaw::test
