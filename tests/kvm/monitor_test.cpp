@@ -50,7 +50,7 @@ std::string echo_through(const UniqueFd& socket, const std::string& text) {
   hello->deadline = Clock::time_point::max();
   const auto session =
       std::make_shared<Session>(Session::Peer{socket.get(), [] {}, [] { return monitor::Stopped{}; }}, hello);
-  Operation command{session, exec::Exec{.argv = {"/bin/echo", text}, .workdir = "/", .timeout_ms = 60'000}, 60s};
+  Operation command{session, exec::Exec{.argv = {"/bin/echo", text}, .workdir = "/", .timeout_ms = 60'000}};
   return command.read().value_or(Piece{}).data;
 }
 
