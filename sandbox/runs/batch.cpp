@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "sandbox/command.h"
 #include "sandbox/quiet_thread.h"
 #include "sandbox/runs/feeder.h"
 #include "sandbox/runs/request_json.h"
@@ -203,6 +204,7 @@ class Batch {
 }  // namespace
 
 BatchProgress run_batch(int input_fd, const BatchOptions& options) {
+  check_defaults(options.base.command);
   check_host_paths(options.base);
   return Batch{input_fd, options}.run();
 }

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "sandbox/command.h"
 #include "sandbox/runs/cache.h"
 #include "sandbox/runs/feeder.h"
 #include "sandbox/runs/record_file.h"
@@ -26,6 +27,7 @@ class Run {
         input_{request.input},
         command_{request.command} {
     if (!command_.code && command_.argv.empty()) throw BadInput{"there is nothing to run; give code or a command"};
+    check_defaults(command_);
     check_host_paths(request);
     if (is_recorded() || options.cache) command_.list_artifacts = true;
     if (!options.keep_output && !is_recorded() && !options.cache) return;

@@ -54,6 +54,7 @@ TEST(BadInput, ToTheOptionsOfARun) {
                                                           {{"--disk", "16"}, "--disk"},
                                                           {{"--processes", "-1"}, "--processes"},
                                                           {{"--cache", "ever"}, "--cache"},
+                                                          {{"--user", "nemo"}, "--user"},
                                                           {{"--file", "nowhere:x"}, "nowhere"},
                                                           {{"--file", "/dev/zero"}, "not a file or a folder"},
                                                           {{"--file", file + ":c:d", "--out", file + "/out"}, "--out"},
