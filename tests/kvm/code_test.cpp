@@ -9,7 +9,7 @@ namespace {
 using namespace std::chrono_literals;
 using OneShot = SharedSandbox;
 
-constexpr const char* kIsWarm = "print('warm.py' in open('/proc/self/cmdline').read())";
+constexpr const char* kIsWarm = "print('warm' '.py' in open('/proc/self/cmdline').read())";
 
 std::string place_of(const Result& result) {
   const auto error = result.error.value_or(CodeError{});
