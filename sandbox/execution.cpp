@@ -29,7 +29,7 @@ exec::Exec Execution::prepare() {
   if (command_.code) script = command_.context ? cell_for(*command_.code) : script_for(*command_.code);
   auto request = request_for(command_, script);
   if (!command_.out.empty()) artifact_rules_.out.emplace(command_.out);
-  if (script && !script->file_name.empty()) files_.write(script->file_name, script->source, 0755);
+  if (script && !script->file_name.empty()) files_.write({.path = script->file_name, .mode = 0755}, script->source);
   return request;
 }
 

@@ -80,7 +80,7 @@ Result Sandbox::eval(std::string source, Language language) {
 }
 
 void Sandbox::write_file(const std::string& path, std::string_view contents, std::uint32_t mode) {
-  backend_->init().files(options_.defaults).write(path, contents, mode);
+  backend_->init().files(options_.defaults).write({.path = path, .mode = mode}, contents);
 }
 
 std::string Sandbox::read_file(const std::string& path, std::uint64_t limit) {
@@ -89,6 +89,16 @@ std::string Sandbox::read_file(const std::string& path, std::uint64_t limit) {
   if (backend_->init().files(options_.defaults).read(path, keep)) return contents;
   throw BadInput{cannot("read", path), ": it is larger than ", format_size(limit)};
 }
+
+void Sandbox::make_folder(const std::string& path, std::uint32_t mode) {
+  backend_->init().files(options_.defaults).write({.path = path, .kind = exec::Entry::Kind::kFolder, .mode = mode});
+}
+
+void Sandbox::make_link(const std::string& path, const std::string& target) {
+  backend_->init().files(options_.defaults).write({.path = path, .kind = exec::Entry::Kind::kLink, .target = target});
+}
+
+bool Sandbox::is_folder(const std::string& path) { return backend_->init().files(options_.defaults).is_folder(path); }
 
 void Sandbox::copy_in(const std::string& from, const std::string& to) {
   thaw::copy_in(backend_->init().files(options_.defaults), from, to);

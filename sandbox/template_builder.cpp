@@ -52,7 +52,7 @@ void warm_up(InitClient& init, std::uint64_t memory_bytes) {
     init.warm_up(Workload::kPythonData, kStepTimeout);
     run_step(init, {.code = Code{"0", Language::kJavaScript}});
   }
-  init.files().write("/tmp/warm-up", "\n", 0644);
+  init.files().write({.path = "/tmp/warm-up", .mode = 0644}, "\n");
   run_step(init, {.argv = {"bash", "-c", "rm /tmp/warm-up"}, .list_artifacts = true});
   run_step(init, {.argv = {"sh", "-c", "/bin/true"}});
   run_step(init, {.argv = {"true"}});

@@ -11,11 +11,11 @@ std::unique_ptr<Operation> GuestFiles::create(exec::Entry entry) const {
   return std::make_unique<Operation>(session_, exec::WriteFile{std::move(entry), place_.user});
 }
 
-void GuestFiles::write(const std::string& path, std::string_view contents, std::uint32_t mode) const {
-  const auto file = create({.path = path, .mode = mode});
+void GuestFiles::write(const exec::Entry& entry, std::string_view contents) const {
+  const auto file = create(entry);
   file->write(contents);
   file->close_input();
-  file->finish(cannot("write", path));
+  file->finish(cannot("write", entry.path));
 }
 
 bool GuestFiles::read(const std::string& path, const Sink<std::string_view>& sink) const {

@@ -19,7 +19,7 @@ class GuestFiles {
 
   // The caller writes a file's contents, closes the input, and finishes.
   std::unique_ptr<Operation> create(exec::Entry entry) const;
-  void write(const std::string& path, std::string_view contents, std::uint32_t mode) const;
+  void write(const exec::Entry& entry, std::string_view contents = {}) const;
 
   // These two return false if they were stopped. Paths stay as the guest gave them, unchecked.
   bool read(const std::string& path, const Sink<std::string_view>& sink) const;

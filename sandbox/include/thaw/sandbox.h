@@ -74,6 +74,9 @@ class Sandbox {
   // Missing folders are made.
   void write_file(const std::string& path, std::string_view contents, std::uint32_t mode = 0644);
   std::string read_file(const std::string& path, std::uint64_t limit = 64 << 20);
+  void make_folder(const std::string& path, std::uint32_t mode = 0755);
+  void make_link(const std::string& path, const std::string& target);
+  bool is_folder(const std::string& path);
 
   // A file or a whole folder, streamed. If `to` is a folder or ends with a slash, the copy goes inside it under its own
   // name; of a `from` that ends with "/.", only the contents do. A link that `from` names is followed, and links
