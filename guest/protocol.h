@@ -135,6 +135,7 @@ struct Exec {
   std::uint64_t timeout_ms = 0, cpu_ms = 0;  // Zero is no limit on CPU time.
   std::uint32_t processes = kUsualProcesses;
   bool has_input = true, has_channel = false;
+  bool calls_tools = false;
   bool marks_time = false;  // For Exited's `begun_unix_ns`.
   std::optional<Resize> terminal;
   // Names a process that outlives the command, which is then a cell: it waits for its turn, starts `argv` only if
@@ -143,8 +144,8 @@ struct Exec {
   // Contexts whose processes are warm interpreters. A copy of the first that is there stands in for `argv`.
   std::vector<std::string> warm;
   void fields(auto& codec) {
-    codec(argv, env, workdir, user, timeout_ms, cpu_ms, processes, has_input, has_channel, marks_time, terminal,
-          context, message, warm);
+    codec(argv, env, workdir, user, timeout_ms, cpu_ms, processes, has_input, has_channel, calls_tools, marks_time,
+          terminal, context, message, warm);
   }
 };
 

@@ -1,6 +1,7 @@
 #include "sandbox/backend.h"
 
 #include "base/io.h"
+#include "sandbox/scratch_disk.h"
 #include "sandbox/store.h"
 #include "sandbox/template_cache.h"
 
@@ -23,7 +24,12 @@ Likeness Backend::blank_likeness(const Manifest& manifest, const MakeFile& make)
 }
 
 Likeness capture_briefly(Backend& backend, const Manifest& manifest) {
-  auto likeness = backend.blank_likeness(manifest, [](const char* /*name*/) { return memory_file(); });
+  const auto& options = manifest.options;
+  const auto make = [&](std::string_view name) {
+    const bool holds_disk = name == "changes" && needs_scratch_disk(options.disk_bytes, options.memory_bytes);
+    return holds_disk ? make_scratch_file(Installation{options.locations}) : memory_file();
+  };
+  auto likeness = backend.blank_likeness(manifest, make);
   backend.capture(likeness);
   return likeness;
 }

@@ -70,7 +70,7 @@ class OwnBackend final : public Backend {
   std::unique_ptr<Guest> guest_;
 };
 
-// In memory, for copies that start at once.
+// In files without a name, for copies that start at once.
 Likeness capture_briefly(Backend& backend, const Manifest& manifest);
 
 }  // namespace thaw

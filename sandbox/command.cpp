@@ -79,6 +79,7 @@ void add_script(exec::Exec& request, const Command& command, const Script& scrip
   if (!command.terminal && script.workload == Workload::kPythonData) request.warm.emplace_back(kWarmData);
   if (!command.terminal && script.workload != Workload::kCommand) request.warm.emplace_back(kWarmPython);
   const auto tools = tool_names(command);
+  request.calls_tools = !tools.empty();
   if (!command.context) {
     if (request.has_channel && !tools.empty()) request.env.push_back("THAW_TOOLS=" + tools);
     return;

@@ -5,6 +5,9 @@
 namespace thaw {
 namespace {
 
+// A key that is typed must show, even if a secret begins with it.
+constexpr std::chrono::milliseconds kEchoDelay{50};
+
 // Under names that no variable has.
 Surroundings with_secrets(Surroundings surroundings, const Variables& secrets) {
   for (const auto& [name, value] : secrets) surroundings.masked['=' + name] = value;
@@ -54,7 +57,12 @@ std::optional<Output> Execution::pass(Output::Stream which, std::optional<std::s
 
 std::optional<Output> Execution::read() {
   using enum Output::Stream;
-  while (auto piece = operation_.read()) {
+  while (true) {
+    if (command_.terminal && streams_.front().masker.holds_back() && operation_.falls_silent(kEchoDelay)) {
+      if (auto echo = pass(kStdout, std::nullopt)) return echo;
+    }
+    auto piece = operation_.read();
+    if (!piece) break;
     if (piece->stream == exec::Type::kReport) {
       reports_.push(piece->data, [this](std::string_view message) { operation_.send(exec::Type::kAnswer, message); });
     } else if (auto output = pass(piece->stream == exec::Type::kStdout ? kStdout : kStderr, std::move(piece->data))) {

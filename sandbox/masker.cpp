@@ -6,7 +6,11 @@ namespace thaw {
 
 Masker::Masker(const Variables& secrets) {
   for (const auto& [name, value] : secrets) {
-    if (!value.empty()) values_.push_back(value);
+    if (value.empty()) continue;
+    values_.push_back(value);
+    std::string on_terminal;
+    for (const char c : value) on_terminal.append(c == '\n' ? "\r" : "").push_back(c);
+    if (on_terminal != value) values_.push_back(std::move(on_terminal));
   }
 }
 

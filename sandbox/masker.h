@@ -15,6 +15,7 @@ class Masker {
 
   // Holds back an end that could be the start of a secret.
   std::string push(std::string data);
+  bool holds_back() const { return !held_.empty(); }
   std::string finish();
 
  private:

@@ -80,7 +80,7 @@ void Operation::detach() {
   auto held = session_->lock();
   if (state_->outcome || std::exchange(state_->detaching, true)) return;
   state_->input_closed = true;
-  session_->set_deadline(*state_, std::min(state_->deadline, Clock::now() + kPatience));
+  session_->set_deadline(*state_, Clock::now() + kPatience);
   held.unlock();
   send(exec::Detach{});
 }
@@ -90,6 +90,11 @@ void Operation::send(exec::Type type, std::string_view payload) {
   if (state_->outcome) return;
   held.unlock();
   session_->send(exec::pack({type, state_->id, payload}));
+}
+
+bool Operation::falls_silent(Clock::duration time) {
+  auto held = session_->lock();
+  return !state_->changed.wait_for(held, time, [this] { return state_->outcome || !state_->output.empty(); });
 }
 
 std::optional<Piece> Operation::read() {
@@ -103,7 +108,7 @@ std::optional<Piece> Operation::read() {
     const auto amount = std::exchange(state_->output_consumed, 0);
     state_->output_charged -= amount;
     // A transfer may take as long as it moves.
-    if (state_->request != exec::Type::kExec) state_->deadline = Clock::now() + kPatience;
+    if (state_->request != exec::Type::kExec && !state_->detaching) state_->deadline = Clock::now() + kPatience;
     held.unlock();
     session_->send(exec::pack(state_->id, exec::OutputCredit{static_cast<std::uint32_t>(amount)}));
   }

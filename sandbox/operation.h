@@ -6,9 +6,6 @@
 
 namespace thaw {
 
-// For a boot, and for each step of an operation that is no command. Only a broken guest comes near it.
-constexpr std::chrono::seconds kPatience{120};
-
 // The guest's refusal, as opposed to a failure of the host's.
 class GuestError : public std::system_error {
  public:
@@ -40,6 +37,7 @@ class Operation {
     send(Message::kType, encode(message));
   }
 
+  bool falls_silent(Clock::duration time);  // Whether `read` would wait for longer than this.
   std::optional<Piece> read();
   Outcome wait();                                          // Throws unread output away.
   const OperationState& state() const { return *state_; }  // Only after `wait`.

@@ -62,12 +62,13 @@ void OperationState::accept(const exec::Frame& frame, const GuestClock& guest_cl
       require(request == Type::kExec && !started);
       pid = decode<exec::Started>(frame.payload).pid;
       started = Clock::now();
-      deadline = *started + timeout + kGrace;
+      if (!detaching) deadline = *started + timeout + kGrace;
       break;
     case Type::kStdout:
     case Type::kStderr:
     case Type::kReport:
       require(started || (frame.type == Type::kStdout && (request == Type::kReadFile || request == Type::kWalk)));
+      require(!frame.payload.empty());
       output_charged += exec::output_cost(frame.payload.size());
       if (output_charged > kMaxCharged) throw BadInput{"output beyond its credit"};
       output.push_back({frame.type, std::string{frame.payload}});
@@ -105,6 +106,8 @@ void OperationState::accept(const exec::Frame& frame, const GuestClock& guest_cl
 // If we come late ourselves, this process was stopped, and the guest's answer may be waiting unread.
 void OperationState::check_deadline() {
   const auto now = Clock::now();
+  if (request != Type::kExec && !detaching && !output.empty())
+    deadline = now + kPatience;  // The reader is slow, not the guest.
   if (now - kNoticeablyLate > deadline && !std::exchange(excused, true)) deadline = now + kGrace;
   overdue = deadline <= now;
 }

@@ -15,6 +15,9 @@ namespace thaw {
 // Turns a guest's time-stamp counter into the host's time.
 using GuestClock = std::function<Clock::time_point(std::uint64_t tsc)>;
 
+// For a boot, and for each step of an operation that is no command. Only a broken guest comes near it.
+constexpr std::chrono::seconds kPatience{120};
+
 // The time that a guest has, after a command's timeout, to end it and say so.
 constexpr std::chrono::seconds kGrace = exec::kInterruptGrace + std::chrono::seconds{2};
 

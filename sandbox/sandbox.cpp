@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "base/io.h"
 #include "base/units.h"
 #include "sandbox/files/copy.h"
 #include "sandbox/quiet_thread.h"
@@ -45,9 +46,11 @@ Sandbox Sandbox::with(const Command& defaults) const {
 
 // A secret that this command does not get as a variable may still be in a file.
 Process Sandbox::start(const Command& command) {
-  return backend_->init().start(
-      lay_over(command, options_.defaults),
-      {.masked = backend_->manifest().options.defaults.secrets, .disk_bytes = options_.disk_bytes});
+  if (command.context && !command.secrets.empty()) {
+    throw BadInput{"an interpreter would keep a cell's secret, for later cells to print; give it to the sandbox"};
+  }
+  return backend_->init().start(lay_over(command, options_.defaults),
+                                {.masked = options_.defaults.secrets, .disk_bytes = options_.disk_bytes});
 }
 
 Result Sandbox::run(Command command, std::string_view input) {
@@ -105,7 +108,8 @@ void Sandbox::copy_in(const std::string& from, const std::string& to) {
 }
 
 void Sandbox::copy_out(const std::string& from, const std::string& to) {
-  thaw::copy_out(backend_->init().files(options_.defaults), from, to);
+  const auto room = options_.disk_bytes + options_.memory_bytes + file_size(backend_->base().image.get());
+  thaw::copy_out(backend_->init().files(options_.defaults), from, to, room);
 }
 
 std::vector<Sandbox> Sandbox::fork(unsigned count) {

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <array>
 
-#include "base/socket.h"
 #include "sandbox/quiet_thread.h"
 
 namespace thaw {
@@ -41,9 +40,24 @@ void Session::add(const std::shared_ptr<OperationState>& operation) {
   set_timer();
 }
 
+// The init takes in all that it is sent, so a guest that does not is broken, whether or not any deadline is left.
 void Session::send(std::string_view frames) {
   const std::lock_guard held{sending_};
-  can_send_ = can_send_ && send_all(peer_.socket, frames);
+  std::optional<Clock::time_point> deadline;
+  while (can_send_ && !frames.empty()) {
+    const auto count = ::send(peer_.socket, frames.data(), frames.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    can_send_ = count >= 0 || errno == EAGAIN;
+    if (count >= 0 || !can_send_) {
+      frames.remove_prefix(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
+      continue;
+    }
+    const bool is_late = deadline && *deadline < Clock::now();
+    if (is_late && (!peer_.was_held || !peer_.was_held())) break;
+    if (!deadline || is_late) deadline = Clock::now() + kPatience;
+    pollfd wait{.fd = peer_.socket, .events = POLLOUT, .revents = 0};
+    ::poll(&wait, 1, 1000);
+  }
+  if (!frames.empty() && std::exchange(can_send_, false)) peer_.kill();
 }
 
 void Session::set_deadline(OperationState& operation, Clock::time_point deadline) {

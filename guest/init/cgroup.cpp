@@ -6,6 +6,7 @@
 
 #include <array>
 #include <charconv>
+#include <csignal>
 
 #include "base/error.h"
 #include "base/io.h"
@@ -63,6 +64,17 @@ bool Cgroup::holds(pid_t pid) const {
 }
 
 pid_t Cgroup::first_process() const { return static_cast<pid_t>(read_number(open("cgroup.procs", O_RDONLY), "")); }
+
+// No fork succeeds meanwhile, or until the limit is set again.
+void Cgroup::kill_all_but(pid_t spared) {
+  limit_processes(0);
+  const auto text = read_to_end(open("cgroup.procs", O_RDONLY).get(), kGiB);
+  for (std::string_view rest = text; !rest.empty();
+       rest.remove_prefix(std::min(rest.find('\n'), rest.size() - 1) + 1)) {
+    const auto pid = static_cast<pid_t>(parse_number(rest.substr(0, rest.find('\n'))).value_or(0));
+    if (pid > 1 && pid != spared) ::kill(pid, SIGKILL);
+  }
+}
 
 std::uint64_t Cgroup::refused_forks() const { return read_number(open("pids.events", O_RDONLY), "max "); }
 

@@ -19,6 +19,7 @@ class Cgroup {
 
   void limit_processes(std::uint32_t count);
   void kill() const;
+  void kill_all_but(pid_t spared);
   // Fails while it holds a process. It is slow, so nobody should wait for it.
   bool remove() const;
 

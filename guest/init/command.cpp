@@ -5,18 +5,38 @@
 
 #include <algorithm>
 #include <csignal>
+#include <span>
 
 #include "guest/init/system.h"
 
 namespace thaw::init {
 namespace {
 
+using namespace std::chrono_literals;
 using std::chrono::microseconds;
 using std::chrono::milliseconds;
 
 // The kernel's tick. A timer that is no earlier costs no interrupt of its own.
 constexpr milliseconds kTick{10};
 constexpr std::string_view kEndOfTerminalInput = "\x04";
+
+// After a stop. A driver that has yet to read its cell ignores an interrupt, so that is repeated. No signal is the
+// last step, at which the command is reported as over before the host loses patience.
+struct Step {
+  milliseconds after;
+  int signal;
+};
+constexpr std::array kStepsForCell{Step{0ms, SIGINT},
+                                   Step{300ms, SIGINT},
+                                   Step{1s, SIGINT},
+                                   Step{2s, SIGINT},
+                                   Step{exec::kInterruptGrace, SIGKILL},
+                                   Step{exec::kInterruptGrace + 1s, 0}};
+constexpr std::array kStepsForCommand{Step{0ms, SIGKILL}, Step{2s, 0}};
+
+std::span<const Step> steps_for(bool is_cell) {
+  return is_cell ? std::span<const Step>{kStepsForCell} : kStepsForCommand;
+}
 
 int signal_for(exec::Exited::Reason reason) {
   using Reason = exec::Exited::Reason;
@@ -50,6 +70,10 @@ void Command::begin() {
   begun_ = true;
   started_ = Clock::now();
   job_->hand_to(this);
+  if (!request_.message.empty()) job_->become_interpreter();
+  if (!replies().is_cut() && std::exchange(job_->hides_a_loss, false)) {
+    on_output(exec::Type::kStderr, "thaw: the interpreter has ended since the last cell, and its state is lost\n");
+  }
   job_->tell(std::exchange(request_.message, {}));
   feed();
   if (detaching_) on_detach();
@@ -81,13 +105,10 @@ void Command::watch(Poller& poller) {
 }
 
 void Command::watch_limits(Poller& poller) {
-  if (kill_at_) {
-    poller.at(*kill_at_, [this] {
-      kill_at_.reset();
-      if (!finished()) job_->signal(SIGKILL);
-    });
+  if (stopped_for_) {
+    poller.at(stopped_at_ + steps_for(is_cell())[steps_taken_].after, [this] { insist(); });
+    return;
   }
-  if (stopped_for_) return;
   poller.at((is_cell() ? requested_ : started_) + milliseconds{request_.timeout_ms},
             [this] { stop(Reason::kTimeout); });
   if (begun_ && request_.cpu_ms != 0) poller.at(next_cpu_check_, [this] { check_cpu_time(); });
@@ -105,14 +126,16 @@ void Command::check_cpu_time() {
 void Command::stop(Reason reason) {
   if (finished() || stopped_for_) return;
   stopped_for_ = reason;
-  if (!begun_) {
-    give_up_waiting(reason, signal_for(reason));
-  } else if (is_cell()) {
-    job_->signal(SIGINT);
-    kill_at_ = Clock::now() + exec::kInterruptGrace;
-  } else {
-    job_->signal(SIGKILL);
-  }
+  stopped_at_ = Clock::now();
+  begun_ ? insist() : give_up_waiting(reason, signal_for(reason));
+}
+
+void Command::insist() {
+  const auto steps = steps_for(is_cell());
+  if (finished() || Clock::now() < stopped_at_ + steps[steps_taken_].after) return;
+  const int signal = steps[steps_taken_].signal;
+  steps_taken_ = std::min(steps_taken_ + 1, steps.size() - 1);
+  signal == 0 ? job_->write_off() : job_->signal(signal);
 }
 
 void Command::on_input(std::string_view data) {
@@ -163,18 +186,18 @@ void Command::on_detach() {
   if (!begun_ && !is_cell()) return;  // The host wants its process id.
   announced().send(exec::Done{});
   replies().cut();
-  on_parting(Parting::kCloned);
+  is_cell() ? stop(Reason::kSignal) : go_to_background();
+}
+
+void Command::on_parting(Parting why) {
+  why == Parting::kHungUp || (is_cell() && request_.calls_tools) ? stop(Reason::kSignal) : go_to_background();
 }
 
 // Nobody will answer a tool's call, so its caller is told that the channel has ended.
-void Command::on_parting(Parting why) {
-  if (is_cell() || why == Parting::kHungUp) {
-    stop(Reason::kSignal);
-    return;
-  }
+void Command::go_to_background() {
   input_ended_ = true;
   feed();
-  if (begun_) job_->stop_telling();
+  if (!is_cell()) job_->stop_telling();
 }
 
 void Command::on_output(exec::Type stream, std::string_view data) { announced().send_data(stream, data); }
@@ -187,6 +210,7 @@ void Command::on_end(int status) {
   exited_.cpu_us = std::max(cgroup.cpu_us(), cpu_before_us_) - cpu_before_us_;
   exited_.max_memory_bytes = cgroup.peak_memory();
   exited_.context_lost = is_cell() && job_->has_ended();
+  if (!replies().is_cut()) job_->hides_a_loss = false;
 
   // A shell may see its child killed, and exit by itself, before the kill reaches it.
   auto verdict = job_->verdict() ? job_->verdict() : stopped_for_;

@@ -35,6 +35,8 @@ class Command final : public Operation, private Job::Owner {
   void watch_limits(Poller& poller);
   void check_cpu_time();
   void stop(Reason reason);
+  void insist();
+  void go_to_background();
 
   exec::Exited exited_{.begun_tsc = __builtin_ia32_rdtsc()};
   Clock::time_point requested_ = Clock::now(), started_ = requested_;
@@ -46,7 +48,8 @@ class Command final : public Operation, private Job::Owner {
   std::uint64_t cpu_before_us_ = 0;
   Clock::time_point next_cpu_check_;
   std::optional<Reason> stopped_for_;
-  std::optional<Clock::time_point> kill_at_;
+  Clock::time_point stopped_at_;
+  std::size_t steps_taken_ = 0;
 
   ByteQueue waiting_input_;
   bool input_ended_ = false;

@@ -27,6 +27,16 @@ UniqueFd open_regular(const std::string& path, int flags, mode_t mode = 0) {
   return file;
 }
 
+// One that is read-only, or running, gives way.
+UniqueFd create(const std::string& path, mode_t mode) {
+  struct stat status{};
+  if (::lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
+    const UniqueFd old{::open(path.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC)};
+    if (!old && (errno == EACCES || errno == ETXTBSY)) ::unlink(path.c_str());
+  }
+  return open_regular(path, O_WRONLY | O_CREAT | O_TRUNC, mode);
+}
+
 void make_folder(const exec::Entry& entry) {
   // Its owner has yet to fill it.
   if (::mkdir(entry.path.c_str(), (entry.mode & 0777) | 0700) < 0 && errno != EEXIST) throw_errno("mkdir");
@@ -41,7 +51,7 @@ FileWriter::FileWriter(const exec::WriteFile& request, Replies replies)
   const ActingAs user{request.user};
   make_parents(entry.path);
   if (entry.kind == Kind::kFile) {
-    file_ = open_regular(entry.path, O_WRONLY | O_CREAT | O_TRUNC, entry.mode & 0777);
+    file_ = create(entry.path, entry.mode & 0777);
     ::fchmod(file_.get(), entry.mode & 0777);  // One that is another user's keeps its mode.
     return;
   }

@@ -52,7 +52,9 @@ UniqueFd& Job::source_of(Type stream) {
   return stream == Type::kStdout ? berth_.ours.out : stream == Type::kStderr ? berth_.ours.err : berth_.ours.channel;
 }
 
+// A driver awaits each answer before it calls again. What it leaves unread is outside the limit on its memory.
 void Job::tell(std::string_view message) {
+  if (untold_.size() > exec::kMaxRequest) return kill_for(exec::Exited::Reason::kOutOfMemory);
   untold_.push(message);
   feed();
 }
@@ -90,7 +92,7 @@ void Job::watch(Poller& poller) {
     if (!source_of(stream) || (owner_ != nullptr && !owner_->takes_output())) continue;
     poller.when_readable(source_of(stream).get(), [this, stream] { forward(stream, exec::kMaxData); });
   }
-  if (ended_) poller.at(next_sweep_, [this] { sweep(); });
+  if (ended_ || (is_interpreter_ && owner_ == nullptr)) poller.at(next_sweep_, [this] { sweep(); });
 }
 
 std::size_t Job::forward(Type stream, std::size_t limit) {
@@ -130,6 +132,7 @@ void Job::on_report(std::string_view data) {
   }
   pid_ = berth_.cgroup.first_process();
   if (pid_ == 0) end();
+  if (verdict_) berth_.cgroup.kill();  // It was not in there yet.
 }
 
 // Only what is there now: a child in the background may go on writing. A terminal does not say all that it holds.
@@ -149,6 +152,17 @@ void Job::end_turn(int status) {
   drain(Type::kStdout);
   drain(Type::kStderr);
   std::exchange(owner_, nullptr)->on_end(status);
+  if (!is_interpreter_) return;
+  refused_forks_ = berth_.cgroup.refused_forks();
+  sweep_soon();
+}
+
+void Job::write_off() { on_child_exit(pid_, SIGKILL); }
+
+void Job::become_interpreter() {
+  if (std::exchange(is_interpreter_, true)) return;
+  const UniqueFd score{::open(concat("/proc/", pid_, "/oom_score_adj").c_str(), O_WRONLY | O_CLOEXEC)};
+  retry_interrupted([&] { return ::write(score.get(), "-500", 4); });
 }
 
 void Job::on_child_exit(pid_t pid, int status) {
@@ -160,16 +174,21 @@ void Job::on_child_exit(pid_t pid, int status) {
 
 void Job::end() {
   ended_ = true;
+  hides_a_loss = hides_a_loss || is_interpreter_;
   berth_.ours.input.reset();
-  next_sweep_ = Clock::now() + (sweep_interval_ = kFirstSweep);
+  sweep_soon();
 }
+
+void Job::sweep_soon() { next_sweep_ = Clock::now() + (sweep_interval_ = kFirstSweep); }
 
 // A fork bomb's first process exits at once. What is left has no timeout, and would starve every later command.
 void Job::sweep() {
-  if (!ended_ || gone_) return;
-  gone_ = berth_.cgroup.remove();
+  if (gone_ || owner_ != nullptr || (!ended_ && !is_interpreter_)) return;
+  gone_ = ended_ && berth_.cgroup.remove();
   if (gone_) return;
-  if (berth_.cgroup.refused_forks() > 0) berth_.cgroup.kill();
+  if (const auto refused = berth_.cgroup.refused_forks(); std::exchange(refused_forks_, refused) != refused) {
+    ended_ ? berth_.cgroup.kill() : berth_.cgroup.kill_all_but(pid_);
+  }
   next_sweep_ = Clock::now() + (sweep_interval_ = std::min(2 * sweep_interval_, kSlowestSweep));
 }
 

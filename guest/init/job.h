@@ -42,9 +42,17 @@ class Job {
   void kill_for(exec::Exited::Reason reason);
   std::optional<exec::Exited::Reason> verdict() const { return verdict_; }
 
+  // Ends the turn without waiting for a process that has been killed, and may be starved.
+  void write_off();
+
+  // For one that holds a user's state. Others go first when memory runs out, and it is swept between its turns.
+  void become_interpreter();
+  // Whether it has ended without anybody being told; or takes the place of one that has.
+  bool hides_a_loss = false;
+
   void on_child_exit(pid_t pid, int status);
   void watch(Poller& poller);
-  // Once its first process has ended, finds out whether the rest has.
+  // Looks at what runs without an owner.
   void sweep();
 
  private:
@@ -53,6 +61,7 @@ class Job {
   void on_report(std::string_view data);
   void end_turn(int status);
   void end();
+  void sweep_soon();
   void feed();
   UniqueFd& source_of(exec::Type stream);
 
@@ -60,8 +69,9 @@ class Job {
   pid_t pid_ = 0;  // Zero until a spare is ready.
   Owner* owner_ = nullptr;
   ByteQueue untold_;
-  bool told_all_ = false, mark_begun_ = false, ended_ = false, gone_ = false;
+  bool is_interpreter_ = false, told_all_ = false, mark_begun_ = false, ended_ = false, gone_ = false;
   std::optional<exec::Exited::Reason> verdict_;
+  std::uint64_t refused_forks_ = 0;
   Clock::time_point next_sweep_;
   Clock::duration sweep_interval_{};
 };

@@ -26,8 +26,11 @@ std::string run_message(const exec::Exec& request) {
 
 std::shared_ptr<Job> Jobs::find_or_start(const exec::Exec& request) {
   if (request.context.empty()) return start(request);
-  auto job = find_running(contexts_, request.context);
-  return job ? job : contexts_[request.context] = start(request);
+  if (auto job = find_running(contexts_, request.context)) return job;
+  auto job = start(request);
+  const auto before = std::exchange(contexts_[request.context], job);
+  job->hides_a_loss = before && before->hides_a_loss;
+  return job;
 }
 
 std::shared_ptr<Job> Jobs::start(const exec::Exec& request) {
@@ -86,7 +89,7 @@ void Jobs::on_forbidden_call(pid_t thread) {
 
 void Jobs::watch(Poller& poller) {
   if (all_.remove_if([](const auto& job) { return job->is_gone(); }) > 0) {
-    std::erase_if(contexts_, [](const auto& entry) { return !entry.second || entry.second->is_gone(); });
+    std::erase_if(contexts_, [](const auto& entry) { return entry.second->is_gone() && !entry.second->hides_a_loss; });
   }
   for (const auto& job : all_) job->watch(poller);
 }

@@ -46,13 +46,16 @@ constexpr auto kMimeTypes = std::to_array<Mime>({
     {".mp4", "video/mp4"},
 });
 
+// For all of one command's artifacts together, since a guest could make each of them take its time.
+constexpr std::chrono::minutes kTimeAllowed{10};
+
 // The sizes in the listing are the guest's word, so the limits are applied again to what comes.
 bool copy(const GuestFiles& guest, const exec::Entry& entry, const Destination& out, std::uint64_t limit,
-          std::uint64_t& size) {
+          Clock::time_point deadline, std::uint64_t& size) {
   const auto fill = [&](int file) {
     return guest.read(entry.path, [&](std::string_view data) {
       if ((size += data.size()) <= limit) write_all(file, data);
-      return size <= limit;
+      return size <= limit && Clock::now() < deadline;
     });
   };
   try {
@@ -70,11 +73,12 @@ bool copy(const GuestFiles& guest, const exec::Entry& entry, const Destination& 
 }
 
 // Also says whether the list is whole.
-bool list(const GuestFiles& guest, std::int64_t since_ns, std::vector<exec::Entry>& entries) {
+bool list(const GuestFiles& guest, std::int64_t since_ns, Clock::time_point deadline,
+          std::vector<exec::Entry>& entries) {
   try {
     return guest.walk({.path = ".", .changed_since_ns = since_ns}, [&](exec::Entry entry) {
       const bool is_sound = stays_within(entry.path) && entry.path.size() + entry.target.size() <= 2 * PATH_MAX;
-      if (!is_sound || entries.size() == ArtifactRules::kMaxCount) return false;
+      if (!is_sound || entries.size() == ArtifactRules::kMaxCount || Clock::now() >= deadline) return false;
       entries.push_back(std::move(entry));
       return true;
     });
@@ -96,7 +100,8 @@ std::string_view mime_type(std::string_view path) {
 
 void collect_artifacts(const GuestFiles& guest, std::int64_t since_ns, const ArtifactRules& rules, Outcome& outcome) {
   std::vector<exec::Entry> entries;
-  outcome.artifacts_truncated = !list(guest, since_ns, entries);
+  const auto deadline = Clock::now() + kTimeAllowed;
+  outcome.artifacts_truncated = !list(guest, since_ns, deadline, entries);
   std::ranges::sort(entries, {}, &exec::Entry::path);
   auto room = rules.all_bytes;
   for (const auto& entry : entries) {
@@ -104,7 +109,8 @@ void collect_artifacts(const GuestFiles& guest, std::int64_t since_ns, const Art
                                                     entry.size > rules.each_bytes);
     if (artifact.skipped || !rules.out) continue;
     std::uint64_t size = 0;
-    artifact.skipped = entry.size > room || !copy(guest, entry, *rules.out, std::min(rules.each_bytes, room), size);
+    artifact.skipped = entry.size > room || Clock::now() >= deadline ||
+                       !copy(guest, entry, *rules.out, std::min(rules.each_bytes, room), deadline, size);
     if (!artifact.skipped) artifact.size = size;
     room -= std::min(room, size);
   }

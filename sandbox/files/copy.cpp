@@ -90,27 +90,31 @@ std::deque<exec::Entry> list(const GuestFiles& guest, const std::string& path) {
   return entries;
 }
 
-bool download(const GuestFiles& guest, const std::string& path, int file) {
+bool download(const GuestFiles& guest, const std::string& path, int file, std::uint64_t& room) {
   return guest.read(path, [&](std::string_view data) {
+    if (data.size() > room)
+      throw BadInput{cannot("copy", path), ": it is more than the sandbox can hold; is it sparse?"};
+    room -= data.size();
     write_all(file, data);
     return true;
   });
 }
 
 // What the user has named may be a device. A link is replaced, since an earlier copy may have left it.
-void copy_file_out(const GuestFiles& guest, const std::string& from, exec::Entry entry, const fs::path& to) {
+void copy_file_out(const GuestFiles& guest, const std::string& from, exec::Entry entry, const fs::path& to,
+                   std::uint64_t room) {
   if (to == "/dev/stdout") {
-    download(guest, from, STDOUT_FILENO);
+    download(guest, from, STDOUT_FILENO, room);
     return;
   }
   std::error_code absent;
   if (fs::is_other(fs::symlink_status(to, absent))) {
-    download(guest, from, open_file(to, O_WRONLY).get());
+    download(guest, from, open_file(to, O_WRONLY).get(), room);
     return;
   }
   const auto real = fs::absolute(to);
   entry.path = real.filename();
-  Destination{real.parent_path()}.add_file(entry, [&](int file) { return download(guest, from, file); });
+  Destination{real.parent_path()}.add_file(entry, [&](int file) { return download(guest, from, file, room); });
 }
 
 }  // namespace
@@ -121,13 +125,13 @@ void copy_in(const GuestFiles& guest, const std::string& from, const std::string
   upload.finish();
 }
 
-void copy_out(const GuestFiles& guest, const std::string& from, const std::string& to) {
+void copy_out(const GuestFiles& guest, const std::string& from, const std::string& to, std::uint64_t room) {
   if (to.empty()) throw BadInput{"the copy's destination is empty; give a path"};
   auto entries = list(guest, from);
   std::error_code absent;
   const auto target = target_of(from, to, fs::is_directory(to, absent));
   if (entries.front().kind != Kind::kFolder) {
-    copy_file_out(guest, from, entries.front(), target);
+    copy_file_out(guest, from, entries.front(), target, room);
     return;
   }
   // An earlier copy may have left a link of the guest's under this name.
@@ -138,7 +142,7 @@ void copy_out(const GuestFiles& guest, const std::string& from, const std::strin
     if (entry.kind == Kind::kFolder) destination.add_folder(entry);
     if (entry.kind == Kind::kLink) destination.add_link(entry);
     if (entry.kind != Kind::kFile) continue;
-    destination.add_file(entry, [&](int file) { return download(guest, concat(from, '/', entry.path), file); });
+    destination.add_file(entry, [&](int file) { return download(guest, concat(from, '/', entry.path), file, room); });
   }
 }
 

@@ -73,7 +73,7 @@ bool launch(const Installation& installation, const Start& start, std::span<cons
 Client::Client(const Installation& installation, const std::string& id)
     : socket_{connect_abstract(socket_name(installation.home(), id))} {
   if (socket_ && !peer_is_this_user(socket_.get())) throw BadInput{"another user holds the socket of the sandbox ", id};
-  if (!socket_) farewell_ = "the sandbox is not running";
+  if (!socket_) farewell_ = kNotRunning;
 }
 
 // A keeper that has gone may have left its farewell.

@@ -154,7 +154,7 @@ void Keeper::pause() {
     draft.commit(likeness);
     backend_->guest().monitor().kill();
   });
-  farewell_ = "the sandbox was paused";
+  farewell_ = kPaused;
 }
 
 void Keeper::remove(std::string why) {

@@ -85,7 +85,10 @@ Sandbox LiveSandboxes::attach(const std::string& id) const {
 void LiveSandboxes::pause(const std::string& id) const {
   const Installation installation{locations_};
   const auto whole = whole_id(installation, id);
-  if (keeper::Client{installation, whole}.ask(Request::Type::kPause).type == Reply::Type::kYes) return;
+  const auto end = keeper::Client{installation, whole}.ask(Request::Type::kPause).message;
+  // An earlier pause may be on disk, which must not pass for this one.
+  if (end != keeper::kPaused && end != keeper::kNotRunning)
+    throw std::runtime_error{concat("cannot pause ", whole, ": ", end)};
   if (!Store{locations_}.has(Shelf::kPaused, whole)) throw no_such(id);
 }
 

@@ -50,6 +50,9 @@ struct Reply {
   void fields(auto& codec) { codec(type, message); }
 };
 
+constexpr const char* kPaused = "the sandbox was paused";
+constexpr const char* kNotRunning = "the sandbox is not running";
+
 // The keeper's listening socket. Whoever holds the name holds the sandbox.
 std::string socket_name(const std::string& home, const std::string& id);
 

@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "tests/kvm/support.h"
 
 namespace thaw::test {
@@ -69,7 +71,33 @@ TEST_F(Cells, TakeTurns) {
 
 TEST_F(Cells, OneThatIsDroppedIsInterrupted) {
   sandbox().start(cell("import time; y = 5; print('in'); time.sleep(1000)")).read();
+  sandbox().start(cell("time.sleep(1000)"));
   EXPECT_EQ(value_of(sandbox().eval("y")), "5\n");
+}
+
+TEST_F(Cells, ALossBetweenThemIsToldOnce) {
+  const auto in_doomed = [](const char* source) {
+    return sandbox().run({.code = Code{source, Language::kBash}, .context = "doomed"});
+  };
+  const auto pid = std::stoi(in_doomed("echo $$").out.data);
+  output_of(shell(concat("kill -9 ", pid, "; while [ -e /proc/", pid, " ]; do :; done")));
+  EXPECT_THAT(in_doomed(":").err.data, HasSubstr("state is lost"));
+  EXPECT_EQ(in_doomed(":").err.data, "");
+}
+
+TEST_F(Cells, AForkBombThatOneLeavesIsEndedAndTheStateKept) {
+  sandbox().run(
+      {.code = Code{"x=1; bomb() { bomb | bomb & }; bomb", Language::kBash}, .context = "bomb", .processes = 32});
+  const auto shells = [] { return std::stoi(sandbox().run({.argv = {"pgrep", "-cx", "bash"}}).out.data); };
+  std::this_thread::sleep_for(2s);
+  EXPECT_TRUE(eventually([&] { return shells() < 5; }));
+  EXPECT_EQ(output_of({.code = Code{"/bin/echo $x", Language::kBash}, .context = "bomb"}), "1\n");
+}
+
+TEST_F(Cells, HaveNoSecretsOfTheirOwn) {
+  auto command = cell("1");
+  command.secrets["KEY"] = "hunter2";
+  EXPECT_THAT(error_of([&] { sandbox().run(command); }), HasSubstr("give it to the sandbox"));
 }
 
 TEST_F(Cells, CallToolsInEachLanguage) {

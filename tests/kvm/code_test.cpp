@@ -76,6 +76,7 @@ raise ValueError(key)
 
 TEST_F(OneShot, ATerminalIsARealOne) {
   auto process = sandbox().start({.argv = {"bash", "-c", "stty size; read -r; stty size; tty >&2; sleep 100"},
+                                  .secrets = {{"KEY", "secret"}},
                                   .has_input = true,
                                   .terminal = TerminalSize{30, 100}});
   std::string seen;
@@ -84,6 +85,8 @@ TEST_F(OneShot, ATerminalIsARealOne) {
   };
   await("30 100\r\n");
   process.resize({40, 120});
+  process.write("xs");
+  await("xs");  // Though a secret begins with its end.
   process.write("\r");
   await("40 120\r\n/dev/pts/");
   process.write("\x03");

@@ -25,7 +25,8 @@ TEST_F(Files, AFolderGoesInAndComesOutTheSame) {
   host.add("tree/empty", "");
   fs::create_directory(host / "tree/hollow");
   fs::create_symlink("/etc/passwd", host / "tree/link");
-  sandbox().copy_in(host / "tree", "/tmp");
+  fs::permissions(host.add("tree/read-only", "1"), fs::perms::owner_read);
+  for (int time = 0; time < 2; ++time) sandbox().copy_in(host / "tree", "/tmp");
   EXPECT_TRUE(sandbox().read_file("/tmp/" + odd_name) == data);
   sandbox().copy_out("/tmp/tree", host / "back");
   EXPECT_EQ(run_program({"diff", "-r", "--no-dereference", host / "tree", host / "back"}).code, 0);

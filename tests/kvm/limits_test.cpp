@@ -43,6 +43,18 @@ TEST_F(Limit, AForkBombDoesNotOutliveItsCommand) {
   EXPECT_TRUE(eventually([] { return sandbox().run({.argv = {"pgrep", "-x", "bash"}}).exit_code == 1; }));
 }
 
+TEST_F(Limit, CodeThatIsDroppedAtOnceDoesNotRunOn) {
+  output_of(python("pass"));  // The next one has to wait for its interpreter.
+  sandbox().start(python("import time; time.sleep(1); open('/tmp/ran', 'w')"));
+  EXPECT_EQ(output_of(shell("sleep 3; ls /tmp")), "");
+}
+
+TEST_F(Limit, AnswersThatAreNotReadEndOnlyTheCaller) {
+  const Tool large = [](const ToolCall&) { return '"' + std::string(kMiB, 'x') + '"'; };
+  const auto* flood = R"(import os, time; os.write(60, b'{"call": "large"}\n' * 12); time.sleep(50))";
+  EXPECT_EQ(sandbox().run({.code = Code{flood}, .tools = {{"large", large}}}).status, Status::kOutOfMemory);
+}
+
 TEST_F(Limit, AForbiddenCallEndsTheWholeCommand) {
   const auto result = sandbox().run(shell("echo before; perl -e 'syscall(169, 0, 0, 0)'; echo after"));
   EXPECT_EQ(result.status, Status::kForbiddenSyscall);
@@ -84,7 +96,7 @@ TEST(Disk, MayBeLargerThanMemory) {
 
 TEST(Memory, AHogEndsWhileTheInterpreterBesideItKeepsItsState) {
   Sandbox sandbox{small_options()};
-  sandbox.eval("kept = 7");
+  sandbox.eval("kept = 7; ballast = b'x' * 45_000_000");
   const auto hog = sandbox.run(python("print('before'); kept = [b'x' * 10**7 for _ in range(99)]"));
   EXPECT_EQ(hog.status, Status::kOutOfMemory) << hog.json();
   EXPECT_EQ(hog.out.data, "before\n");

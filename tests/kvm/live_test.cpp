@@ -54,7 +54,7 @@ TEST(Fork, EightCopiesOfADataFrameSeeOnlyTheirOwnChanges) {
 TEST(Fork, WorkUnderWayGoesOnInBoth) {
   Sandbox original{small_options()};
   auto flood = original.start(shell("seq 300000; touch /tmp/done"));
-  auto cell = original.start({.code = Code{"import time; x = 1; print(); time.sleep(1000)"}, .context = "default"});
+  auto cell = original.start({.code = Code{"import time; print(); time.sleep(2); x = 1"}, .context = "default"});
   cell.read();
   const auto first = flood.read().value().data;
   auto copy = std::move(original.fork().at(0));

@@ -71,6 +71,8 @@ TEST(Masker, OverlappingSecretsShowNoPartOfEither) {
   EXPECT_EQ(mask("<abcde> abc ab", {{"A", "abc"}, {"B", "cde"}, {"C", ""}}), "<***> *** ab");
 }
 
+TEST(Masker, KnowsASecretOfSeveralLinesOnATerminal) { EXPECT_EQ(mask("a\r\nb", {{"A", "a\nb"}}), "***"); }
+
 TEST(Masker, HowAStreamIsSplitChangesNothing) {
   std::minstd_rand random{1};
   const auto word = [&](std::size_t size) {

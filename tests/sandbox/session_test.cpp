@@ -105,6 +105,12 @@ TEST(OperationState, ACallerThatWasStoppedGivesTheGuestOneMoreChance) {
   }
 }
 
+TEST(OperationState, ATransferThatWaitsForItsReaderIsNotLate) {
+  OperationState operation{.request = Type::kReadFile, .deadline = Clock::now(), .output = {{Type::kStdout, "unread"}}};
+  operation.check_deadline();
+  EXPECT_FALSE(operation.overdue);
+}
+
 class FalseFrames : public SessionTest, public ::testing::WithParamInterface<std::string> {};
 
 TEST_P(FalseFrames, EndTheVm) {
@@ -122,6 +128,7 @@ INSTANTIATE_TEST_SUITE_P(Session, FalseFrames,
                                            exec::pack(kId, exec::Started{}), exec::pack(kId, exec::Hello{}),
                                            exec::pack(kId, exec::Done{}), exec::pack(kId, exec::InputCredit{0}),
                                            exec::pack(kId, exec::InputCredit{exec::kCreditStep}),
+                                           exec::pack({Type::kStdout, kId, ""}),
                                            exec::pack({Type::kExited, kId, "short"}),
                                            exec::pack(kId, exec::Exited{.reason = exec::Exited::Reason{9}}),
                                            exec::pack(kId, exec::Exited{exec::Exited::Reason::kSignal, 200})),

@@ -31,14 +31,15 @@ struct Command {
   std::vector<std::string> argv;  // No shell reads it. With `code`, these are the code's own arguments.
   std::optional<Code> code;
   // Makes `code` a cell of the interpreter with this name, which keeps its state. Each language has names of its own.
-  // An interpreter keeps the variables, user and working folder of its first cell.
+  // An interpreter keeps the variables, user and working folder of its first cell, and a cell has no secrets of its
+  // own.
   std::optional<std::string> context;
 
   Variables env;                    // Over PATH, HOME, USER and LANG. Nothing is inherited.
   Variables secrets;                // More variables, whose values are masked in all that comes back but files.
   std::optional<std::string> user;  // "user", "root", or "UID[:GID]".
   std::optional<std::string> workdir;
-  std::map<std::string, Tool> tools;  // Functions that `code` can call by these names.
+  std::map<std::string, Tool> tools;  // Functions that Python and JavaScript code, and any cell, can call.
 
   std::optional<std::chrono::milliseconds> timeout, cpu_time;
   std::optional<std::uint32_t> processes;       // Threads count too.

@@ -87,8 +87,8 @@ class Sandbox {
   // The same sandbox, with these defaults in front of its own. Both handles must go for the machine to end.
   Sandbox with(const Command& defaults) const;
 
-  // Both keep memory, files and running processes, and this sandbox goes on. In the copy, a command that was under way
-  // runs in the background, and a cell is interrupted. Saving under a name that is taken replaces it.
+  // Both keep memory, files and running processes, and this sandbox goes on. In the copy, what was under way runs in
+  // the background, but a cell that has tools is interrupted. Saving under a name that is taken replaces it.
   std::vector<Sandbox> fork(unsigned count = 1);
   void save(const std::string& name);
 
