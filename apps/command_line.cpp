@@ -77,8 +77,13 @@ po::value_semantic* takes(const char* value_name) {
 }
 
 void print_help(std::string_view usage, const po::options_description& options) {
+  constexpr unsigned kWidth = 100;
+  po::options_description offered{"Options", kWidth};
+  for (const auto& option : options.options()) {
+    if (!option->description().empty()) offered.add(option);
+  }
   std::ostringstream text;
-  text << usage << '\n' << options;
+  text << usage << '\n' << offered;
   write_all(STDOUT_FILENO, text.str());
 }
 

@@ -41,6 +41,7 @@ class CommandLine {
 // An option's value, with its name in the help. Where an option is given twice, the last one counts.
 po::value_semantic* takes(const char* value_name);
 
+// Leaves out the options that have no description.
 void print_help(std::string_view usage, const po::options_description& options);
 
 // One line on standard error.

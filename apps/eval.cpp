@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <array>
 #include <utility>
 
 #include "apps/options.h"
@@ -15,22 +16,21 @@ constexpr std::string_view kUsage = R"(usage: thaw eval ID [OPTION...] [-c CODE 
 
 Runs a cell in an interpreter of a live sandbox, which keeps its state, and prints its value.
 Without -c or FILE, the code comes from standard input. Ctrl-C interrupts the cell; a second one leaves.
+An interpreter outlasts its cells, so its variables, secrets, user and working folder are the sandbox's:
+give --env, --secret, --user and --workdir to thaw create.
 )";
+
+// Parsed only so that the refusal can say where they belong.
+constexpr std::array kOptionsOfCreate{"env", "secret", "user", "workdir"};
 
 void add_options(AddOption& add) {
   add_code_options(add);
   add("context", takes("NAME"), "the interpreter, of which each language has its own; default: default");
-  add_setting_options(add);
+  add_file_option(add);
+  add_limit_options(add);
+  for (const char* option : kOptionsOfCreate) add(option, takes(""), "");
   add("json", "print one JSON result, with every format of each value");
   add("out", takes("DIR"), "copy the files that it created or changed there");
-}
-
-// A cell has no file name for the library to go by, since it is not written to the working folder.
-std::optional<Language> language_of_file(std::string_view path) {
-  if (path.ends_with(".py")) return Language::kPython;
-  if (path.ends_with(".sh") || path.ends_with(".bash")) return Language::kBash;
-  if (path.ends_with(".js") || path.ends_with(".mjs") || path.ends_with(".cjs")) return Language::kJavaScript;
-  return std::nullopt;
 }
 
 Code read_cell(const CommandLine& line) {
@@ -41,7 +41,7 @@ Code read_cell(const CommandLine& line) {
     code.source = *source;
   } else if (words.size() > 1 && words[1] != "-") {
     code.source = read_source(words[1]);
-    code.language = code.language ? code.language : language_of_file(words[1]);
+    code.file_name = words[1].substr(words[1].rfind('/') + 1);
   } else if (words.size() == 1 && piped_input() < 0) {
     throw BadInput{"there is nothing to run; give -c CODE, FILE or standard input"};
   } else {
@@ -74,6 +74,10 @@ int attend(Process& cell, const CommandLine& line) {
 }
 
 int eval(const CommandLine& line) {
+  for (const char* option : kOptionsOfCreate) {
+    if (!line.has(option)) continue;
+    throw BadInput{"--", option, ": an interpreter keeps what it started with; give this option to thaw create"};
+  }
   auto request = read_request(line);
   request.command.code = read_cell(line);
   request.command.context = line.value("context").value_or("default");

@@ -24,7 +24,7 @@ std::string usage() {
 }
 
 int invoke(const Subcommand& command, Words words) {
-  po::options_description options{"Options", 100};
+  po::options_description options;
   auto add = options.add_options();
   if (command.options != nullptr) command.options(add);
   add("help,h", "print this");

@@ -76,12 +76,20 @@ void add_secret_option(AddOption& add) {
   add("secret", takes("NAME[=VALUE]"), "a variable that is masked in output; by default with its value here");
 }
 
-void add_setting_options(AddOption& add) {
+void add_file_option(AddOption& add) {
   add("file", takes("HOST[:GUEST]"), "copy a file or folder in; by default to the working folder");
+}
+
+void add_setting_options(AddOption& add) {
+  add_file_option(add);
   add("env", takes("NAME=VALUE"), "set a variable; nothing is inherited");
   add_secret_option(add);
   add("user", takes("USER"), "user, root or UID[:GID]; default: user");
   add("workdir", takes("DIR"), "default: /home/user");
+  add_limit_options(add);
+}
+
+void add_limit_options(AddOption& add) {
   add("timeout", takes("TIME"), "as in 500ms, 5s or 2m; default: 60s");
   add("cpu-time", takes("TIME"), "default: no limit");
   add("processes", takes("N"), "threads count too; default: 256");
@@ -118,13 +126,7 @@ Request read_request(const CommandLine& line) {
   return request;
 }
 
-std::optional<Language> read_language(const CommandLine& line) {
-  const auto name = line.value("lang");
-  if (!name) return std::nullopt;
-  const auto language = parse_language(*name);
-  if (!language) throw BadInput{"--lang: ", quote(*name), " is unknown; give python, bash or js"};
-  return language;
-}
+std::optional<Language> read_language(const CommandLine& line) { return read(line, "lang", parse_language); }
 
 std::optional<std::chrono::milliseconds> read_time(const CommandLine& line, const char* option) {
   return read(line, option, parse_duration);

@@ -14,6 +14,8 @@ constexpr std::size_t kMaxSource = 64 << 20;
 
 void add_code_options(AddOption& add);     // -c and --lang.
 void add_setting_options(AddOption& add);  // What a sandbox can have defaults for, and --file.
+void add_file_option(AddOption& add);
+void add_limit_options(AddOption& add);
 void add_machine_options(AddOption& add);
 void add_secret_option(AddOption& add);
 

@@ -5,23 +5,45 @@
 #include "base/units.h"
 #include "guest/protocol.h"
 #include "sandbox/masker.h"
+#include "sandbox/runs/json.h"
 
 namespace thaw {
 namespace {
 
-using nlohmann::json;
+using nlohmann::json;  // Not the ordered kind, which takes quadratic time over an object's keys.
 
 constexpr std::size_t kMaxLine = 16 * kMiB, kMaxResults = 64 * kMiB, kCostOfAnEntry = 256;
+constexpr std::size_t kMaxDepth = 100, kMaxFormats = 64;
 
-// Writing JSON out again recurses.
-json parse_shallow(std::string_view text) {
-  constexpr int kMaxDepth = 100;
-  bool too_deep = false;
-  const auto watch_depth = [&](int depth, auto /*event*/, const json& /*value*/) {
-    return !(too_deep = too_deep || depth > kMaxDepth);
-  };
-  auto parsed = json::parse(text, watch_depth, false);
-  return too_deep ? json(json::value_t::discarded) : parsed;
+// Whether the text starts with the escape of a surrogate whose second digit is one of these.
+bool starts_with_surrogate(std::string_view text, std::string_view second_digits) {
+  return text.size() >= 6 && (text.starts_with("\\ud") || text.starts_with("\\uD")) &&
+         second_digits.find(text[3]) != std::string_view::npos;
+}
+
+// Python's and JavaScript's strings can hold half a pair, which the parser refuses.
+std::string without_lone_surrogates(std::string text) {
+  constexpr std::string_view kHigh = "89abAB", kLow = "cdefCDEF", kReplacement = "\\ufffd";
+  for (auto at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 2)) {
+    const auto rest = std::string_view{text}.substr(at);
+    const bool is_high = starts_with_surrogate(rest, kHigh);
+    if (is_high && starts_with_surrogate(rest.substr(kReplacement.size()), kLow)) {
+      at += kReplacement.size();
+    } else if (is_high || starts_with_surrogate(rest, kLow)) {
+      text.replace(at, kReplacement.size(), kReplacement);
+    }
+  }
+  return text;
+}
+
+json parse_shallow(const std::string& text) {
+  if (is_nested_deeper(text, kMaxDepth)) return json::value_t::discarded;
+  return json::parse(without_lone_surrogates(text), nullptr, false);
+}
+
+// The drivers write a call's name and id first, so it can be answered even if its arguments cannot be read.
+json head_of_call(const std::string& line) {
+  return parse_shallow(line.substr(0, line.rfind(',', line.find("\"args\":"))) + '}');
 }
 
 std::string text_at(const json& object, const char* key) {
@@ -51,15 +73,19 @@ std::pair<std::string_view, std::string> call(const Tool& tool, const json& requ
   return {is_text ? "text" : "value", std::move(text)};
 }
 
-std::string answer_to(const json& request, const std::map<std::string, Tool>& tools) {
+std::string message_for(const json& request, std::string_view kind, std::string_view text) {
   const auto id = request.contains("id") && request["id"].is_number_integer() ? request["id"].dump() : "";
+  return concat(kind, '\0', id, '\0', text, '\0');
+}
+
+std::string answer_to(const json& request, const std::map<std::string, Tool>& tools) {
   try {
     const auto tool = tools.find(text_at(request, "call"));
     if (tool == tools.end()) throw BadInput{"the host has no such tool"};
     const auto [kind, text] = call(tool->second, request);
-    return concat(kind, '\0', id, '\0', text, '\0');
+    return message_for(request, kind, text);
   } catch (const std::exception& error) {
-    return concat("error", '\0', id, '\0', std::string_view{error.what()}.substr(0, kMiB), '\0');
+    return message_for(request, "error", std::string_view{error.what()}.substr(0, kMiB));
   }
 }
 
@@ -83,7 +109,11 @@ void Reports::push(std::string_view data, const Answer& answer) {
 
 void Reports::take_line(const Answer& answer) {
   const auto report = parse_shallow(line_);
-  if (report.contains("call")) {
+  if (report.is_discarded()) {
+    const auto head = head_of_call(line_);
+    if (!head.contains("call") || !head.contains("id")) return;
+    answer(message_for(head, "error", "the arguments are nested too deep, or hold a number that is out of range"));
+  } else if (report.contains("call")) {
     answer(answer_to(report, tools_));
   } else if (const auto error = report.find("error"); error != report.end()) {
     const auto text = [&](const char* key) { return mask(text_at(*error, key), secrets_); };
@@ -96,6 +126,10 @@ void Reports::take_line(const Answer& answer) {
     auto& display = results_.emplace_back();
     for (const auto& [mime, data] : result->items()) {
       if (!data.is_string()) continue;
+      if (display.size() == kMaxFormats) {
+        truncated_ = true;
+        break;
+      }
       // A short secret turns up in any base64 by chance, and a mask would only break the picture.
       const bool is_picture = mime == "image/png" || mime == "image/jpeg";
       display[mask(mime, secrets_)] = is_picture ? data.get<std::string>() : mask(data.get<std::string>(), secrets_);

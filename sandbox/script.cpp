@@ -78,11 +78,13 @@ std::string with_usable_line_ends(std::string_view source, std::optional<Languag
   std::size_t lines = 0, changed = 0;
   bool first_changed = false;
   for (std::size_t i = 0; i < source.size(); ++i) {
-    const bool is_dropped = source.substr(i).starts_with("\r\n") && (language || lines == 0);
+    const auto rest = source.substr(i);
+    const bool is_cut_end = rest == "\r";  // `$(cat FILE)` takes away the last LF alone.
+    const bool is_dropped = (is_cut_end || rest.starts_with("\r\n")) && (language || lines == 0);
     if (!is_dropped) plain += source[i];
     changed += is_dropped ? 1 : 0;
     first_changed = first_changed || (is_dropped && lines == 0);
-    lines += source[i] == '\n' ? 1U : 0U;
+    lines += source[i] == '\n' || is_cut_end ? 1U : 0U;
   }
   return first_changed || 2 * changed > lines ? plain : std::string{source};
 }
@@ -128,7 +130,11 @@ std::vector<std::string> argv_for(const Script& script, Language language, const
 
 }  // namespace
 
-std::optional<Language> parse_language(std::string_view name) { return look_up(kNames, name); }
+Language parse_language(std::string_view option, std::string_view name) {
+  const auto language = look_up(kNames, name);
+  if (!language) throw BadInput{option, ": ", quote(name), " is unknown; give python, bash or js"};
+  return *language;
+}
 
 std::string_view language_name(Language language) { return std::ranges::find(kNames, language, &Named::second)->first; }
 

@@ -65,8 +65,7 @@ char* thaw_sandbox_run(thaw_sandbox* sandbox, const char* request) {
 
 char* thaw_sandbox_eval(thaw_sandbox* sandbox, const char* lang, const char* code) {
   return guarded([&] {
-    const auto language = lang == nullptr ? Language::kPython : parse_language(lang);
-    if (!language) throw BadInput{"the language ", quote(lang), " is unknown; give python, bash or js"};
+    const auto language = lang == nullptr ? Language::kPython : parse_language("lang", lang);
     auto command = request_for(sandbox, nullptr).request.command;
     command.code = {.source = required(code, "the code"), .language = language};
     command.context = "default";
@@ -112,11 +111,14 @@ int thaw_sandbox_save(thaw_sandbox* sandbox, const char* name) {
 int thaw_sandbox_add_tool(thaw_sandbox* sandbox, const char* name, thaw_tool tool, void* user_data) {
   return guarded([&] {
     required(tool, "the tool");
-    required(sandbox, "the sandbox")->add_tool(required(name, "the name"), [=](const ToolCall& call) {
+    const Tool function = [=](const ToolCall& call) {
       thaw_reply reply;
       if (tool(user_data, call.args.c_str(), call.kwargs.c_str(), &reply) == 0) return reply.text.value_or("null");
       throw std::runtime_error{reply.text.value_or("the tool failed")};
-    });
+    };
+    // A bad name would otherwise fail every later command, and a tool cannot be taken back.
+    open(sandbox).with({.tools = {{required(name, "the name"), function}}});
+    sandbox->add_tool(name, function);
   });
 }
 

@@ -11,7 +11,9 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "sandbox/command.h"
+#include "sandbox/operation.h"
 #include "sandbox/quiet_thread.h"
+#include "sandbox/runs/cache.h"
 #include "sandbox/runs/feeder.h"
 #include "sandbox/runs/request_json.h"
 #include "sandbox/runs/run.h"
@@ -52,6 +54,12 @@ std::optional<std::size_t> count_requests(int fd) {
 bool same_machine(const SandboxOptions& a, const SandboxOptions& b) {
   return std::tie(a.image, a.memory_bytes, a.disk_bytes, a.cpus) ==
          std::tie(b.image, b.memory_bytes, b.disk_bytes, b.cpus);
+}
+
+// Each look-up needs both, and would blame its own request for the lack of either.
+void check_cache(const SandboxOptions& sandbox, std::chrono::milliseconds time_to_live) {
+  const ResultCache cache{sandbox.locations, time_to_live};
+  if (sandbox.from.empty()) image_digest(sandbox);
 }
 
 struct Answer {
@@ -160,9 +168,11 @@ class Batch {
     JsonRequest line{.request = options_.base};
     auto& request = line.request;
     const auto with_id = [&line](const std::string& json) { return concat("{\"id\":", line.id, ',', json.substr(1)); };
+    const auto cause_of = [&](const std::exception& error) {
+      return hide_secrets(error.what(), with_defaults(request.command, request.sandbox.defaults).secrets);
+    };
     const auto refuse = [&](const std::exception& error) {
-      const auto cause = hide_secrets(error.what(), with_defaults(request.command, request.sandbox.defaults).secrets);
-      return Answer{.json = with_id(invalid_request_json(concat("line ", piece.line, ": ", cause)))};
+      return Answer{.json = with_id(invalid_request_json(concat("line ", piece.line, ": ", cause_of(error))))};
     };
     try {
       if (!piece.problem.empty()) throw BadInput{piece.problem};
@@ -175,8 +185,11 @@ class Batch {
       return {.json = with_id(result.json()), .failed = result.shell_code() != 0};
     } catch (const NoSandbox& error) {
       if (same_machine(request.sandbox, options_.base.sandbox)) throw;
+      if (error.was_refused()) return refuse(error);
+      return {.json = with_id(Result{{.status = Status::kVmFailure, .failure = cause_of(error)}}.json())};
+    } catch (const BadInput& error) {
       return refuse(error);
-    } catch (const std::runtime_error& error) {
+    } catch (const GuestError& error) {
       return refuse(error);
     }
   }
@@ -206,6 +219,7 @@ class Batch {
 BatchProgress run_batch(int input_fd, const BatchOptions& options) {
   check_defaults(options.base.command);
   check_host_paths(options.base);
+  if (options.cache) check_cache(options.base.sandbox, *options.cache);
   return Batch{input_fd, options}.run();
 }
 

@@ -102,9 +102,8 @@ void ResultCache::keep(const std::string& request, const Result& result) const {
 
 std::uint64_t remove_expired_results(const std::string& home) {
   std::uint64_t freed = 0;
-  std::error_code no_folder;
-  for (const auto& entry : std::filesystem::directory_iterator{home + "/cache", no_folder}) {
-    const auto& path = entry.path();
+  for (const auto& name : list_folder(home + "/cache")) {
+    const auto path = concat(home, "/cache/", name);
     struct stat status{};
     if (::lstat(path.c_str(), &status) < 0 || !S_ISREG(status.st_mode) || is_wanted(path, status)) continue;
     if (::unlink(path.c_str()) == 0) freed += static_cast<std::uint64_t>(status.st_size);

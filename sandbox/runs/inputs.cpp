@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include <algorithm>
 #include <filesystem>
 
 #include "base/error.h"
@@ -17,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 using Entry = Input::Entry;
 
-constexpr std::uint32_t kFileMode = 0644, kFolderMode = 0755, kPermissions = 0777;
+constexpr std::uint32_t kFileMode = 0644, kPermissions = 0777;
 
 // Ends with the name that the copy gets, or with "/." for a folder that has none.
 std::string source_of(std::string path) {
@@ -40,10 +39,7 @@ class Walk {
       add({.kind = Entry::Kind::kLink, .path = path, .data = target}, target);
     } else if (fs::is_directory(status)) {
       add({.kind = Entry::Kind::kFolder, .path = path, .mode = mode}, "");
-      std::vector<std::string> names;
-      for (const auto& child : fs::directory_iterator{host}) names.push_back(child.path().filename());
-      std::ranges::sort(names);
-      for (const auto& name : names) visit(host / name, concat(path, '/', name));
+      for (const auto& name : list_folder(host)) visit(host / name, concat(path, '/', name));
     }
   }
 
@@ -118,38 +114,24 @@ void check_out_folder(const std::string& out) {
   }
 }
 
-std::string shell_word(std::string_view text) {
-  std::string word = "'";
-  for (const char next : text) word += next == '\'' ? std::string{"'\\''"} : std::string{next};
-  return word + '\'';
-}
-
-std::string octal(std::uint32_t mode) { return concat(mode >> 6 & 7, mode >> 3 & 7, mode & 7); }
-
 // Follows the rule of `Sandbox::copy_in`.
 std::string destination(Sandbox& sandbox, const Input& input) {
   const auto& to = input.guest_path;
   if (input.name.empty() || input.name == ".") return to.empty() ? "." : to;
   if (to.empty() || to.ends_with('/')) return to + input.name;
-  const bool is_folder = sandbox.run({.argv = {"test", "-d", to}}).exit_code == 0;
-  return is_folder ? concat(to, '/', input.name) : to;
+  return sandbox.is_folder(to) ? concat(to, '/', input.name) : to;
 }
 
 // The guest makes the folders and links, so that nothing from a record is ever unpacked on the host.
 void unpack(Sandbox& sandbox, const std::string& root, const std::vector<Entry>& entries) {
-  std::string script;
   for (const auto& entry : entries) {
     const auto path = root + entry.path;
-    const auto word = shell_word(path);
-    if (entry.kind == Entry::Kind::kFile) sandbox.write_file(path, entry.data, entry.mode & kPermissions);
-    if (entry.kind == Entry::Kind::kLink) script += concat("ln -sfn -- ", shell_word(entry.data), ' ', word, '\n');
-    if (entry.kind != Entry::Kind::kFolder) continue;
-    script += concat("test -d ", word, " || mkdir -p -- ", word, '\n');
-    if (entry.mode != kFolderMode) script += concat("chmod -f ", octal(entry.mode), " -- ", word, " || :\n");
+    switch (entry.kind) {
+      case Entry::Kind::kFile: sandbox.write_file(path, entry.data, entry.mode & kPermissions); break;
+      case Entry::Kind::kFolder: sandbox.make_folder(path, entry.mode & kPermissions); break;
+      case Entry::Kind::kLink: sandbox.make_link(path, entry.data); break;
+    }
   }
-  if (script.empty()) return;
-  const auto made = sandbox.run({.argv = {"sh", "-e"}, .has_input = true}, script);
-  if (made.exit_code != 0) throw BadInput{"cannot make ", quote(root), " in the sandbox: ", printable(made.err.data)};
 }
 
 }  // namespace
@@ -190,6 +172,8 @@ std::vector<Input> examine_inputs(const std::vector<InputFile>& files, const Var
       walk.visit(file.host_path, "");
     } catch (const fs::filesystem_error& error) {
       throw BadInput{"--file: cannot read ", quote(error.path1().string()), ": ", error.code().message()};
+    } catch (const std::system_error& error) {
+      throw BadInput{"--file: ", error.what()};
     }
     keep_bytes = walk.finish(input);
   }

@@ -26,14 +26,20 @@ inline std::string reason_of(const Json::exception& error) {
   return printable(text);
 }
 
-// Throws BadInput. The depth is bounded, since copying and printing a value recurse.
-inline Json parse_json(std::string_view text) {
-  constexpr std::size_t kMaxDepth = 64;
+// Copying and printing a value recurse. The parser's own callback could tell too, but takes quadratic time.
+inline bool is_nested_deeper(std::string_view text, std::size_t limit) {
   Nesting nesting;
   for (const char next : text) {
     nesting.step(next);
-    if (nesting.depth() > kMaxDepth) throw BadInput{"the JSON is nested more than ", kMaxDepth, " deep"};
+    if (nesting.depth() > limit) return true;
   }
+  return false;
+}
+
+// Throws BadInput.
+inline Json parse_json(std::string_view text) {
+  constexpr std::size_t kMaxDepth = 64;
+  if (is_nested_deeper(text, kMaxDepth)) throw BadInput{"the JSON is nested more than ", kMaxDepth, " deep"};
   try {
     return Json::parse(text);
   } catch (const Json::parse_error& error) {

@@ -80,10 +80,7 @@ std::optional<std::string> read_optional_bytes(const Json& value) {
 
 Code read_code(const Json& json) {
   Code code{.source = read_bytes(json.at("source")), .file_name = read_bytes(json.at("file_name"))};
-  if (const auto name = unless_null<std::string>(json.at("lang"))) {
-    code.language = parse_language(*name);
-    if (!code.language) throw BadInput{"the language is unknown"};
-  }
+  if (const auto name = unless_null<std::string>(json.at("lang"))) code.language = parse_language("lang", *name);
   return code;
 }
 
@@ -177,7 +174,7 @@ void write_record(const std::string& path, const Record& record) {
       {"stdin",
        {{"size", record.input_size}, {"digest", recipe.input_digest}, {"data", writer.bytes_or_null(record.input)}}},
       {"result", result_to_json(as_recorded(record.result, recipe.command.secrets))}};
-  replace_file(path, json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n', 0666);
+  replace_file(path, json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n', 0600);
 }
 
 Record read_record(const std::string& path) {

@@ -42,11 +42,7 @@ class Field {
     return parse_count(name_, digits.ends_with(".0") ? digits.substr(0, digits.size() - 2) : digits);
   }
 
-  Language language() const {
-    const auto language = parse_language(text());
-    if (!language) throw BadInput{name_, ": ", quote(text()), " is unknown; give python, bash or js"};
-    return *language;
-  }
+  Language language() const { return parse_language(name_, text()); }
 
   std::vector<std::string> words() const {
     expect(value_.is_array(), "a list of strings");
@@ -110,7 +106,9 @@ struct Program {
       target.code.reset();  // It only carried a default language.
     }
     if (target.code && language) target.code->language = language;
-    if (args) target.argv.insert(target.argv.end(), args->begin(), args->end());
+    if (!args) return;
+    if (!target.code && target.argv.empty()) throw BadInput{"args: there is nothing to run; give code or a command"};
+    target.argv.insert(target.argv.end(), args->begin(), args->end());
   }
 };
 

@@ -62,9 +62,6 @@ class Run {
   }
 
   Result execute(Sandbox& sandbox, const std::vector<Phase>& restore) {
-    copy_inputs(sandbox, request_);
-    if (cache_ && !inputs_are_unchanged()) cache_.reset();
-
     std::optional<Transcript> transcript;
     if (recipe_) {
       // A saved sandbox has a shape and defaults of its own.
@@ -120,13 +117,29 @@ class Run {
     if (options_.on_output && !output.data.empty()) options_.on_output(output);
   }
 
-  Result attend(Sandbox& sandbox, Transcript* transcript) {
+  Process start(Sandbox& sandbox) {
+    copy_inputs(sandbox, request_);
+    if (cache_ && !inputs_are_unchanged()) cache_.reset();
     command_.has_input = !input_.empty() || input_fd_ >= 0;
-    auto process = sandbox.start(command_);
+    return sandbox.start(command_);
+  }
+
+  Result attend(Sandbox& sandbox, Transcript* transcript) {
+    std::optional<Process> process;
+    try {
+      process.emplace(start(sandbox));
+    } catch (const BadInput&) {
+      throw;
+    } catch (const std::system_error&) {
+      throw;
+    } catch (const std::runtime_error& error) {  // The VM has ended while files were written to it.
+      const auto secrets = with_defaults(command_, sandbox.options().defaults).secrets;
+      return {{.status = Status::kVmFailure, .failure = hide_secrets(error.what(), secrets)}};
+    }
     std::optional<Feeder> feeder;
-    if (command_.has_input) feeder.emplace(process, input_, input_fd_, transcript);
+    if (command_.has_input) feeder.emplace(*process, input_, input_fd_, transcript);
     const OutputHandler handler = [this](const Output& output) { pass_on(output); };
-    auto result = recipe_ ? process.collect(handler) : process.stream(handler);
+    auto result = recipe_ ? process->collect(handler) : process->stream(handler);
     if (feeder) feeder->finish();
     return result;
   }
@@ -167,7 +180,7 @@ auto acquire(const auto& make) {
   try {
     return make();
   } catch (const std::runtime_error& error) {
-    throw NoSandbox{error.what()};
+    throw NoSandbox{error};
   }
 }
 

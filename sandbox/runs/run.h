@@ -2,12 +2,21 @@
 
 #include <stdexcept>
 
+#include "base/error.h"
+
 namespace thaw {
 
 // What `run` throws when there was no sandbox to be had, which need not be the request's fault.
 class NoSandbox : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  explicit NoSandbox(const std::runtime_error& cause)
+      : std::runtime_error{cause.what()}, was_refused_{dynamic_cast<const BadInput*>(&cause) != nullptr} {}
+
+  // Whether its options were at fault, rather than the host or the guest.
+  bool was_refused() const { return was_refused_; }
+
+ private:
+  bool was_refused_;
 };
 
 }  // namespace thaw

@@ -13,6 +13,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import unittest
 from collections.abc import Callable, Mapping, Sequence
@@ -123,6 +124,25 @@ class Driver:
         self.send("cell", tools, code)
         select.select([self._stdout], [], [], PATIENCE)
         return self.finish(after=(0.15, self.interrupt))
+
+    def pestered_cell(self, code: str) -> Outcome:
+        """From the cell's first output on, repeats the interrupt far faster than the init, and once past the mark."""
+        self.send("cell", "", code)
+        select.select([self._stdout], [], [], PATIENCE)
+        over = threading.Event()
+
+        def pester() -> None:
+            while not over.wait(0.01):
+                self.interrupt()
+            self.interrupt()
+
+        thread = threading.Thread(target=pester)
+        thread.start()
+        try:
+            return self.finish()
+        finally:
+            over.set()
+            thread.join()
 
     def interrupt(self) -> None:
         os.killpg(self.pid, signal.SIGINT)

@@ -79,6 +79,18 @@ class Cells(DriverTest):
                 self.bash.interrupt()
                 self.assertEqual(self.bash.cell('shout "a$x"', "shout").visible, (0, "A1\n", ""))
 
+    def test_repeated_interrupts_cost_only_their_cell(self) -> None:
+        self.bash.cell("x=1; f() { while :; do :; done; }")
+        for wait in ("f", "sleep 60", "y=$(f)", "set -e; f; f") * 3:
+            self.assertEqual(self.bash.pestered_cell(f"echo; {wait}; x=2").status, 130)
+            self.assertEqual(self.bash.cell("sleep 0.02; echo $x").visible, (0, "1\n", ""))
+
+    def test_nounset_lasts_for_its_cell(self) -> None:
+        for code in ("set -euo pipefail", "set -u; false"):
+            self.bash.cell(code)
+            outcome = self.bash.cell('echo "<$absent>"')
+            self.assertEqual((outcome.marked, outcome.stdout), (True, "<>\n"))
+
     def test_tools(self) -> None:
         outcome = self.bash.cell(r"""echo '' 'a "b" \ &' $'\n\t\x01é€🗺\xff' >/dev/null""", "echo")
         self.assertEqual(outcome.calls[0]["args"], ["", 'a "b" \\ &', "\n\t\x01é€🗺\ufffd"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 
@@ -27,7 +28,38 @@ class Run(DriverTest):
                 with self.subTest(code=code, arguments=arguments):
                     outcome = self.node(*arguments)
                     self.assertEqual(outcome.place, place)
-                    self.assertEqual(outcome.visible, self.start(["node", *arguments]).finish().visible)
+                    plain = self.start(["node", *arguments]).finish()
+                    self.assertEqual((outcome.status, outcome.stdout), (plain.status, plain.stdout))
+                    self.assertEqual(outcome.stderr.partition("    at ")[0], plain.stderr.partition("    at ")[0])
+
+    def test_module_is_detected(self) -> None:
+        self.write("helper.js", "export const two = 2")
+        for code, visible in {
+            "import { two } from './helper.js'; import os from 'os'; console.log(two)": (0, "2\n", ""),
+            "#!/usr/bin/env node\nconsole.log(await shout('a'), process.argv.at(-1))": (0, "A last\n", ""),
+            "for await (const n of [1]) console.log(`${await n}`); process.exitCode = 3": (3, "1\n", ""),
+            "await new Promise(() => {})": (13, "", ""),
+            "var await = 'import'; console.log(await, typeof require)": (0, "import function\n", ""),
+            "if (require.main === module) console.log('main')": (0, "main\n", ""),
+        }.items():
+            self.write("a b.js", code)
+            for arguments in (["-e", code, "--"], ["./a b.js"]):
+                with self.subTest(arguments):
+                    self.assertEqual(self.node(*arguments, "last", THAW_TOOLS="shout").visible, visible)
+        self.assertEqual(sorted(os.listdir(self.folder)), ["a b.js", "helper.js"])
+
+    def test_errors_in_a_detected_module_are_placed(self) -> None:
+        for code, place in {
+            "await 1;\nnull.b": ("TypeError", 2, 6),
+            "import os from 'os';\nlet a = = 2": ("SyntaxError", 2, 9),
+            "await 1;\nlet a = = 2": ("SyntaxError", 2, 9),
+            "await 1; throw 'text'": ("string", None, None),
+        }.items():
+            self.write("a.js", code)
+            for arguments in (["-e", code], ["./a.js"]):
+                with self.subTest(code=code, arguments=arguments):
+                    outcome = self.node(*arguments)
+                    self.assertEqual((outcome.status, outcome.place), (1, place))
 
     def test_handled_error_is_not_reported(self) -> None:
         outcome = self.node("-e", "process.on('uncaughtException', () => {}); throw new Error()")
@@ -68,8 +100,28 @@ class Cells(DriverTest):
             self.assertEqual(self.node.cell(code).texts, [code])
 
     def test_cell_may_take_the_names_of_globals(self) -> None:
-        self.node.cell("const process = 1, setImmediate = 4, path = 5")
-        self.assertEqual(self.node.cell("console.log(path); shout('a')", "shout").texts, ["'A'"])
+        listing = "console.log(Object.getOwnPropertyNames(global).join(' '))"
+        names = set(self.node.cell(listing).stdout.split()) - {"undefined", "NaN", "Infinity", "eval"}
+        self.node.cell("const log = console.log, nap = require('timers/promises').setTimeout, later = setTimeout")
+        self.assertEqual(self.node.cell(f"const {', '.join(f'{name} = 1' for name in names)}").status, 0)
+        outcome = self.node.cell("later(log); await nap(20); log(Set); echo(shout('a'))[0]", "shout,echo")
+        self.assertEqual((outcome.visible, outcome.texts), ((0, "\n1\n", ""), ["[ 'A' ]"]))
+        self.assertEqual(self.node.cell("\nfail()", "fail").place, ("ToolError", 2, 1))
+        self.assertEqual(self.node.interrupted_cell("log(); for (;;);").error["type"], "Interrupted")
+
+    def test_promise_is_awaited(self) -> None:
+        self.node.cell("async function main(a) { await require('timers/promises').setTimeout(20); return a.b }")
+        self.assertEqual(self.node.cell("main({ b: 7 })").texts, ["7"])
+        for code in ("main(null)", "(async () => null.b)()"):
+            outcome = self.node.cell(code)
+            self.assertEqual((outcome.visible, outcome.error["type"]), ((1, "", ""), "TypeError"))
+        self.assertEqual(self.node.interrupted_cell("console.log(); new Promise(() => {})").status, 1)
+
+    def test_repeated_interrupts_cost_only_their_cell(self) -> None:
+        self.node.cell("let x = 1; const nap = (ms) => new Promise((r) => setTimeout(r, ms))")
+        for wait in ("for (;;);", "await nap(60000)", "for (;;) await 1;") * 3:
+            self.assertEqual(self.node.pestered_cell(f"console.log();\n{wait}\nx = 2").error["type"], "Interrupted")
+            self.assertEqual(self.node.cell("await nap(20); x").texts, ["1"])
 
     def test_modules_come_from_the_working_folder(self) -> None:
         self.write("a.js", "exports.a = 1")

@@ -79,6 +79,26 @@ display(Rich, Rich())
                 after = self.python.cell("await asyncio.sleep(0.01); echo(x)", "echo")
                 self.assertEqual((after.texts, after.stderr), (["[[1], {}]"], ""))
 
+    def test_repeated_interrupts_cost_only_their_cell(self) -> None:
+        self.python.cell("""
+import asyncio, signal, time
+x = 1
+class Slow(Exception):
+    def __str__(self): return time.sleep(0.05) or "slow"
+""")
+        for wait in (
+            "while True: pass",
+            "await asyncio.sleep(60)",
+            "raise Slow",
+            "signal.signal(2, signal.default_int_handler); time.sleep(60)",
+        ) * 3:
+            outcome = self.python.pestered_cell(f"print()\n{wait}\nx = 2")
+            self.assertEqual((outcome.marked, outcome.status, bool(outcome.error)), (True, 1, True))
+            self.assertEqual(self.python.cell("await asyncio.sleep(0.02); x").texts, ["1"])
+
+    def test_whole_recursion_limit_is_the_cells(self) -> None:
+        self.assertEqual(self.python.cell("def f(n): return n and f(n - 1)\nf(998)").texts, ["0"])
+
     def test_each_cell_has_its_own_tools(self) -> None:
         self.assertEqual(self.python.cell("shout('a')", "shout,len").texts, ["'A'"])
         self.assertEqual(self.python.cell("print(len('a')); shout").place, ("NameError", 1, 18))

@@ -23,6 +23,9 @@ SCRIPTS: dict[str, str | bytes] = {
     "finalizer": "class A:\n    def __del__(self): print('gone', word)\nword = 'now'\na = A()",
     "generator": "def g():\n    try: yield\n    finally: print('closed')\nit = g(); next(it)",
     "unclosed file": "def f(): pass\nout = open(1, 'w', closefd=False); out.write('kept')",
+    "frozen file": "import gc; out = open(1, 'w', closefd=False); out.write('kept'); gc.freeze()",
+    "recursion": "import sys\ndef f(n):\n    try: return f(n + 1)\n    except RecursionError: return n\n"
+    "print(f(0), sys.getrecursionlimit()); sys.setrecursionlimit(50); print(f(0), sys.getrecursionlimit())",
     "replaced stdout": "import io, sys; sys.stdout = io.TextIOWrapper(sys.stdout.buffer); print('kept')",
     "closed stdout": "import sys; sys.stdout.close()",
     "closed channel": "import os; os.closerange(3, 100); print(1); 1 / 0",
@@ -110,6 +113,10 @@ class ColdRun(DriverTest):
     def test_huge_message_still_fits_a_line(self) -> None:
         outcome = self.code("import sys; sys.excepthook = lambda *_: 0; raise ValueError('🗺' * 2_000_000)")
         self.assertEqual(outcome.error["type"], "ValueError")
+
+    def test_name_that_is_not_text_still_gets_reported(self) -> None:
+        self.assertEqual(self.code(r"raise ValueError('a\udcff')").error["message"], r"a\udcff")
+        self.assertEqual(self.code("echo(float('nan'))", THAW_TOOLS="echo").error["type"], "ValueError")
 
     def test_forked_child_reports_nothing(self) -> None:
         outcome = self.code("import os\nif os.fork() == 0: 1 / 0\nos.wait(); print('parent')")

@@ -74,6 +74,14 @@ class Spares(DriverTest):
             spare.send_run(PYTHON_CELLS, self.folder, variables, "cell", "", IS_WARM)
             self.assertEqual(spare.finish().visible, (0, expected, ""))
 
+    def test_command_is_killed_before_a_cell_interpreter(self) -> None:
+        code = "print(open('/proc/self/oom_score_adj').read(), end='')"
+        for variables in ({}, {"TZ": "UTC"}):
+            self.assertEqual(self.code(code, **variables).stdout, "500\n")
+            spare = self.spare()
+            spare.send_run(PYTHON_CELLS, self.folder, variables, "cell", "", code)
+            self.assertEqual(spare.finish().stdout, "0\n")
+
     def test_random_state_is_new(self) -> None:
         code = "import numpy, random, tempfile; print(random.random(), numpy.random.rand(), tempfile.mktemp())"
         first, second = (self.code(code, "--data").stdout.split() for _ in range(2))

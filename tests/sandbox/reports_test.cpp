@@ -1,5 +1,6 @@
 #include "sandbox/reports.h"
 
+#include "base/text.h"
 #include "base/units.h"
 #include "tests/support/matchers.h"
 
@@ -35,6 +36,33 @@ TEST_F(ReportsTest, EveryCallIsAnswered) {
   EXPECT_EQ(push("{\"call\":\"text\",\"id\":8}\n"), "text|8|a\nb|");
   EXPECT_EQ(push("{\"call\":\"broken\",\"id\":9}\n"), "error|9|the tool did not return JSON|");
   EXPECT_EQ(push("{\"call\":4,\"id\":\"\\u0000\"}\n"), "error||the host has no such tool|");
+}
+
+TEST_F(ReportsTest, ACallWithUnreadableArgumentsIsAnswered) {
+  for (const auto& argument :
+       {std::string{"NaN"}, std::string(400, '9'), std::string(200, '[') + std::string(200, ']')}) {
+    EXPECT_THAT(push(R"({"call": "echo", "id": 7, "args": [1, )" + argument + "]}\n"),
+                ::testing::StartsWith("error|7|"));
+  }
+}
+
+TEST_F(ReportsTest, ALoneSurrogateIsReplaced) {
+  EXPECT_EQ(push(R"({"call":"echo","id":1,"args":["\udcff\ud83d\ud83d\uddfa\\udcff"]})" + std::string{'\n'}),
+            "value|1|[\"\ufffd\ufffd\U0001f5fa\\\\udcff\"]|");
+  push(R"({"error":{"message":"a\uDCFF"}})" + std::string{'\n'});
+  EXPECT_EQ(outcome().error.value().message, "a\ufffd");
+}
+
+TEST_F(ReportsTest, AWideLineTakesLinearTime) {
+  std::string list = "[", formats = R"({"result":{)";
+  for (int i = 0; i < 500'000; ++i) list += "{},";
+  for (int i = 0; i < 100'000; ++i) formats += concat('"', i, R"(":"",)");
+  const auto start = std::chrono::steady_clock::now();
+  push(list + "{}]\n" + formats + "\"\":\"\"}}\n");
+  EXPECT_LT(std::chrono::steady_clock::now() - start, std::chrono::seconds{20});
+  const auto found = outcome();
+  EXPECT_EQ(found.results.value().at(0).size(), 64U);
+  EXPECT_TRUE(found.results_truncated);
 }
 
 TEST_F(ReportsTest, SecretsAreMaskedHoweverTheyAreSpelled) {

@@ -101,6 +101,7 @@ TEST(Batch, EachBadLineGetsItsCause) {
   const std::vector<std::pair<std::string, std::string>> cases{{R"({"secrets": {"A": "hunter2)", "not valid JSON"},
                                                                {"[1]", "an object"},
                                                                {"{}", "nothing to run"},
+                                                               {R"({"args": ["ls"]})", "nothing to run"},
                                                                {R"({"code": 1})", "code: found a JSON number"},
                                                                {R"({"code": "", "out": "x"})", "unknown field 'out'"},
                                                                {R"({"code": "", "command": "x"})", "both"},
@@ -133,6 +134,14 @@ TEST(Batch, AHostWithoutSandboxesEndsItWithTheInputOpen) {
   write_all(pipe.write_end.get(), "{\"code\": \"1\"}\n");
   EXPECT_THAT(error_of([&] { run_batch(pipe.read_end.get(), {.base = {.sandbox = hollow.options()}, .jobs = 2}); }),
               HasSubstr("scripts/setup"));
+}
+
+TEST(Batch, ACacheThatCannotBeOpenedIsNoRequestsFault) {
+  const Hollow hollow;
+  hollow.add("home/cache", "a file");
+  const auto file = open_file(hollow.add("in", R"({"code": "1"})"), O_RDONLY);
+  EXPECT_THAT(error_of([&] { run_batch(file.get(), {.base = {.sandbox = hollow.options()}, .cache = 1min}); }),
+              HasSubstr("cache"));
 }
 
 TEST(Pool, AFailedRestoreReachesEachTakerAndFreesItsRoom) {
@@ -181,6 +190,7 @@ TEST(Record, KeepsAnyBytesAndNoSecret) {
                         "\xff hunter2"};
   write_record(hollow / "record", record_of(request));
   EXPECT_THAT(read_file(hollow / "record", kMiB), Not(HasSubstr("hunter2")));
+  EXPECT_EQ(fs::status(hollow / "record").permissions(), fs::perms::owner_read | fs::perms::owner_write);
   const auto record = read_record(hollow / "record");
   EXPECT_THAT(record.recipe.command.argv, ElementsAre("\xfe ***"));
   EXPECT_EQ(record.input, "\xff ***");

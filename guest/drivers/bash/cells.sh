@@ -75,6 +75,7 @@ while builtin trap '' INT; do
       builtin set -E
     fi
     __thaw_suspend_options
+    builtin set +u # No trap can keep it from ending the shell, so it lasts for one cell.
   } 2>/dev/null
   __thaw_end_cell
 done

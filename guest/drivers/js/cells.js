@@ -15,8 +15,9 @@ const { Interrupts } = require('./interrupts.js');
 const { CellTimers } = require('./timers.js');
 const { Tools } = require('./tools.js');
 
-// A cell may declare this name for itself, and that would hide it from the driver too.
-const { process } = globalThis;
+// A cell may declare these names for itself, and that would hide them from the driver too.
+const { Buffer, process } = global;
+const { then } = Promise.prototype;
 
 /** Output must be out before the end mark, and a stream that is unwound in mid-write would stay stuck. */
 function writeDirectly(stream) {
@@ -63,16 +64,18 @@ class Interpreter {
   }
 
   #run(toolNames, code) {
+    this.#interrupts.awaitStragglers();
     const cell = (this.#running = ++this.#count);
     const name = `cell-${cell}`;
     this.#tools.offer(toolNames);
     this.#tools.paused = false;
     this.#timers.beginCell();
     this.#interrupts.setRunningCell(cell);
-    this.#evaluator.evaluate(code, name, (outcome) => {
+    const finish = (outcome) => {
       // A turn later, so that the promises which the cell has settled have had their say.
       setImmediate(() => cell === this.#running && this.#end(cell, messageFor(outcome, name, code)));
-    });
+    };
+    this.#evaluator.evaluate(code, name, (outcome) => whenSettled(outcome, finish));
   }
 
   #interrupt(cell) {
@@ -91,6 +94,16 @@ class Interpreter {
       this.#channel.sendEndMark(message?.error ? 1 : 0);
     });
   }
+}
+
+/** Only a native promise is awaited: the `then` of anything else may start work. */
+function whenSettled(outcome, done) {
+  if (!util.types.isPromise(outcome.value)) return done(outcome);
+  then.call(
+    outcome.value,
+    (value) => done({ value }),
+    (thrown) => done({ thrown }),
+  );
 }
 
 function messageFor(outcome, name, code) {

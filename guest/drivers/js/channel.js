@@ -3,6 +3,9 @@
 
 const fs = require('fs');
 
+// A cell may declare these names for itself, and that would hide them from the driver too.
+const { Atomics, Buffer, JSON, Math } = global;
+
 const FD = 60;
 const LINE_LIMIT = 16 << 20;
 const READ_SIZE = 1 << 16;

@@ -3,6 +3,9 @@
 
 const util = require('util');
 
+// A cell may declare these names for itself, and that would hide them from the driver too.
+const { Buffer, Error, Math, Number, String } = global;
+
 // In UTF-16 units. JSON takes up to 6 bytes for one, and the whole must fit in a line.
 const TEXT_LIMIT = 1_000_000;
 const FRAME = /^\s+at /;

@@ -6,15 +6,21 @@
 
 const childProcess = require('child_process');
 const { Session } = require('inspector');
+const { performance } = require('perf_hooks');
 const vm = require('vm');
 const { Worker, isMainThread, parentPort, workerData } = require('worker_threads');
 
+// A cell may declare these names for itself, and that would hide them from the driver too.
+const { Atomics, process } = global;
+
 const PATIENCE_MS = 100;
+const DELIVERY_MS = 50;
 
 // The slots of the memory that both threads share.
 const CELL = 0; // The running cell's number, or 0.
 const GATE = 1;
 const UNUSED = 2;
+const SIGNALLED = 3; // 1 if a signal has come since the last cell began.
 
 // The gate's states.
 const OPEN = 0;
@@ -22,7 +28,7 @@ const SHIELDED = 1;
 const UNWINDING = 2;
 
 class Interrupts {
-  #shared = new Int32Array(new SharedArrayBuffer(3 * Int32Array.BYTES_PER_ELEMENT));
+  #shared = new Int32Array(new SharedArrayBuffer(4 * Int32Array.BYTES_PER_ELEMENT));
 
   /** `onInterrupt` gets the cell's number, and is called again until that cell is no longer the running one. */
   start(onReady, onInterrupt) {
@@ -30,6 +36,13 @@ class Interrupts {
     lingerAfterInterruptedChildren(this.#shared);
     const worker = new Worker(__filename, { workerData: this.#shared });
     worker.on('message', (cell) => (cell === 0 ? onReady() : onInterrupt(cell)));
+  }
+
+  /** The init repeats a signal until it reads the end mark, so the worker may have yet to see the last one. */
+  awaitStragglers() {
+    if (Atomics.load(this.#shared, SIGNALLED) === 0) return;
+    Atomics.wait(this.#shared, UNUSED, 0, DELIVERY_MS);
+    Atomics.store(this.#shared, SIGNALLED, 0);
   }
 
   setRunningCell(number) {
@@ -88,10 +101,12 @@ function runUntilSignal(action) {
   }
 }
 
-function endCell(shared, cell, session) {
+/** `patience` outlasts the call, or signals in quick succession would put off the unwinding forever. */
+function endCell(shared, cell, session, patience) {
   for (;;) {
     parentPort.postMessage(cell);
-    if (Atomics.wait(shared, CELL, cell, PATIENCE_MS) !== 'timed-out') return;
+    if (Atomics.wait(shared, CELL, cell, patience.until - performance.now()) !== 'timed-out') return;
+    patience.until = performance.now() + PATIENCE_MS;
     while (Atomics.compareExchange(shared, GATE, OPEN, UNWINDING) === SHIELDED) Atomics.wait(shared, UNUSED, 0, 1);
     if (Atomics.load(shared, CELL) === cell) {
       session.connectToMainThread();
@@ -116,11 +131,14 @@ function watch(shared) {
     Atomics.wait(shared, UNUSED, 0);
   };
   const serve = () => {
+    release(shared, session); // A signal may have cut the last round short.
     for (;;) {
       runUntilSignal(sleep);
+      Atomics.store(shared, SIGNALLED, 1);
       const cell = Atomics.load(shared, CELL);
+      const patience = { until: performance.now() + PATIENCE_MS };
       while (cell !== 0 && Atomics.load(shared, CELL) === cell) {
-        runUntilSignal(() => endCell(shared, cell, session));
+        runUntilSignal(() => endCell(shared, cell, session, patience));
         release(shared, session); // A second signal may have cut it short.
       }
     }

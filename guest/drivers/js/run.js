@@ -1,11 +1,16 @@
-// Preloaded with --require: adds the host's tools and reports an uncaught error. Node does all the rest.
+// Preloaded with --require: adds the host's tools, picks the kind of module, and reports an uncaught error.
 'use strict';
+
+/** What Node calls the code of `-e` if it is a module. */
+function evalUrl() {
+  return `${require('url').pathToFileURL(startFolder).href.replace(/\/$/, '')}/[eval1]`;
+}
 
 /** The user's main code, and the names it goes by in a stack. */
 function mainScript(entry) {
   const { pathToFileURL } = require('url');
   if (process._eval !== undefined) {
-    const asModule = `${pathToFileURL(startFolder).href}/[eval1]`;
+    const asModule = evalUrl();
     return { source: process._eval, names: ['[eval]', asModule, asModule.replace('[eval1]', '%5Beval1%5D')] };
   }
   try {
@@ -38,6 +43,25 @@ function report(thrown, entry) {
   new Channel().send(encode({ error: errors.describe(thrown, place, source, errors.render(thrown)) }));
 }
 
+/** Steps in once, as Node is about to compile the main code as CommonJS. */
+function interceptMain() {
+  const Module = require('module');
+  const compile = Module.prototype._compile;
+  Module.prototype._compile = function (content, filename, ...rest) {
+    const isEval = this.id === '[eval]';
+    if (!isEval && this.id !== '.') return compile.call(this, content, filename, ...rest);
+    Module.prototype._compile = compile;
+    const source = isEval ? process._eval : content;
+    const mayBeModule = Module.register && !filename.endsWith('.cjs') && /\b(import|export|await)\b/.test(source);
+    if (mayBeModule && require('./esm.js').needsModule(source)) {
+      require('./esm.js').runAsModule(isEval ? evalUrl() : require('url').pathToFileURL(filename).href, source);
+      return () => {}; // Node calls what the wrapper of `-e` returns.
+    }
+    if (isEval) process.mainModule = this; // `require.main` is taken from there.
+    return compile.call(this, content, filename, ...rest);
+  };
+}
+
 function install() {
   // Forks and cluster workers are started with these options.
   const option = process.execArgv.indexOf('--require');
@@ -51,6 +75,7 @@ function install() {
     new Tools(new Channel()).offer(toolNames);
   }
 
+  interceptMain();
   const entry = process.argv[1];
   process.on('uncaughtExceptionMonitor', (thrown) => {
     if (process.listenerCount('uncaughtException') > 0 || process.hasUncaughtExceptionCaptureCallback()) return;

@@ -4,6 +4,9 @@
 const timers = require('timers');
 const timerPromises = require('timers/promises');
 
+// A cell may declare these names for itself, and that would hide them from the driver too.
+const { Promise, Reflect } = global;
+
 class CellTimers {
   #cancels = new Set();
   #recording = false;

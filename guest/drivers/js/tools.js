@@ -3,6 +3,9 @@
 
 const { LINE_LIMIT, encode } = require('./channel.js');
 
+// A cell may declare these names for itself, and that would hide them from the driver too.
+const { Boolean, Error, JSON, Object, Reflect, Set, String, globalThis } = global;
+
 class ToolError extends Error {}
 ToolError.prototype.name = 'ToolError';
 

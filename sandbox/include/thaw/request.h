@@ -29,9 +29,6 @@ struct Request {
 // A JSON object, as a line of `thaw batch` has it, laid over `base`.
 Request parse_request(std::string_view json, Request base = {});
 
-// The reverse of `Result::json`, but for the phases.
-Result parse_result(std::string_view json);
-
 // Throws for input files that cannot be read, and for an `out` that cannot be written. `run` does this first.
 void check_host_paths(const Request& request);
 

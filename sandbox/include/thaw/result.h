@@ -100,4 +100,7 @@ struct Result : Outcome {
   std::string json() const;
 };
 
+// The reverse of `Result::json`, but for the phases.
+Result parse_result(std::string_view json);
+
 }  // namespace thaw

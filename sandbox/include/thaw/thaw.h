@@ -58,6 +58,7 @@ int thaw_sandbox_save(thaw_sandbox* sandbox, const char* name);
 
 // A function that later code can call by `name`. It gets the guest's JSON array and object, and runs on the thread that
 // waits for the command. It sets its reply to JSON and returns 0, or sets it to an error's text and returns -1.
+// Python and JavaScript code has the tools, and so do Bash cells; Bash code that is not a cell has none.
 typedef int (*thaw_tool)(void* user_data, const char* args, const char* kwargs, thaw_reply* reply);
 int thaw_sandbox_add_tool(thaw_sandbox* sandbox, const char* name, thaw_tool tool, void* user_data);
 int thaw_reply_set(thaw_reply* reply, const char* text);  // Copies the text.

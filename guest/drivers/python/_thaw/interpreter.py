@@ -8,7 +8,7 @@ import builtins
 import os
 import sys
 
-from . import errors, imports, main_module, sources
+from . import errors, imports, main_module, recursion, sources
 from .channel import Channel
 from .display import Display
 from .tools import Tools
@@ -22,6 +22,7 @@ else:
     import _signal as signal
 
 _IS_COROUTINE = 0x80  # inspect.CO_COROUTINE, without the import.
+_FRAMES_TO_A_CELL = 4  # From `serve`: `_run`, `_attempt`, `_evaluate` and its comprehension.
 
 
 class Interpreter:
@@ -42,6 +43,7 @@ class Interpreter:
         _make_system_interruptible()
 
     def serve(self) -> NoReturn:
+        recursion.discount_driver(_FRAMES_TO_A_CELL)
         self._tools.paused.acquire()
         while True:
             tool_names, code = self._next_cell()
@@ -86,7 +88,10 @@ class Interpreter:
         if not isinstance(failure, KeyboardInterrupt):
             late_failure = self._attempt(self._display.show_figures)
             failure = late_failure if failure is None else failure
-        self._attempt(self._display.close_figures)
+        if isinstance(self._attempt(self._display.close_figures), KeyboardInterrupt):
+            self._attempt(
+                self._display.close_figures
+            )  # The init repeats its signal, and the next cell would show them.
         if failure is not None:
             _start_at_cell(failure, source)
             errors.report(self._channel, failure, source)

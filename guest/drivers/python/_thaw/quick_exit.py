@@ -75,7 +75,10 @@ def _plain_status(ending: BaseException | None) -> int | None:
 
 def _has_pending_finalizer() -> bool:
     objects = gc.get_objects()
-    suspects = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__") or _is_c_library(kind)}
+    kinds = set(map(type, objects))
+    if QuickExit not in kinds:
+        return True  # The code has called `gc.freeze`, which hides its objects along with that one.
+    suspects = {kind for kind in kinds if hasattr(kind, "__del__") or _is_c_library(kind)}
     chosen = itertools.compress(objects, map(suspects.__contains__, map(type, objects)))
     return bool(suspects) and not all(map(_is_inert, chosen))
 

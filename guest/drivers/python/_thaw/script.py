@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import errors, main_module, sources
+from . import errors, main_module, recursion, sources
 from .channel import Channel
 from .tools import Tools
 
@@ -42,6 +42,7 @@ def run(channel: Channel, arguments: list[str]) -> BaseException | None:
         sys.path.insert(0, import_folder(arguments))
     if tool_names:
         Tools(channel, vars(module)).offer(tool_names)
+    recursion.discount_driver()
     try:
         exec(source.compile(), vars(module))
         return None

@@ -67,7 +67,8 @@ class Spare:
             request = receive(FD)
         except (EOFError, OSError):
             os._exit(0)
-        set_oom_score(b"0")
+        # Under memory pressure, lose a command before an interpreter with state.
+        set_oom_score(b"0" if f"{self._driver_folder}/cells.py" in request.argv[:3] else b"500")
         try:
             os.chdir(request.folder)
         except OSError as error:
