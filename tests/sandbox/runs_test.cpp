@@ -138,7 +138,7 @@ TEST(Batch, AHostWithoutSandboxesEndsItWithTheInputOpen) {
 
 TEST(Batch, ACacheThatCannotBeOpenedIsNoRequestsFault) {
   const Hollow hollow;
-  hollow.add("home/cache", "a file");
+  hollow.add("home", "a file");
   const auto file = open_file(hollow.add("in", R"({"code": "1"})"), O_RDONLY);
   EXPECT_THAT(error_of([&] { run_batch(file.get(), {.base = {.sandbox = hollow.options()}, .cache = 1min}); }),
               HasSubstr("cache"));
