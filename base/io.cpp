@@ -58,10 +58,11 @@ void read_at(int fd, std::span<std::byte> buffer, std::uint64_t offset) {
   }
 }
 
+// Before each page that it caches, the kernel probes up to 2 MiB of what is left. Short writes spare it most of that.
 void write_at(int fd, std::span<const std::byte> data, std::uint64_t offset) {
   while (!data.empty()) {
-    const auto count = transfer(fd, POLLOUT, "writing",
-                                [&] { return ::pwrite(fd, data.data(), data.size(), static_cast<off_t>(offset)); });
+    const auto size = std::min<std::size_t>(data.size(), 96 * kKiB);
+    const auto count = transfer(fd, POLLOUT, "writing", [&] { return ::pwrite(fd, data.data(), size, static_cast<off_t>(offset)); });
     data = data.subspan(count);
     offset += count;
   }

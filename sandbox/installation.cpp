@@ -103,7 +103,8 @@ Asset Installation::image(const std::string& name) const {
 
 std::string Installation::make_state_folder(const std::string& name) const {
   auto path = concat(home_, '/', name);
-  if (::access(path.c_str(), W_OK | X_OK) == 0) return path;
+  const auto is_usable = [&] { return ::access((path + "/.").c_str(), W_OK | X_OK) == 0; };
+  if (is_usable()) return path;
   for (auto end = path.find('/', 1);; end = path.find('/', end + 1)) {
     const auto folder = path.substr(0, end);
     if (::mkdir(folder.c_str(), 0700) < 0 && errno != EEXIST) {
@@ -112,7 +113,7 @@ std::string Installation::make_state_folder(const std::string& name) const {
     }
     if (end == std::string::npos) break;
   }
-  if (::access(path.c_str(), W_OK | X_OK) < 0) {
+  if (!is_usable()) {
     throw BadInput{"cannot write to ", quote(path), ": ", describe_errno(errno),
                    "; set THAW_HOME to a writable folder"};
   }

@@ -41,20 +41,22 @@ Workload within_reach(Workload workload, std::uint64_t memory_bytes) {
 
 // What these read is in the guest's page cache, and so shared by all clones.
 void warm_up(InitClient& init, std::uint64_t memory_bytes) {
+  const bool is_roomy = memory_bytes >= kRoomForData;
   // Read before any process has run, these lie side by side in the guest's memory, with no page between them that a
-  // clone will write. The large one comes first, to fill the gaps that the boot has left.
+  // clone will write. A large one comes first, to fill the gaps that the boot has left.
+  if (is_roomy) init.preload({"/usr/lib/x86_64-linux-gnu/libnode.so.108"});
   init.preload({"/usr/bin/python3", "/lib64/ld-linux-x86-64.so.2", "/etc/ld.so.cache",
                 "/lib/x86_64-linux-gnu/libc.so.6", "/bin/true", "/bin/sh", "/bin/bash",
                 "/lib/x86_64-linux-gnu/libtinfo.so.6", "/lib/x86_64-linux-gnu/libm.so.6"});
+
+  // What ends comes before what stays, which fills the gaps that it leaves.
   run_step(init, {.argv = {"python3", "-m", "compileall", "-q", "/run/thaw/python/_thaw"}, .user = "root"});
-  init.warm_up(Workload::kPython, kStepTimeout);
-  if (memory_bytes >= kRoomForData) {
-    init.warm_up(Workload::kPythonData, kStepTimeout);
-    run_step(init, {.code = Code{"0", Language::kJavaScript}});
-  }
+  if (is_roomy) run_step(init, {.code = Code{"0", Language::kJavaScript}});
   init.files().write({.path = "/tmp/warm-up", .mode = 0644}, "\n");
   run_step(init, {.argv = {"bash", "-c", "rm /tmp/warm-up"}, .list_artifacts = true});
   run_step(init, {.argv = {"sh", "-c", "/bin/true"}});
+  if (is_roomy) init.warm_up(Workload::kPythonData, kStepTimeout);
+  init.warm_up(Workload::kPython, kStepTimeout);
   run_step(init, {.argv = {"true"}});
   init.sync();
   std::this_thread::sleep_for(kSettleTime);

@@ -1,9 +1,9 @@
 #include "vmm/ram_files.h"
 
 #include <cstring>
+#include <utility>
 
 #include "base/io.h"
-#include "devices/buffers.h"
 #include "vmm/pagemap.h"
 
 namespace thaw {
@@ -46,10 +46,8 @@ PageRuns save_whole(const Ram& ram, int memory_file) {
 PageRuns save_changes(const Ram& ram, int changes_file) {
   if (!ram.is_restored()) throw BadInput{"a machine that booted has no memory file to differ from; take a snapshot"};
   auto runs = joined_down_to(united(ram.changes(), mapped_pages(ram.bytes()).own, kChangeGap), Ram::kMaxChangedRuns);
-  std::vector<iovec> pieces;
-  pieces.reserve(runs.size());
-  for (const auto& run : runs) pieces.push_back({.iov_base = run.in(ram.bytes()).data(), .iov_len = run.bytes()});
-  if (!Reader{pieces, bytes_in(runs)}.drain_to(changes_file, 0)) throw_errno("writing the snapshot's changes");
+  std::uint64_t offset = 0;
+  for (const auto& run : runs) write_at(changes_file, run.in(ram.bytes()), std::exchange(offset, offset + run.bytes()));
   return runs;
 }
 

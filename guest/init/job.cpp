@@ -36,7 +36,7 @@ Job::Job(Berth berth, const exec::Exec& request, bool alone) : berth_{std::move(
 }
 
 // If the order is lost, the channel closes, and that ends this job.
-Job::Job(Berth berth, Job& source, bool rehearse) : berth_{std::move(berth)} {
+Job::Job(Berth berth, Job& source, bool rehearse) : is_warm{true}, berth_{std::move(berth)} {
   berth_.add_channel();
   const auto [input, out, err, channel] = berth_.streams();
   const auto entrance = berth_.cgroup.open("cgroup.procs", O_WRONLY);

@@ -34,6 +34,11 @@ class Job {
   bool is_free() const { return pid_ != 0 && !ended_ && owner_ == nullptr; }
   bool is_gone() const { return gone_; }
 
+  // A warm interpreter, or a spare that nobody has taken. While it waits it has nothing to say, and polling its
+  // streams would have every clone copy their pages.
+  bool is_warm = false;
+  bool is_dormant() const { return is_warm && is_free(); }
+
   void hand_to(Owner* owner) { owner_ = owner; }
   void tell(std::string_view message);
   void stop_telling();

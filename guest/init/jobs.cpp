@@ -47,6 +47,7 @@ std::shared_ptr<Job> Jobs::take_spare(const std::string& warm, const exec::Exec&
   auto spare = find_running(spares_, warm);
   spares_[warm] = nullptr;
   if (!spare) spare = all_.emplace_back(std::make_shared<Job>(berths_.take(request.user), *source, false));
+  spare->is_warm = false;
   spare->berth().cgroup.limit_processes(request.processes);
   spare->tell(run_message(request));
   return spare;
@@ -56,17 +57,15 @@ std::shared_ptr<Job> Jobs::stock(const std::string& warm) {
   if (auto spare = find_running(spares_, warm)) return spare;
   const auto source = find_running(contexts_, warm);
   if (!source) throw std::system_error{ESRCH, std::generic_category()};
+  source->is_warm = true;
   return spares_[warm] = all_.emplace_back(std::make_shared<Job>(berths_.take(source->berth().owner), *source, true));
 }
 
 bool Jobs::holds_only_warm_ones() {
-  std::size_t warm = 0;
-  for (const auto& [name, spare] : spares_) {
-    warm += (find_running(contexts_, name) ? 1U : 0U) + (find_running(spares_, name) ? 1U : 0U);
-  }
-  if (all_.size() == warm) return true;
+  const auto is_harmless = [](const auto& job) { return job->is_dormant() || job->is_gone(); };
+  if (std::ranges::all_of(all_, is_harmless)) return true;
   for (const auto& job : all_) job->sweep();
-  return static_cast<std::size_t>(std::ranges::count(all_, false, &Job::is_gone)) == warm;
+  return std::ranges::all_of(all_, is_harmless);
 }
 
 void Jobs::prepare() {
@@ -91,7 +90,9 @@ void Jobs::watch(Poller& poller) {
   if (all_.remove_if([](const auto& job) { return job->is_gone(); }) > 0) {
     std::erase_if(contexts_, [](const auto& entry) { return entry.second->is_gone() && !entry.second->hides_a_loss; });
   }
-  for (const auto& job : all_) job->watch(poller);
+  for (const auto& job : all_) {
+    if (!job->is_dormant()) job->watch(poller);
+  }
 }
 
 }  // namespace thaw::init

@@ -30,7 +30,7 @@ class Jobs {
   using Named = std::map<std::string, std::shared_ptr<Job>>;
   Berths berths_;
   std::list<std::shared_ptr<Job>> all_;
-  Named contexts_, spares_;  // A warm interpreter has an entry in both, whether or not it has a spare.
+  Named contexts_, spares_;
 };
 
 }  // namespace thaw::init

@@ -68,8 +68,7 @@ UniqueFd enter_image() {
 void mount_kernel_file_systems() {
   mount_at("/proc", "proc", kInert);
   mount_at("/sys", "sysfs", kInert);
-  // Otherwise a warm interpreter's copy would wait for a grace period to change its cgroup.
-  mount_at("/sys/fs/cgroup", "cgroup2", kInert, "favordynmods");
+  mount_at("/sys/fs/cgroup", "cgroup2", kInert);
   mount_at("/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666");
   // With the writable layer's half, both can be full and leave room for a command.
   mount_at("/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777,size=25%");

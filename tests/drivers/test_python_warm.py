@@ -74,13 +74,14 @@ class Spares(DriverTest):
             spare.send_run(PYTHON_CELLS, self.folder, variables, "cell", "", IS_WARM)
             self.assertEqual(spare.finish().visible, (0, expected, ""))
 
-    def test_command_is_killed_before_a_cell_interpreter(self) -> None:
+    def test_command_gets_the_usual_score_and_an_interpreter_keeps_the_inits(self) -> None:
         code = "print(open('/proc/self/oom_score_adj').read(), end='')"
         for variables in ({}, {"TZ": "UTC"}):
-            self.assertEqual(self.code(code, **variables).stdout, "500\n")
+            self.assertEqual(self.code(code, **variables).stdout, "0\n")
             spare = self.spare()
+            Path(f"/proc/{spare.pid}/oom_score_adj").write_text("7")
             spare.send_run(PYTHON_CELLS, self.folder, variables, "cell", "", code)
-            self.assertEqual(spare.finish().stdout, "0\n")
+            self.assertEqual(spare.finish().stdout, "7\n")
 
     def test_random_state_is_new(self) -> None:
         code = "import numpy, random, tempfile; print(random.random(), numpy.random.rand(), tempfile.mktemp())"

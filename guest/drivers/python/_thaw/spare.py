@@ -67,8 +67,8 @@ class Spare:
             request = receive(FD)
         except (EOFError, OSError):
             os._exit(0)
-        # Under memory pressure, lose a command before an interpreter with state.
-        set_oom_score(b"0" if f"{self._driver_folder}/cells.py" in request.argv[:3] else b"500")
+        if f"{self._driver_folder}/cells.py" not in request.argv[:3]:  # The init sets an interpreter's own.
+            set_oom_score(b"0")
         try:
             os.chdir(request.folder)
         except OSError as error:
