@@ -9,7 +9,10 @@
 namespace thaw {
 
 // /proc/cpuinfo says the same, but some kernels sleep for 10 ms when it is opened.
-HostCpu::HostCpu() : description_{read_file("/sys/devices/system/cpu/modalias", 64 * kKiB)} {}
+HostCpu::HostCpu() {
+  static const auto kept = read_file("/sys/devices/system/cpu/modalias", 64 * kKiB);
+  description_ = kept;
+}
 
 bool HostCpu::has_flag(std::string_view number) const {
   return description_.find(concat(',', number)) != std::string::npos;

@@ -148,7 +148,13 @@ Guest::Guest(const GuestSpec& spec, Clock::time_point requested)
 Guest::Guest(const GuestSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested)
     : Guest{spec, Launch::restore(spec, snapshot, origin), InitClient::Connection::kRestored, requested} {
   init_.wake(requested, origin == Origin::kSaved ? 0 : new_disk_bytes(spec));
+  if (origin == Origin::kSaved) init_.flush();  // The user's processes are running already.
   restored_from_ = {.memory = std::move(snapshot.memory), .working_set = std::move(snapshot.working_set)};
+}
+
+void Guest::connect(int socket) {
+  init_.flush();
+  monitor_.connect(socket);
 }
 
 void Guest::snapshot(int state_file, int changes_file, int memory_file, const std::function<void()>& then) {

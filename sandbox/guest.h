@@ -55,6 +55,9 @@ class Guest {
   const std::vector<Phase>& phases() const { return phases_; }
   SnapshotFiles take_base() { return std::move(restored_from_); }  // Its memory and working set, unless it booted.
 
+  // Joins a stream socket to the init, which has been woken by then.
+  void connect(int socket);
+
   // As the monitor's, but of a guest that is in use. `then` is called before that goes on.
   void snapshot(int state_file, int changes_file, int memory_file, const std::function<void()>& then = {});
   bool was_held() const { return held_until_.load() > Clock::now() - kGrace; }

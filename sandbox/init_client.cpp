@@ -30,8 +30,10 @@ void InitClient::await_greeting() {
 void InitClient::wake(Clock::time_point requested, std::uint64_t new_disk_bytes) {
   exec::Wake request{.disk_bytes = new_disk_bytes};
   check(::getentropy(request.seed.data(), request.seed.size()), "getting entropy");
-  request.unix_ns = std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count();
-  session_->send(exec::pack(0, request));
+  session_->send_first([request]() mutable {
+    request.unix_ns = std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count();
+    return exec::pack(0, request);
+  });
   start_up_ = Clock::now() - requested;
 }
 

@@ -22,8 +22,10 @@ class InitClient {
   void await_greeting();
 
   // Gives the guest its own entropy and the right time. Call it before any command, once the guest runs.
+  // It travels with the next request, or with `flush`.
   // The first command's `start_ms` counts the time since `requested` too.
   void wake(Clock::time_point requested, std::uint64_t new_disk_bytes = 0);
+  void flush() { session_->send({}); }
 
   Process start(Command command, Surroundings surroundings = {});
   GuestFiles files(const Command& defaults = {}) { return {session_, Place{defaults}}; }

@@ -40,9 +40,15 @@ void Session::add(const std::shared_ptr<OperationState>& operation) {
   set_timer();
 }
 
+void Session::send_first(std::function<std::string()> make) {
+  const std::lock_guard held{sending_};
+  first_ = std::move(make);
+}
+
 // The init takes in all that it is sent, so a guest that does not is broken, whether or not any deadline is left.
 void Session::send(std::string_view frames) {
   const std::lock_guard held{sending_};
+  if (const auto make = std::exchange(first_, nullptr)) return send(make().append(frames));
   std::optional<Clock::time_point> deadline;
   while (can_send_ && !frames.empty()) {
     const auto count = ::send(peer_.socket, frames.data(), frames.size(), MSG_NOSIGNAL | MSG_DONTWAIT);

@@ -43,6 +43,8 @@ class Session {
 
   // Frames for a VM that has ended are dropped.
   void send(std::string_view frames);
+  // What `make` returns goes ahead of whatever is sent next, in the same packet.
+  void send_first(std::function<std::string()> make);
 
   void set_deadline(OperationState& operation, Clock::time_point deadline);  // Under the lock.
   bool is_open();
@@ -63,6 +65,7 @@ class Session {
 
   std::recursive_mutex sending_;  // Keeps frames whole. Never taken under `mutex_`.
   bool can_send_ = true;
+  std::function<std::string()> first_;
 
   std::mutex mutex_;
   std::map<std::uint32_t, std::shared_ptr<OperationState>> operations_;

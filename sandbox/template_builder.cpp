@@ -44,8 +44,7 @@ void warm_up(InitClient& init, std::uint64_t memory_bytes) {
   const bool is_roomy = memory_bytes >= kRoomForData;
   // Read before any process has run, these lie side by side in the guest's memory, with no page between them that a
   // clone will write. A large one comes first, to fill the gaps that the boot has left.
-  if (is_roomy) init.preload({"/usr/lib/x86_64-linux-gnu/libnode.so.108"});
-  init.preload({"/usr/bin/python3", "/lib64/ld-linux-x86-64.so.2", "/etc/ld.so.cache",
+  init.preload({is_roomy ? "/usr/lib/x86_64-linux-gnu/libnode.so.108" : "", "/usr/bin/python3", "/lib64/ld-linux-x86-64.so.2", "/etc/ld.so.cache",
                 "/lib/x86_64-linux-gnu/libc.so.6", "/bin/true", "/bin/sh", "/bin/bash",
                 "/lib/x86_64-linux-gnu/libtinfo.so.6", "/lib/x86_64-linux-gnu/libm.so.6"});
 

@@ -13,10 +13,15 @@
 #include <sys/timex.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <ctime>
 
 #include "base/io.h"
+#include "base/mapping.h"
 #include "base/timeline.h"
+#include "base/units.h"
+
+extern "C" char __executable_start, __etext;  // NOLINT(*-identifier-naming): the linker's.
 
 namespace thaw::init {
 namespace {
@@ -102,6 +107,15 @@ void raise_loopback() {
   check(::ioctl(socket.get(), SIOCSIFFLAGS, &request), "raising the loopback interface");
 }
 
+// The boot left it among pages that clones write, and so have to map one by one. The copy is the same to the byte.
+void move_own_code() {
+  const auto size = round_up(static_cast<std::uint64_t>(&__etext - &__executable_start), kPageSize);
+  const auto copy = Mapping::anonymous(size);
+  std::memcpy(copy.bytes().data(), &__executable_start, size);
+  check(::mprotect(copy.bytes().data(), size, PROT_READ | PROT_EXEC), "mprotect");
+  ::mremap(copy.bytes().data(), size, size, MREMAP_MAYMOVE | MREMAP_FIXED, &__executable_start);
+}
+
 }  // namespace
 
 System::System() : layer_in_memory_{enter_image()} {
@@ -126,6 +140,7 @@ void preload(const exec::Preload& request) {
     void* start = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE | MAP_POPULATE, file.get(), 0);
     if (start != MAP_FAILED) ::munmap(start, size);
   }
+  move_own_code();
 }
 
 void System::wake(const exec::Wake& request) const {

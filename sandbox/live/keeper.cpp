@@ -121,7 +121,7 @@ void Keeper::carry_out(Client& client, Request::Type type, std::vector<UniqueFd>
   const int socket = client.socket.get();
   switch (type) {
     case kAttach:
-      backend_->guest().monitor().connect(files.at(0).get());
+      backend_->guest().connect(files.at(0).get());
       client.attached = true;
       [[fallthrough]];
     case kDescribe: {
