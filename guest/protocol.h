@@ -106,8 +106,8 @@ using Unfreeze = Empty<Type::kUnfreeze>;
 // Has the init do now what it would otherwise do for the next command. After its Done, the connection is idle.
 using Sync = Empty<Type::kSync>;
 
-// Reads whole files into the page cache, in this order, and puts the init's own code after them. One that is
-// missing is skipped.
+// Reads whole files into the page cache, in this order. One that is missing is skipped.
+constexpr const char* kInitsCode = "[init]";  // In place of a path.
 struct Preload {
   static constexpr Type kType = Type::kPreload;
   std::vector<std::string> paths;

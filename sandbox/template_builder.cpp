@@ -43,10 +43,11 @@ Workload within_reach(Workload workload, std::uint64_t memory_bytes) {
 void warm_up(InitClient& init, std::uint64_t memory_bytes) {
   const bool is_roomy = memory_bytes >= kRoomForData;
   // Read before any process has run, these lie side by side in the guest's memory, with no page between them that a
-  // clone will write. A large one comes first, to fill the gaps that the boot has left.
-  init.preload({is_roomy ? "/usr/lib/x86_64-linux-gnu/libnode.so.108" : "", "/usr/bin/python3", "/lib64/ld-linux-x86-64.so.2", "/etc/ld.so.cache",
-                "/lib/x86_64-linux-gnu/libc.so.6", "/bin/true", "/bin/sh", "/bin/bash",
-                "/lib/x86_64-linux-gnu/libtinfo.so.6", "/lib/x86_64-linux-gnu/libm.so.6"});
+  // clone will write. A large one comes first, to fill the gaps that the boot has left, and another last.
+  init.preload({is_roomy ? "/usr/lib/x86_64-linux-gnu/libnode.so.108" : "", "/usr/bin/python3", exec::kInitsCode,
+                "/lib64/ld-linux-x86-64.so.2", "/etc/ld.so.cache", "/lib/x86_64-linux-gnu/libc.so.6", "/bin/true",
+                "/bin/sh", "/bin/bash", "/lib/x86_64-linux-gnu/libtinfo.so.6", "/lib/x86_64-linux-gnu/libm.so.6",
+                "/usr/lib/x86_64-linux-gnu/libcrypto.so.3"});
 
   // What ends comes before what stays, which fills the gaps that it leaves.
   run_step(init, {.argv = {"python3", "-m", "compileall", "-q", "/run/thaw/python/_thaw"}, .user = "root"});

@@ -133,6 +133,7 @@ System::System() : layer_in_memory_{enter_image()} {
 
 void preload(const exec::Preload& request) {
   for (const auto& path : request.paths) {
+    if (path == exec::kInitsCode) move_own_code();
     const UniqueFd file{::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
     struct stat status{};
     if (!file || ::fstat(file.get(), &status) < 0 || !S_ISREG(status.st_mode) || status.st_size == 0) continue;
@@ -140,7 +141,6 @@ void preload(const exec::Preload& request) {
     void* start = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE | MAP_POPULATE, file.get(), 0);
     if (start != MAP_FAILED) ::munmap(start, size);
   }
-  move_own_code();
 }
 
 void System::wake(const exec::Wake& request) const {
