@@ -62,7 +62,8 @@ void read_at(int fd, std::span<std::byte> buffer, std::uint64_t offset) {
 void write_at(int fd, std::span<const std::byte> data, std::uint64_t offset) {
   while (!data.empty()) {
     const auto size = std::min<std::size_t>(data.size(), 96 * kKiB);
-    const auto count = transfer(fd, POLLOUT, "writing", [&] { return ::pwrite(fd, data.data(), size, static_cast<off_t>(offset)); });
+    const auto count =
+        transfer(fd, POLLOUT, "writing", [&] { return ::pwrite(fd, data.data(), size, static_cast<off_t>(offset)); });
     data = data.subspan(count);
     offset += count;
   }

@@ -11,10 +11,10 @@ namespace thaw {
 
 constexpr std::string_view kKernelArguments =
     "console=ttyS0 quiet reboot=t panic=-1"  // The console only ever carries a failure.
-    " tsc=nowatchdog"    // A restore sets the TSC and kvmclock in turn, which the watchdog would take for a fault.
-    " noreplace-smp"     // Patching the kernel for a single CPU would write to most of its code.
+    " tsc=nowatchdog"  // A restore sets the TSC and kvmclock in turn, which the watchdog would take for a fault.
+    " noreplace-smp"   // Patching the kernel for a single CPU would write to most of its code.
     " rcupdate.rcu_expedited=1"  // Or a warm interpreter's copy would wait for ticks to enter its cgroup.
-    " swiotlb=noforce";  // No device needs bounce buffers, which take 64 MiB of a large guest.
+    " swiotlb=noforce";          // No device needs bounce buffers, which take 64 MiB of a large guest.
 
 // All that a guest is made from, checked and opened. Throws BadInput.
 struct GuestSpec {
