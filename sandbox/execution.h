@@ -36,7 +36,7 @@ class Execution {
  private:
   struct Stream {
     Masker masker;
-    std::uint64_t room;
+    std::uint64_t room = 0;
     bool truncated = false;
   };
 

@@ -32,8 +32,9 @@ void Connection::tend_operations(Poller& poller) {
   for (auto entry = operations_.begin(); entry != operations_.end();) {
     auto& operation = entry->second;
     if (!operation->replies().is_cut()) operation->watch(poller);
-    if (operation->replies().is_cut() && !operation->finished()) commons_.background.push_back(std::move(operation));
-    entry = !operation || operation->finished() ? operations_.erase(entry) : std::next(entry);
+    const bool leaves = operation->replies().is_cut();
+    if (leaves && !operation->finished()) commons_.background.push_back(std::move(operation));
+    entry = leaves ? operations_.erase(entry) : std::next(entry);
   }
 }
 

@@ -54,7 +54,8 @@ bool copy(const GuestFiles& guest, const exec::Entry& entry, const Destination& 
           Clock::time_point deadline, std::uint64_t& size) {
   const auto fill = [&](int file) {
     return guest.read(entry.path, [&](std::string_view data) {
-      if ((size += data.size()) <= limit) write_all(file, data);
+      size += data.size();
+      if (size <= limit) write_all(file, data);
       return size <= limit && Clock::now() < deadline;
     });
   };
