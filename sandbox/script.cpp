@@ -140,6 +140,11 @@ std::string_view language_name(Language language) { return std::ranges::find(kNa
 
 Script script_for(const Code& code) {
   if (code.file_name.find('/') != std::string::npos) throw BadInput{quote(code.file_name), " is a path, not a name"};
+  if (code.source.starts_with("#!") && code.source.find('\n') == std::string::npos) {
+    auto mended = code;
+    std::ranges::replace(mended.source, '\r', '\n');  // Its lines end with CR alone.
+    if (mended.source != code.source) return script_for(mended);
+  }
   Script script{.language = language_of(code), .file_name = code.file_name};
   script.source = with_usable_line_ends(without_mark(code.source), script.language);
   if (script.file_name.empty() && (!script.language || !fits_in_an_argument(script.source))) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 
 #include "base/io.h"
 #include "sandbox/live/client.h"
@@ -155,7 +156,7 @@ std::vector<Listing> LiveSandboxes::list() const {
     });
     if (listing.state == Listing::State::kRunning || store.has(Shelf::kPaused, id)) found.push_back(std::move(listing));
   }
-  std::ranges::stable_sort(found, {}, &Listing::created);
+  std::ranges::sort(found, {}, [](const Listing& listing) { return std::tie(listing.created, listing.name); });
   for (const auto& name : store.names(Shelf::kSaved)) {
     describe(found.emplace_back(name, Listing::State::kSaved),
              [&] { return store.open(Shelf::kSaved, name).manifest; });

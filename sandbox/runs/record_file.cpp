@@ -23,7 +23,7 @@ class Writer {
   explicit Writer(Variables secrets = {}) : secrets_{std::move(secrets)} {}
 
   Json bytes(const std::string& text) const {
-    const auto masked = mask(text, secrets_);
+    auto masked = mask(text, secrets_);
     if (is_utf8(masked) && masked.find('\0') == std::string::npos) return masked;
     return {{"base64", base64(masked)}};
   }

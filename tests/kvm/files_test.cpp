@@ -12,6 +12,7 @@ using Files = SharedSandbox;
 
 std::vector<std::string> listed(const Outcome& outcome) {
   std::vector<std::string> lines;
+  lines.reserve(outcome.artifacts.size());
   for (const auto& artifact : outcome.artifacts) {
     lines.push_back(concat(artifact.path, ' ', artifact.size, artifact.skipped ? " skipped" : ""));
   }

@@ -45,6 +45,7 @@ TEST(Script, LineEndsAreMendedOnlyWhereTheyWouldBreakIt) {
   EXPECT_EQ(source("\xef\xbb\xbf#!/bin/sh\r\necho\r\nls"), "#!/bin/sh\necho\nls");
   EXPECT_EQ(source("#!/bin/sh\r\nls\r"), "#!/bin/sh\nls");
   EXPECT_EQ(cell_for({"ls\r", {}, "job.sh"}).source, "ls");
+  EXPECT_EQ(source("#!/bin/sh\ra\r"), "#!/bin/sh\na\n");
   EXPECT_EQ(source("#!/bin/sh\na\r\nb\r\n"), "#!/bin/sh\na\nb\n");
   EXPECT_EQ(source("#!/bin/sh\ncat <<E\nGET /\r\nE\n"), "#!/bin/sh\ncat <<E\nGET /\r\nE\n");
   EXPECT_EQ(source("#!/usr/bin/perl\r\nprint 1\r\n"), "#!/usr/bin/perl\nprint 1\r\n");
