@@ -69,7 +69,7 @@ void Command::begin() {
   if (is_cell() || !request_.warm.empty()) cpu_before_us_ = job_->berth().cgroup.cpu_us();
   begun_ = true;
   started_ = Clock::now();
-  job_->hand_to(this);
+  job_->hand_to(*this);
   if (!request_.message.empty()) job_->become_interpreter();
   if (!replies().is_cut() && std::exchange(job_->hides_a_loss, false)) {
     on_output(exec::Type::kStderr, "thaw: the interpreter has ended since the last cell, and its state is lost\n");
@@ -79,7 +79,7 @@ void Command::begin() {
   if (detaching_) on_detach();
 }
 
-// A spare has been told what to run already, and is nobody else's.
+// A one-shot command's spare is nobody else's.
 void Command::give_up_waiting(Reason reason, int signal) {
   if (!is_cell()) job_->kill_for(reason);
   exited_.reason = reason;

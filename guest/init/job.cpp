@@ -52,6 +52,11 @@ UniqueFd& Job::source_of(Type stream) {
   return stream == Type::kStdout ? berth_.ours.out : stream == Type::kStderr ? berth_.ours.err : berth_.ours.channel;
 }
 
+void Job::hand_to(Owner& owner) {
+  owner_ = &owner;
+  untold_.push(std::exchange(first_message_, {}));
+}
+
 // A driver awaits each answer before it calls again. What it leaves unread is outside the limit on its memory.
 void Job::tell(std::string_view message) {
   if (untold_.size() > exec::kMaxRequest) return kill_for(exec::Exited::Reason::kOutOfMemory);

@@ -39,7 +39,9 @@ class Job {
   bool is_warm = false;
   bool is_dormant() const { return is_warm && is_free(); }
 
-  void hand_to(Owner* owner) { owner_ = owner; }
+  // A spare is told what to run only once it has an owner, or its first output could find none.
+  void tell_first(std::string message) { first_message_ = std::move(message); }
+  void hand_to(Owner& owner);
   void tell(std::string_view message);
   void stop_telling();
   void signal(int number) const;
@@ -73,6 +75,7 @@ class Job {
   Berth berth_;
   pid_t pid_ = 0;  // Zero until a spare is ready.
   Owner* owner_ = nullptr;
+  std::string first_message_;
   ByteQueue untold_;
   bool is_interpreter_ = false, told_all_ = false, mark_begun_ = false, ended_ = false, gone_ = false;
   std::optional<exec::Exited::Reason> verdict_;

@@ -49,7 +49,7 @@ std::shared_ptr<Job> Jobs::take_spare(const std::string& warm, const exec::Exec&
   if (!spare) spare = all_.emplace_back(std::make_shared<Job>(berths_.take(request.user), *source, false));
   spare->is_warm = false;
   spare->berth().cgroup.limit_processes(request.processes);
-  spare->tell(run_message(request));
+  spare->tell_first(run_message(request));
   return spare;
 }
 

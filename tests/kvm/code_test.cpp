@@ -41,6 +41,13 @@ TEST_F(OneShot, WarmPythonBehavesAsAScript) {
   EXPECT_EQ(result.exit_code, 4);
 }
 
+TEST_F(OneShot, WarmCommandsThatStartTogetherEachRunOnce) {
+  std::vector<Process> processes;
+  while (processes.size() < 8) processes.push_back(sandbox().start(python("print(open('/tmp/runs', 'a').write('x'))")));
+  for (auto& process : processes) EXPECT_EQ(process.collect().out.data, "1\n");
+  EXPECT_EQ(sandbox().read_file("/tmp/runs"), "xxxxxxxx");
+}
+
 TEST_F(OneShot, TheWarmInterpreterIsOnlyAShortcut) {
   auto command = python(concat(kIsWarm, "; print(__debug__)"));
   EXPECT_EQ(output_of(command), "True\nTrue\n");
