@@ -12,14 +12,15 @@ TEST(Bench, ItsScenariosRunAndTheirPhasesAddUp) {
   Argv argv{"env",          "THAW_HOME=" + folder.path(), built("bin/thaw-bench"), "--json", "--runs=1", "--svg",
             folder / "plot"};
   if (soak(0, 1) == 0) {
-    for (const char* name : {"whole-command", "restore-exec", "boot-exec", "live-exec", "snapshot", "block"}) {
+    for (const char* name : {"whole-command", "whole-python", "restore-exec", "boot-exec", "live-exec", "pool-exec",
+                             "fork-exec", "snapshot", "block"}) {
       argv.insert(argv.end(), {"--scenario", name});
     }
   }
   const auto ran = run_program(argv);
   ASSERT_EQ(ran.code, 0) << ran.err;
   const auto rows = nlohmann::json::parse(ran.out)["results"];
-  EXPECT_GE(rows.size(), 6U);
+  EXPECT_GE(rows.size(), 9U);
   for (const auto& row : rows) {
     const double whole = row["p50_ms"];
     EXPECT_GT(whole, 0) << row;
@@ -28,7 +29,8 @@ TEST(Bench, ItsScenariosRunAndTheirPhasesAddUp) {
     for (const auto& [name, ms] : row["phases_ms"].items()) sum += ms.get<double>();
     EXPECT_GT(sum, 0) << row;
     EXPECT_LE(sum, whole + 0.01) << row;
-    EXPECT_GT(row["page_faults"], 0) << row;
+    const bool has_a_keeper = row["scenario"] == "fork-exec" || row["scenario"] == "resume-exec";
+    EXPECT_TRUE(has_a_keeper || row.at("page_faults") > 0) << row;
   }
   EXPECT_THAT(read_file(folder / "plot", 1 << 20), HasSubstr("restore-exec"));
 }
