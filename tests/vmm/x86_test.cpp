@@ -103,6 +103,12 @@ TEST(Cpuid, HidesVirtualizationAndCounters) {
   EXPECT_EQ(cpuid[1].ecx & (1U << 2 | 1U << 23), 0U);
 }
 
+TEST(Cpuid, HidesWhatASnapshotDoesNotHold) {
+  const auto cpuid = guest_cpuid({leaf(7, 0, ~0U), leaf(0xd, ~0U)});
+  EXPECT_EQ(cpuid.at(0).ecx & 1U << 24, 0U);
+  EXPECT_EQ(cpuid.at(1).eax & 3U << 17, 0U);
+}
+
 TEST(Cpuid, EachVcpuHasItsOwnId) {
   const auto cpuid = cpuid_for_vcpu({leaf(1, 0)}, 2, 3);
   EXPECT_EQ(cpuid.at(0).ebx >> 16, 0x0204U);

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "vmm/kvm/ioctl.h"
+#include "vmm/protocol.h"
 #include "vmm/x86/layout.h"
 
 namespace thaw {
@@ -62,6 +63,11 @@ Vm::Vm(const Kvm& kvm, GuestMemory memory) : fd_{THAW_IOCTL(kvm.fd(), KVM_CREATE
   THAW_IOCTL(fd_.get(), KVM_SET_TSS_ADDR, layout::kTaskState);
 
   enable_capability(fd_.get(), KVM_CAP_SPLIT_IRQCHIP, IoApicState::kPins);
+  // Intel's table of interrupt targets is otherwise up to 32 contiguous pages. Older kernels refuse, and have none.
+  kvm_enable_cap ids{};
+  ids.cap = KVM_CAP_MAX_VCPU_ID;
+  ids.args[0] = monitor::kMaxCpus;
+  ::ioctl(fd_.get(), KVM_ENABLE_CAP, &ids);
   // AMD's first four counters need no CPUID bit. Hosts before Linux 5.18 cannot take them away.
   if ((kvm.capability(KVM_CAP_PMU_CAPABILITY) & KVM_PMU_CAP_DISABLE) != 0) {
     enable_capability(fd_.get(), KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE);

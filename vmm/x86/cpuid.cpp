@@ -35,9 +35,11 @@ constexpr std::array kHiddenFeatures{
     Hidden{kBasicEcx, bits(2, 3, 4, 5, 15)},           // Debug store, MONITOR, VMX, performance capabilities.
     Hidden{kBasicEdx, bits(21)},                       // Debug store.
     Hidden{kStructuredEbx, bits(2, 25)},               // SGX, processor trace.
-    Hidden{kStructuredEcx, bits(5, 7, 30)},            // UMWAIT, shadow stacks, SGX launch control.
+    Hidden{kStructuredEcx, bits(5, 7, 24, 30)},        // UMWAIT, shadow stacks, bus-lock traps, SGX launch control.
     Hidden{kStructuredEdx, bits(19, 20, 22, 24, 25)},  // Branch records, branch tracking, AMX.
     Hidden{kStructuredMore, bits(17, 21)},             // FRED, AMX.
+    Hidden{{7, 1, &Entry::edx}, bits(8)},              // More of AMX.
+    Hidden{{0xd, 0, &Entry::eax}, bits(17, 18)},       // AMX's state, which some hosts list unasked.
     Hidden{kExtendedEcx, bits(2, 10, 22, 23)},         // SVM, sampling, AMD's own topology, performance counters.
     // Kept: kvmclock and its stability, no I/O delay, and the paravirtual EOI, wake-up, IPI and yield.
     Hidden{kParavirtual, ~bits(1, 3, 6, 7, 11, 13, 24)},
