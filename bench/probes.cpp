@@ -131,6 +131,7 @@ void evict_from_cache(const std::string& folder) {
 
 double cached_bytes(const std::string& folder) {
   return sum_over_files(folder, [](int file) {
+    if (file_size(file) == 0) return 0.0;
     const Mapping mapping{file_size(file), MAP_PRIVATE | MAP_NORESERVE, file};
     std::vector<unsigned char> pages(round_up(mapping.bytes().size(), kPageSize) / kPageSize);
     check(::mincore(mapping.bytes().data(), mapping.bytes().size(), pages.data()), "mincore");

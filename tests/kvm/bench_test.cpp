@@ -13,7 +13,7 @@ TEST(Bench, ItsScenariosRunAndTheirPhasesAddUp) {
             folder / "plot"};
   if (soak(0, 1) == 0) {
     for (const char* name : {"whole-command", "whole-python", "restore-exec", "boot-exec", "live-exec", "pool-exec",
-                             "fork-exec", "snapshot", "block"}) {
+                             "fork-exec", "restore-cold-cache", "snapshot", "block"}) {
       argv.insert(argv.end(), {"--scenario", name});
     }
   }
