@@ -8,11 +8,12 @@ add_executable(compile-filter compile_filter.cpp)
 set_target_properties(compile-filter PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(compile-filter PRIVATE ${SECCOMP_LIBRARY})
 
-file(GLOB_RECURSE drivers CONFIGURE_DEPENDS drivers/*.py drivers/*.js drivers/bash/*)
 set(initrd ${PROJECT_BINARY_DIR}/share/thaw/initrd)
 add_custom_command(
   OUTPUT ${initrd} ${initrd}.sha256
   COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/init/pack $<TARGET_FILE:thaw-init> $<TARGET_FILE:compile-filter> ${initrd}
-  DEPENDS thaw-init compile-filter init/pack ${drivers}
+          ${CMAKE_CURRENT_BINARY_DIR}/drivers.d
+  DEPENDS thaw-init compile-filter init/pack
+  DEPFILE ${CMAKE_CURRENT_BINARY_DIR}/drivers.d
   VERBATIM)
 add_custom_target(initrd ALL DEPENDS ${initrd})
