@@ -81,11 +81,13 @@ raise ValueError(key)
   EXPECT_THAT(result.json(), Not(HasSubstr("hunter2")));
 }
 
+// The shell itself says the last word: one that is waiting for a child survives an interrupt that the child missed.
 TEST_F(OneShot, ATerminalIsARealOne) {
-  auto process = sandbox().start({.argv = {"bash", "-c", "stty size; read -r; stty size; tty >&2; sleep 100"},
-                                  .secrets = {{"KEY", "secret"}},
-                                  .has_input = true,
-                                  .terminal = TerminalSize{30, 100}});
+  auto process =
+      sandbox().start({.argv = {"bash", "-c", "stty size; read -r; stty size; echo $(tty) >&2; exec sleep 100"},
+                       .secrets = {{"KEY", "secret"}},
+                       .has_input = true,
+                       .terminal = TerminalSize{30, 100}});
   std::string seen;
   const auto await = [&](const char* text) {
     while (seen.find(text) == std::string::npos) seen += process.read().value().data;
