@@ -19,6 +19,12 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 add_compile_options(-Wall -Wextra -Wconversion -Wshadow -Wno-missing-field-initializers
                     -ffunction-sections -fdata-sections -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
 add_link_options(-Wl,--gc-sections)
+
+# Hardening. The C library checks buffer sizes only in optimised code, and some compilers preset a lower level.
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-fstack-protector-strong -fstack-clash-protection -fcf-protection -D_GLIBCXX_ASSERTIONS)
+string(APPEND CMAKE_CXX_FLAGS_RELEASE " -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=3")
+add_link_options(-Wl,-z,relro,-z,now,-z,noexecstack)
 include_directories(${PROJECT_SOURCE_DIR})
 
 set(Boost_USE_STATIC_LIBS ON)
@@ -30,7 +36,7 @@ find_library(XXHASH_LIBRARY libxxhash.a REQUIRED)
 # Our programs are static: dynamic linking would cost each of them about a millisecond on every run.
 function(thaw_program name)
   add_executable(${name} ${ARGN})
-  target_link_options(${name} PRIVATE -static)
+  target_link_options(${name} PRIVATE -static-pie)
 endfunction()
 
 add_subdirectory(base)
