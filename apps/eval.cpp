@@ -28,6 +28,7 @@ void add_options(AddOption& add) {
   add("context", takes("NAME"), "the interpreter, of which each language has its own; default: default");
   add_file_option(add);
   add_limit_options(add);
+  add_jail_option(add);
   for (const char* option : kOptionsOfCreate) add(option, takes(""), "");
   add("json", "print one JSON result, with every format of each value");
   add("out", takes("DIR"), "copy the files that it created or changed there");
@@ -82,7 +83,7 @@ int eval(const CommandLine& line) {
   request.command.code = read_cell(line);
   request.command.context = line.value("context").value_or("default");
   check_host_paths(request);
-  auto sandbox = LiveSandboxes{}.attach(line.subjects().front());
+  auto sandbox = attach_subject(line);
   copy_inputs(sandbox, request);
 
   const HeldSignals signals{SIGINT};

@@ -49,7 +49,7 @@ InputFile split_file(const std::string& text) {
 }
 
 SandboxOptions read_machine(const CommandLine& line) {
-  SandboxOptions machine{.cold = line.has("cold"), .progress = show_step};
+  SandboxOptions machine{.cold = line.has("cold"), .progress = show_step, .require_jail = line.has("require-jail")};
   if (const auto name = line.value("from")) {
     if (name->empty()) throw BadInput{"--from: the name is empty; thaw ls lists the saved sandboxes"};
     for (const char* option : {"image", "memory", "disk", "cpus", "cold"}) {
@@ -87,7 +87,10 @@ void add_setting_options(AddOption& add) {
   add("user", takes("USER"), "user, root or UID[:GID]; default: user");
   add("workdir", takes("DIR"), "default: /home/user");
   add_limit_options(add);
+  add_jail_option(add);
 }
+
+void add_jail_option(AddOption& add) { add("require-jail", "refuse to run if this host forbids a layer of the jail"); }
 
 void add_limit_options(AddOption& add) {
   add("timeout", takes("TIME"), "as in 500ms, 5s or 2m; default: 60s");
@@ -124,6 +127,12 @@ Request read_request(const CommandLine& line) {
   }
   for (const auto& text : line.values("file")) request.files.push_back(split_file(text));
   return request;
+}
+
+Sandbox attach_subject(const CommandLine& line) {
+  auto sandbox = LiveSandboxes{}.attach(line.subjects().front());
+  if (line.has("require-jail")) sandbox.require_jail();
+  return sandbox;
 }
 
 std::optional<Language> read_language(const CommandLine& line) { return read(line, "lang", parse_language); }

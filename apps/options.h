@@ -16,11 +16,13 @@ void add_code_options(AddOption& add);     // -c and --lang.
 void add_setting_options(AddOption& add);  // What a sandbox can have defaults for, and --file.
 void add_file_option(AddOption& add);
 void add_limit_options(AddOption& add);
+void add_jail_option(AddOption& add);
 void add_machine_options(AddOption& add);
 void add_secret_option(AddOption& add);
 
 // From the settings and the machine's options. It has nothing to run yet.
 Request read_request(const CommandLine& line);
+Sandbox attach_subject(const CommandLine& line);
 
 std::optional<Language> read_language(const CommandLine& line);
 std::optional<std::chrono::milliseconds> read_time(const CommandLine& line, const char* option);

@@ -15,13 +15,16 @@ Exits with 0 if there is none, and with 1 if there are some.
 void add_options(AddOption& add) {
   add_secret_option(add);
   add("file", takes("HOST"), "an input that the record does not hold; its digest must match");
+  add_jail_option(add);
   add("json", "print the differences and the new result as JSON");
 }
 
 int replay_record(const CommandLine& line) {
-  const auto replayed = replay(
-      line.subjects().front(),
-      {.secrets = read_secrets(line), .files = line.values("file"), .input_fd = piped_input(), .progress = show_step});
+  const auto replayed = replay(line.subjects().front(), {.secrets = read_secrets(line),
+                                                         .files = line.values("file"),
+                                                         .input_fd = piped_input(),
+                                                         .progress = show_step,
+                                                         .require_jail = line.has("require-jail")});
   const bool same = replayed.differences.empty();
   if (line.has("json")) {
     print_line(replayed.json());

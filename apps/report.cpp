@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <ranges>
+#include <span>
 
 #include "apps/command_line.h"
 #include "base/error.h"
@@ -24,7 +26,19 @@ std::string_view ending(Status status) {
   return "";
 }
 
+void show_console(std::string_view console) {
+  constexpr std::size_t kMostLines = 20;
+  std::vector<std::string_view> lines;
+  for (const auto line : std::views::split(console, '\n')) {
+    const std::string_view text{line.begin(), line.end()};
+    if (const auto end = text.find_last_not_of('\r'); end != std::string_view::npos)
+      lines.push_back(text.substr(0, end + 1));
+  }
+  for (const auto line : std::span{lines}.last(std::min(lines.size(), kMostLines))) say("console: " + printable(line));
+}
+
 void explain(const Result& result) {
+  show_console(result.console);
   if (result.out.truncated || result.err.truncated) say("some output was dropped; --output-limit allows more");
   if (const auto first = std::ranges::find_if(result.artifacts, &Artifact::skipped); first != result.artifacts.end()) {
     const auto others = std::ranges::count_if(result.artifacts, &Artifact::skipped) - 1;

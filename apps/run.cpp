@@ -81,7 +81,7 @@ int detach(const CommandLine& line, Request request) {
       throw BadInput{"--", option, ": a detached command has no result; leave out this or --detach"};
   }
   request.command.timeout = request.command.timeout.value_or(kForever);
-  auto sandbox = LiveSandboxes{}.attach(line.subjects().front());
+  auto sandbox = attach_subject(line);
   copy_inputs(sandbox, request);
   print_line(concat(sandbox.start(request.command).detach()));
   return 0;
@@ -93,7 +93,7 @@ int exec(const CommandLine& line) {
   check_host_paths(request);
   if (line.has("detach")) return detach(line, std::move(request));
   const auto trace = open_trace(line);
-  auto sandbox = LiveSandboxes{}.attach(line.subjects().front());
+  auto sandbox = attach_subject(line);
   return run(sandbox, request, exit_with_result(line, trace)).shell_code();
 }
 

@@ -86,7 +86,7 @@ int shell(const CommandLine& line) {
   command.timeout = command.timeout.value_or(kForever);
   command.output_limit = command.output_limit.value_or(kEndlessOutput);
   check_host_paths(request);
-  auto sandbox = LiveSandboxes{}.attach(line.subjects().front());
+  auto sandbox = attach_subject(line);
   if (const int input = piped_input(); input >= 0) {
     return report(run(sandbox, request, {.input_fd = input, .on_output = print_output, .keep_output = false}), false);
   }

@@ -1,3 +1,6 @@
-add_library(thaw_base STATIC io.cpp kvm_host.cpp sealed_file.cpp socket.cpp temp_folder.cpp text.cpp units.cpp)
-set_target_properties(thaw_base PROPERTIES POSITION_INDEPENDENT_CODE ON)
+add_library(thaw_base STATIC
+  child_process.cpp error.cpp io.cpp kvm_host.cpp sealed_file.cpp socket.cpp temp_folder.cpp text.cpp units.cpp
+  jail/cgroup.cpp jail/cgroup_tree.cpp jail/jailed_process.cpp)
 target_link_libraries(thaw_base PUBLIC ${XXHASH_LIBRARY})
+
+thaw_program(thaw-sweeper jail/sweeper.cpp)

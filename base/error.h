@@ -15,11 +15,14 @@ class BadInput : public std::runtime_error {
   explicit BadInput(std::string_view first, const Parts&... rest) : std::runtime_error{concat(first, rest...)} {}
 };
 
-// The host's failure, from `errno`.
+// The host's failure. Where it has run out of something, the message begins with that and its remedy.
+[[noreturn]] void throw_system_error(int error, const std::string& operation);
+
+// The same, from `errno`.
 template <typename... Parts>
 [[noreturn]] void throw_errno(const Parts&... operation) {
   const int error = errno;
-  throw std::system_error{error, std::generic_category(), concat(operation...)};
+  throw_system_error(error, concat(operation...));
 }
 
 // Passes a system call's result through, unless it is a failure.
@@ -35,6 +38,9 @@ auto retry_interrupted(const auto& call) {
     if (result >= 0 || errno != EINTR) return result;
   }
 }
+
+// Whether the host has run out of something, as opposed to refusing.
+inline bool is_shortage(int error) { return error == ENOMEM || error == EMFILE || error == ENFILE || error == EAGAIN; }
 
 inline std::string describe_errno(int error) { return std::generic_category().message(error); }
 

@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -119,12 +120,20 @@ UniqueFd duplicate(int fd) {
   return UniqueFd{fd < 0 ? -1 : check(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "copying a descriptor")};
 }
 
+UniqueFd reopen_read_only(int fd) { return fd < 0 ? UniqueFd{} : open_file(concat("/proc/self/fd/", fd), O_RDONLY); }
+
 UniqueFd memory_file() { return UniqueFd{check(::memfd_create("thaw", MFD_CLOEXEC), "making a file in memory")}; }
 
 void grow_descriptor_table(int count) { const UniqueFd highest{::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, count)}; }
 
 void set_nonblocking(int fd) {
-  check(::fcntl(fd, F_SETFL, check(::fcntl(fd, F_GETFL), "F_GETFL") | O_NONBLOCK), "F_SETFL");
+  int yes = 1;
+  check(::ioctl(fd, FIONBIO, &yes), "FIONBIO");
+}
+
+bool has_hung_up(int fd) {
+  pollfd wait{.fd = fd, .events = 0, .revents = 0};
+  return ::poll(&wait, 1, 0) > 0;
 }
 
 void fill_standard_streams() {

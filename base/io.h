@@ -38,8 +38,11 @@ enum class Lock { kShared, kExclusive, kIfFree };
 UniqueFd lock_file(const std::string& path, Lock kind);
 
 UniqueFd duplicate(int fd);  // None, of none.
+// Unlike a duplicate, it shares neither the position nor the right to write. None, of none.
+UniqueFd reopen_read_only(int fd);
 UniqueFd memory_file();
 void set_nonblocking(int fd);
+bool has_hung_up(int fd);  // Whether the other end of a pipe or a socket is closed.
 
 // Makes room for this many descriptors, which takes tens of milliseconds once there are threads.
 void grow_descriptor_table(int count);

@@ -53,4 +53,10 @@ std::string read_sealed(int file, const FileFormat& format) {
   return contents;
 }
 
+std::uint32_t sealed_version(int file) {
+  std::uint32_t version = 0;
+  read_at(file, std::as_writable_bytes(std::span{&version, 1}), offsetof(Envelope, version));
+  return version;
+}
+
 }  // namespace thaw

@@ -18,5 +18,6 @@ void write_sealed(int file, const FileFormat& format, std::string_view contents)
 
 // Throws BadInput for another kind of file, a newer format, or any damage.
 std::string read_sealed(int file, const FileFormat& format);
+std::uint32_t sealed_version(int file);  // Of one that `read_sealed` has passed.
 
 }  // namespace thaw

@@ -27,7 +27,7 @@ bool skip_line(ByteQueue& received) {
 // Unlike thaw-vmm, a peer would outlive a harness that is killed, so it stays in our process group and gets our Ctrl-C.
 void PeerInstance::spawn(const std::string& program, std::vector<Argument> arguments) {
   program_ = program;
-  process_ = std::make_unique<ChildProcess>(program, std::move(arguments), ChildProcess::Group::kOurs);
+  process_ = std::make_unique<ChildProcess>(program, std::move(arguments), Placement{.own_session = false});
 }
 
 void PeerInstance::end_phase(std::string name) {

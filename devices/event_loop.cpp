@@ -13,6 +13,8 @@ namespace thaw {
 struct EventLoop::Context {
   asio::io_context io;
   asio::executor_work_guard<asio::io_context::executor_type> keep_running{io.get_executor()};
+  // asio would make its epoll instance with the first descriptor, which may be after the jail has closed.
+  asio::posix::stream_descriptor first{io};
 };
 
 EventLoop::EventLoop() : context_{std::make_unique<Context>()} {}

@@ -1,5 +1,5 @@
 add_library(libthaw STATIC
-  backend.cpp child_process.cpp command.cpp doctor.cpp execution.cpp guest.cpp init_client.cpp installation.cpp
+  backend.cpp command.cpp doctor.cpp execution.cpp guest.cpp host_memory.cpp init_client.cpp installation.cpp
   manifest.cpp masker.cpp monitor.cpp operation.cpp operation_state.cpp process.cpp reports.cpp result.cpp sandbox.cpp
   scratch_disk.cpp script.cpp session.cpp store.cpp template_builder.cpp template_cache.cpp
   files/artifacts.cpp files/copy.cpp files/destination.cpp files/guest_files.cpp

@@ -60,6 +60,7 @@ void OwnBackend::go_on_from(const SandboxOptions& options, const Likeness& liken
   own.locations = options.locations;
   own.tuning = options.tuning;
   own.from = options.from;
+  own.require_jail = own.require_jail || options.require_jail;
   GuestSpec spec{own, Asset{.file = duplicate(likeness.image.get()), .digest = manifest_.image_digest}};
   SnapshotFiles snapshot{duplicate(likeness.state.get()), duplicate(likeness.memory.get()),
                          duplicate(likeness.changes.get()), duplicate(likeness.working_set.get())};

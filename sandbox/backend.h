@@ -31,6 +31,7 @@ class Backend {
 
   virtual InitClient& init() = 0;
   virtual const std::vector<Phase>& phases() const = 0;
+  virtual const jail::Gaps& jail_gaps() const = 0;
 
   const Manifest& manifest() const { return manifest_; }
   // The image, and unless the guest has booted, the memory and working set that it was restored from.
@@ -57,6 +58,7 @@ class OwnBackend final : public Backend {
 
   InitClient& init() override { return guest_->init(); }
   const std::vector<Phase>& phases() const override { return guest_->phases(); }
+  const jail::Gaps& jail_gaps() const override { return guest_->monitor().jail_gaps(); }
   void capture(const Likeness& blank) override { capture(blank, {}); }
 
   // Calls `then` before the guest goes on.

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/jail/gaps.h"
 #include "base/kvm_host.h"
 #include "sandbox/installation.h"
 
@@ -27,12 +28,28 @@ std::string look_at_kvm() {
   return cpu.has_vmx() ? "usable, with Intel VT-x" : "usable, with AMD-V";
 }
 
-std::string try_a_sandbox(const SandboxOptions& options) {
-  const auto result = Sandbox{options}.run({.argv = {"true"}});
+std::string try_a_sandbox(const SandboxOptions& options, std::optional<jail::Gaps>& gaps) {
+  Sandbox sandbox{options};
+  gaps = sandbox.jail_gaps();
+  const auto result = sandbox.run({.argv = {"true"}});
   if (result.shell_code() != 0) {
     throw BadInput{"`true` ended with code ", result.shell_code(), ": ", printable(result.failure + result.err.data)};
   }
   return concat("ran a command in ", std::lround(result.metrics.start_ms + result.metrics.wall_ms), " ms");
+}
+
+void add_jail(std::vector<Finding>& findings, const jail::Gaps& gaps) {
+  // In the order of their names.
+  constexpr std::array<std::string_view, jail::kLayers.size()> kMeanings{
+      "the monitor has its own mount, network, PID, IPC and UTS namespaces", "the monitor sees no file",
+      "the monitor is not root, has no capability, and can gain none",
+      "the monitor can make only the calls on its list", "the monitor's CPU, memory and tasks are bounded"};
+  for (std::size_t i = 0; i < kMeanings.size(); ++i) {
+    const auto gap = gaps.find(std::string{jail::kLayers.at(i)});
+    findings.push_back({gap == gaps.end() ? Verdict::kGood : Verdict::kWarning, "jail",
+                        concat(jail::kLayers.at(i), gap == gaps.end() ? concat(": ", kMeanings.at(i))
+                                                                      : " is missing: " + printable(gap->second))});
+  }
 }
 
 }  // namespace
@@ -48,8 +65,9 @@ std::vector<Finding> examine_host(const SandboxOptions& options) {
       examine("image", [&] { return printable(installation().image(options.image).path); }),
       examine("state", [&] { return printable(installation().make_state_folder("templates")); }),
   };
+  std::optional<jail::Gaps> gaps;
   if (std::ranges::count(findings, Verdict::kBlocking, &Finding::verdict) == 0) {
-    findings.push_back(examine("sandbox", [&] { return try_a_sandbox(options); }));
+    findings.push_back(examine("sandbox", [&] { return try_a_sandbox(options, gaps); }));
   }
   if (std::getenv("THAW_EMULATED_CLOCK") != nullptr) {  // NOLINT(concurrency-mt-unsafe): we never change it.
     findings.push_back(
@@ -57,8 +75,7 @@ std::vector<Finding> examine_host(const SandboxOptions& options) {
   }
   findings.push_back(
       {Verdict::kGood, "isolation", "a VM for each sandbox, with no network device; code runs as uid 1000"});
-  findings.push_back(
-      {Verdict::kWarning, "jail", "none: the monitor has your rights; run it as a user that owns nothing else"});
+  if (gaps) add_jail(findings, *gaps);
   return findings;
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/io.h"
 #include "base/units.h"
+#include "sandbox/host_memory.h"
 #include "sandbox/scratch_disk.h"
 
 namespace thaw {
@@ -75,6 +76,7 @@ GuestSpec::GuestSpec(const SandboxOptions& options, std::optional<Asset> own_ima
       memory_bytes{checked_memory(options.memory_bytes)},
       disk_bytes{checked_disk(options.disk_bytes)},
       tuning{checked_tuning(options.tuning)},
+      require_jail{options.require_jail},
       installation{options.locations},
       image{own_image ? std::move(*own_image) : installation.image(options.image)},
       kernel{installation.kernel()},
@@ -84,11 +86,23 @@ GuestSpec::GuestSpec(const SandboxOptions& options, std::optional<Asset> own_ima
 
 bool GuestSpec::has_scratch_disk() const { return needs_scratch_disk(disk_bytes, memory_bytes); }
 
-// The monitor's command line, and the files that are opened only for it.
-struct Guest::Launch {
+// How the monitor is started, and the files that are opened only for it. What other clones use too, it gets read-only
+// and with a file position of its own.
+struct Guest::Launch : Monitor::Launch {
   explicit Launch(const GuestSpec& spec)
-      : arguments{{"--kvm=fd:", spec.kvm.get()}, {"--ro-disk=fd:", spec.image.file.get()}} {
-    if (spec.has_scratch_disk()) give("--scratch=fd:", make_scratch_file(spec.installation));
+      : Monitor::Launch{.program = spec.monitor,
+                        .arguments = {{"--kvm=fd:", spec.kvm.get()}},
+                        .bounds = jail::bounds_for(spec.cpus, spec.memory_bytes),
+                        .snapshot_bytes = spec.memory_bytes} {
+    require_memory_for_a_sandbox();
+    give("--ro-disk=fd:", reopen_read_only(spec.image.file.get()));
+    if (spec.has_scratch_disk()) {
+      const auto bytes = scratch_disk_bytes(spec.disk_bytes);
+      give("--scratch=fd:", make_scratch_file(spec.installation));
+      if (jail::lies_in_memory(files.back().get())) bounds.memory_bytes += bytes;
+      snapshot_bytes += bytes;
+    }
+    if (spec.require_jail) arguments.push_back({"--require-jail"});
     for (const auto& technique : spec.tuning.without) arguments.push_back({"--without=" + technique});
   }
 
@@ -108,14 +122,22 @@ struct Guest::Launch {
   static Launch restore(const GuestSpec& spec, const SnapshotFiles& snapshot, Origin origin) {
     Launch launch{spec};
     auto& words = launch.arguments;
-    words.insert(words.end(), {{"--state=fd:", snapshot.state.get()}, {"--memory-file=fd:", snapshot.memory.get()}});
-    if (snapshot.changes) words.push_back({"--changes=fd:", snapshot.changes.get()});
+    const auto share = [&](const char* option, const UniqueFd& file) {
+      if (!file) return;
+      if (origin != Origin::kTemplate) return launch.give(option, reopen_read_only(file.get()));
+      words.push_back({option, file.get()});  // It was opened so, for this clone.
+    };
+    share("--state=fd:", snapshot.state);
+    share("--memory-file=fd:", snapshot.memory);
+    share("--changes=fd:", snapshot.changes);
+    // Reading a hole of such a file fills it.
+    if (jail::lies_in_memory(snapshot.memory.get())) launch.bounds.memory_bytes += spec.memory_bytes;
     if (origin == Origin::kProbe) {
       words.push_back({"--probe"});
     } else if (spec.tuning.memory == Tuning::Memory::kEager) {
       words.push_back({"--eager"});
-    } else if (spec.tuning.memory == Tuning::Memory::kPrefetched && snapshot.working_set) {
-      words.push_back({"--working-set=fd:", snapshot.working_set.get()});
+    } else if (spec.tuning.memory == Tuning::Memory::kPrefetched) {
+      share("--working-set=fd:", snapshot.working_set);
     }
     return launch;
   }
@@ -124,14 +146,13 @@ struct Guest::Launch {
     arguments.push_back({std::move(option), files.emplace_back(std::move(file)).get()});
   }
 
-  std::vector<Argument> arguments;
   std::vector<UniqueFd> files;
 };
 
-Guest::Guest(const GuestSpec& spec, Launch launch, InitClient::Connection connection, Clock::time_point requested)
-    : monitor_{spec.monitor, std::move(launch.arguments)},
+Guest::Guest(const Launch& launch, InitClient::Connection connection, Clock::time_point requested)
+    : monitor_{launch},
       init_{{.socket = monitor_.channel(),
-             .kill = [this] { monitor_.kill(); },
+             .kill = [this] { monitor_.stop(); },
              .last_words = [this] { return monitor_.last_words(); },
              .was_held = [this] { return was_held(); },
              .clock = clock_from(monitor_.started().clock)},
@@ -139,14 +160,14 @@ Guest::Guest(const GuestSpec& spec, Launch launch, InitClient::Connection connec
       phases_{phases_of(monitor_.started().timeline, requested, spawned_)} {}
 
 Guest::Guest(const GuestSpec& spec, Clock::time_point requested)
-    : Guest{spec, Launch::boot(spec), InitClient::Connection::kNew, requested} {
+    : Guest{Launch::boot(spec), InitClient::Connection::kNew, requested} {
   init_.await_greeting();
   phases_.push_back({"boot", phases_.back().end, Clock::now()});
   init_.wake(requested, new_disk_bytes(spec));
 }
 
 Guest::Guest(const GuestSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested)
-    : Guest{spec, Launch::restore(spec, snapshot, origin), InitClient::Connection::kRestored, requested} {
+    : Guest{Launch::restore(spec, snapshot, origin), InitClient::Connection::kRestored, requested} {
   init_.wake(requested, origin == Origin::kSaved ? 0 : new_disk_bytes(spec));
   if (origin == Origin::kSaved) init_.flush();  // The user's processes are running already.
   restored_from_ = {.memory = std::move(snapshot.memory), .working_set = std::move(snapshot.working_set)};

@@ -26,6 +26,7 @@ struct GuestSpec {
   std::uint32_t cpus;
   std::uint64_t memory_bytes, disk_bytes;
   Tuning tuning;
+  bool require_jail;
   Installation installation;
   Asset image, kernel, initrd;
   std::string monitor;
@@ -64,7 +65,7 @@ class Guest {
 
  private:
   struct Launch;
-  Guest(const GuestSpec& spec, Launch launch, InitClient::Connection connection, Clock::time_point requested);
+  Guest(const Launch& launch, InitClient::Connection connection, Clock::time_point requested);
 
   Clock::time_point spawned_ = Clock::now();
   std::atomic<Clock::time_point> held_until_ = Clock::time_point::min();

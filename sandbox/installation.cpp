@@ -63,6 +63,7 @@ std::string hash_contents(int file) {
 
 std::string digest_of(const std::string& path, const UniqueFd& file) {
   const UniqueFd stated{::open((path + ".sha256").c_str(), O_RDONLY | O_CLOEXEC)};
+  if (!stated && is_shortage(errno)) throw_errno("cannot open the digest of ", quote(path));
   if (stated && status_of(stated.get()).st_mtime >= status_of(file.get()).st_mtime) {
     std::array<char, kSha256Digits> digits{};
     if (read_some(stated.get(), digits) == digits.size()) return "sha256:" + std::string{digits.data(), digits.size()};
@@ -91,6 +92,7 @@ std::string Installation::program(std::string_view name, std::string_view what) 
 Asset Installation::shared(const std::string& name, std::string_view what) const {
   Asset asset{.path = concat(prefix_, "/share/thaw/", name), .file = {}};
   asset.file.reset(::open(asset.path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!asset.file && is_shortage(errno)) throw_errno("cannot open ", what);
   if (!asset.file) throw BadInput{"cannot open ", what, ", ", quote(asset.path), ": ", describe_errno(errno), kRemedy};
   asset.digest = digest_of(asset.path, asset.file);
   return asset;

@@ -6,7 +6,7 @@
 namespace thaw {
 namespace {
 
-constexpr FileFormat kFormat{.magic = "thawsbox", .name = "sandbox manifest", .version = 1};
+constexpr FileFormat kFormat{.magic = "thawsbox", .name = "sandbox manifest", .version = 2};
 
 }  // namespace
 
@@ -19,6 +19,10 @@ UniqueFd write_manifest(UniqueFd file, const Manifest& manifest) {
   return file;
 }
 
-Manifest read_manifest(int file) { return decode<Manifest>(read_sealed(file, kFormat)); }
+Manifest read_manifest(int file) {
+  auto contents = read_sealed(file, kFormat);
+  if (sealed_version(file) == 1) contents += encode(false);
+  return decode<Manifest>(contents);
+}
 
 }  // namespace thaw

@@ -12,6 +12,7 @@ struct Manifest {
     codec(options.image, image_digest, options.memory_bytes, options.disk_bytes, options.cpus);
     codec(d.env, d.secrets, d.user, d.workdir, d.timeout, d.cpu_time, d.processes, d.output_limit, d.artifact_limit);
     codec(created, expiry.idle, expiry.lifetime, lived);
+    codec(options.require_jail);  // Since version 2.
   }
 
   SandboxOptions options;

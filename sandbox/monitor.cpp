@@ -2,9 +2,11 @@
 
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #include <array>
 
+#include "base/io.h"
 #include "guest/protocol.h"
 
 namespace thaw {
@@ -12,30 +14,46 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A snapshot of much memory, to a slow disk, is the longest that the monitor has to do.
-constexpr auto kAnswerPatience = 10min;
+// For what moves a guest's memory from or to a slow disk, and for anything else.
+constexpr auto kDiskPatience = 10min;
+constexpr auto kAnswerPatience = 30s;
 // When the init dies, its connection closes before the kernel has finished its panic.
 constexpr auto kLastWordsPatience = 2s;
+constexpr auto kStopPatience = 1s;
+
+constexpr const char* kSilent = "the guest no longer answers";
 
 std::vector<Argument> with_sockets(std::vector<Argument> arguments, int control, int channel) {
   arguments.push_back({"--control=fd:", control});
   arguments.push_back({concat("--channel=", exec::kPort, "=fd:"), channel});
-  arguments.push_back({"--no-console"});
+  arguments.push_back({"--report-jail"});
   return arguments;
+}
+
+std::int64_t bytes_in_memory(std::span<const int> files) {
+  std::int64_t bytes = 0;
+  for (const int file : files) {
+    struct stat status{};
+    if (jail::lies_in_memory(file) && ::fstat(file, &status) == 0) bytes += status.st_blocks * S_BLKSIZE;
+  }
+  return bytes;
 }
 
 }  // namespace
 
-Monitor::Monitor(const std::string& program, std::vector<Argument> arguments)
-    : control_{SOCK_SEQPACKET},
+Monitor::Monitor(const Launch& launch)
+    : snapshot_bytes_{launch.snapshot_bytes},
+      control_{SOCK_SEQPACKET},
       channel_{SOCK_STREAM},
-      process_{program, with_sockets(std::move(arguments), control_.theirs.get(), channel_.theirs.get())} {
+      jailed_{launch.program, with_sockets(launch.arguments, control_.theirs.get(), channel_.theirs.get()),
+              launch.bounds} {
   control_.theirs.reset();
   channel_.theirs.reset();
-  started_ = monitor::unpack<monitor::Started>(await_answer());
+  jail_gaps_ = monitor::unpack<monitor::Jailed>(await_answer(kDiskPatience)).gaps;
+  started_ = monitor::unpack<monitor::Started>(await_answer(kAnswerPatience));
   if (const auto version = started_.version; version != monitor::kVersion) {
-    throw std::runtime_error{concat(quote(program), " speaks version ", version, " instead of ", monitor::kVersion,
-                                    "; install it together with this library")};
+    throw std::runtime_error{concat(quote(launch.program), " speaks version ", version, " instead of ",
+                                    monitor::kVersion, "; install it together with this library")};
   }
 }
 
@@ -51,52 +69,82 @@ std::optional<std::string> Monitor::receive(std::chrono::milliseconds patience) 
   return std::nullopt;
 }
 
-std::string Monitor::await_answer() {
-  const auto answer = receive(kAnswerPatience);
-  if (!answer) throw std::runtime_error{stop().reason};
-  if (monitor::type_of(*answer) != monitor::Type::kFailed) return *answer;
-  const auto failed = monitor::unpack<monitor::Failed>(*answer);
-  if (failed.bad_input) throw BadInput{printable(failed.message)};
-  throw std::runtime_error{printable(failed.message)};
+std::string Monitor::await_answer(std::chrono::milliseconds patience) {
+  const auto answer = receive(patience);
+  if (!answer) throw std::runtime_error{finish().reason};
+  if (monitor::type_of(*answer) == monitor::Type::kFailed) monitor::unpack<monitor::Failed>(*answer).raise();
+  return *answer;
 }
 
-void Monitor::request(const std::string& message, std::span<const int> fds) {
+// A monitor that answers without reading would otherwise fill the socket, and hold us here.
+void Monitor::request(const std::string& message, std::span<const int> fds, std::chrono::milliseconds patience) {
   const std::lock_guard held{mutex_};
-  send_datagram(control_.ours.get(), message, fds);
-  monitor::unpack<monitor::Done>(await_answer());
+  pollfd room{.fd = control_.ours.get(), .events = POLLOUT, .revents = 0};
+  if (::poll(&room, 1, 0) == 0) throw std::runtime_error{finish().reason};
+  send_datagram(room.fd, message, fds);
+  monitor::unpack<monitor::Done>(await_answer(patience));
 }
 
+// A file in memory stays on the account of the cgroup that wrote it.
 void Monitor::snapshot(int state_file, int changes_file, int memory_file) {
-  if (memory_file < 0) {
-    request(monitor::pack(monitor::SaveChanges{}), std::array{state_file, changes_file});
-  } else {
-    request(monitor::pack(monitor::Snapshot{}), std::array{state_file, memory_file, changes_file});
+  const bool is_whole = memory_file >= 0;
+  const auto files =
+      is_whole ? std::vector{state_file, memory_file, changes_file} : std::vector{state_file, changes_file};
+  const auto most = std::ranges::any_of(files, jail::lies_in_memory) ? static_cast<std::int64_t>(snapshot_bytes_) : 0;
+  const auto settle = [&] { jailed_.add_memory(std::min(bytes_in_memory(files), most) - most); };
+  jailed_.add_memory(most);
+  try {
+    request(is_whole ? monitor::pack(monitor::Snapshot{}) : monitor::pack(monitor::SaveChanges{}), files,
+            kDiskPatience);
+  } catch (...) {
+    settle();
+    throw;
   }
+  settle();
 }
 
-void Monitor::connect(int socket) { request(monitor::pack(monitor::Connect{exec::kPort}), std::array{socket}); }
+void Monitor::connect(int socket) {
+  request(monitor::pack(monitor::Connect{exec::kPort}), std::array{socket}, kAnswerPatience);
+}
 
-void Monitor::record_working_set(int file) { request(monitor::pack(monitor::RecordWorkingSet{}), std::array{file}); }
+void Monitor::record_working_set(int file) {
+  request(monitor::pack(monitor::RecordWorkingSet{}), std::array{file}, kDiskPatience);
+}
 
-monitor::Stopped Monitor::stop() {
-  pollfd wait{.fd = control_.ours.get(), .events = 0, .revents = 0};
-  const bool was_gone = ::poll(&wait, 1, 0) > 0;
-  kill();
-  if (!stopped_) {
-    stopped_ = {.reason = was_gone ? "the monitor " + process_.describe_end() : "the guest no longer answers",
-                .console = {}};
+void Monitor::stop() {
+  if (const std::unique_lock held{mutex_, kStopPatience}; held && !stopped_) {
+    const auto message = monitor::pack(monitor::Stop{});
+    ::send(control_.ours.get(), message.data(), message.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    try {
+      receive(kStopPatience);
+    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): it is killed without its last words.
+    }
+    stopped_ = {.reason = kSilent, .console = stopped_ ? stopped_->console : ""};
   }
+  kill();
+}
+
+monitor::Stopped Monitor::finish() {
+  const bool was_gone = has_hung_up(control_.ours.get());
+  kill();
+  if (!stopped_) stopped_ = {.reason = was_gone ? "the monitor " + jailed_.describe_end() : kSilent, .console = {}};
   return *stopped_;
 }
 
+// A guest may close its connection and live on, so it is asked for its console.
 monitor::Stopped Monitor::last_words() {
-  const std::lock_guard held{mutex_};
+  std::unique_lock held{mutex_};
   try {
     if (!stopped_) receive(kLastWordsPatience);
   } catch (const std::runtime_error& error) {
     stopped_ = {.reason = concat("the monitor broke its protocol: ", error.what()), .console = {}};
   }
-  return stop();
+  if (!stopped_ && !has_hung_up(control_.ours.get())) {
+    held.unlock();
+    stop();
+    held.lock();
+  }
+  return finish();
 }
 
 }  // namespace thaw

@@ -79,7 +79,10 @@ void OperationState::accept(const exec::Frame& frame, const GuestClock& guest_cl
       if (amount < exec::kCreditStep || input_credit > exec::kInputWindow) throw BadInput{"false credit for input"};
       break;
     }
-    case Type::kInputClosed: input_closed = true; break;
+    case Type::kInputClosed:
+      require(!std::exchange(input_refused, true));
+      input_closed = true;
+      break;
     case Type::kExited: {
       require(started.has_value());
       const auto exited = decode<exec::Exited>(frame.payload);

@@ -53,6 +53,7 @@ struct OperationState {
 
   std::size_t input_credit = exec::kInputWindow;
   bool input_closed = false;
+  bool input_refused = false;  // The guest says so once.
 
   std::deque<Piece> output;
   std::size_t output_charged = 0;   // Received, and not yet given back as credit.

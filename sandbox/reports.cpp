@@ -37,8 +37,9 @@ std::string without_lone_surrogates(std::string text) {
 }
 
 json parse_shallow(const std::string& text) {
-  if (is_nested_deeper(text, kMaxDepth)) return json::value_t::discarded;
-  return json::parse(without_lone_surrogates(text), nullptr, false);
+  const auto mended = without_lone_surrogates(text);  // First, since it can change where a string ends.
+  if (is_nested_deeper(mended, kMaxDepth)) return json::value_t::discarded;
+  return json::parse(mended, nullptr, false);
 }
 
 // The drivers write a call's name and id first, so it can be answered even if its arguments cannot be read.

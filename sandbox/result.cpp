@@ -149,6 +149,7 @@ Json result_to_json(const Result& result) {
   if (const auto& record = result.record) {
     json["record"] = {
         {"image", record->image}, {"request", record->request}, {"limits", limits_to_json(record->limits)}};
+    if (!record->jail.empty()) json["record"]["jail"] = record->jail;
   }
   if (result.cached) json["cached"] = true;
   return json;
@@ -190,7 +191,8 @@ Result result_from_json(const Json& json) {
   if (const auto record = json.find("record"); record != json.end()) {
     result.record = {.image = record->at("image"),
                      .request = record->at("request"),
-                     .limits = limits_from_json(record->at("limits"))};
+                     .limits = limits_from_json(record->at("limits")),
+                     .jail = record->value("jail", std::map<std::string, bool>{})};
   }
   result.cached = json.value("cached", false);
   return result;

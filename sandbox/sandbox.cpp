@@ -37,6 +37,12 @@ const std::vector<Phase>& Sandbox::phases() const { return backend_->phases(); }
 std::string Sandbox::image_digest() const { return backend_->manifest().image_digest; }
 bool Sandbox::is_running() const { return backend_->init().is_open(); }
 
+const jail::Gaps& Sandbox::jail_gaps() const { return backend_->jail_gaps(); }
+
+void Sandbox::require_jail() const {
+  if (!jail_gaps().empty()) throw std::runtime_error{jail::describe_refusal(jail_gaps())};
+}
+
 Sandbox Sandbox::with(const Command& defaults) const {
   auto options = options_;
   options.defaults = lay_over(defaults, options_.defaults);

@@ -4,10 +4,10 @@
 
 #include <cstdlib>
 
+#include "base/child_process.h"
 #include "base/error.h"
 #include "base/io.h"
 #include "base/units.h"
-#include "sandbox/child_process.h"
 
 namespace thaw {
 namespace {
@@ -21,9 +21,13 @@ std::string find_formatter() {
 
 }  // namespace
 
+// The inodes take 1/32, and the kernel holds back 1/50, up to 16 MiB.
+std::uint64_t scratch_disk_bytes(std::uint64_t disk_bytes) {
+  return round_up(disk_bytes + disk_bytes / 30 + std::min(disk_bytes / 45, 16 * kMiB) + kMiB, kMiB);
+}
+
 UniqueFd format_scratch_image(std::uint64_t disk_bytes) {
-  // The inodes take 1/32, and the kernel holds back 1/50, up to 16 MiB.
-  const auto size = round_up(disk_bytes + disk_bytes / 30 + std::min(disk_bytes / 45, 16 * kMiB) + kMiB, kMiB);
+  const auto size = scratch_disk_bytes(disk_bytes);
   auto image = memory_file();
   check(::ftruncate(image.get(), static_cast<off_t>(size)), "sizing the scratch disk");
   // It needs no journal and no second superblock, since a guest never outlives a crash.

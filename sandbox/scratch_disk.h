@@ -17,4 +17,7 @@ UniqueFd format_scratch_image(std::uint64_t disk_bytes);
 // An empty file without a name, for the blocks that one guest writes.
 UniqueFd make_scratch_file(const Installation& installation);
 
+// The size of one that has room for so many bytes of files.
+std::uint64_t scratch_disk_bytes(std::uint64_t disk_bytes);
+
 }  // namespace thaw

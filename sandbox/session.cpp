@@ -95,6 +95,7 @@ void Session::listen() {
     const bool is_breach = dynamic_cast<const BadInput*>(&error) != nullptr;
     ending.reason = concat(is_breach ? "the guest broke the protocol: " : "", error.what());
     peer_.kill();
+    if (peer_.last_words) ending.console = peer_.last_words().console;
   }
   ::shutdown(peer_.socket, SHUT_RDWR);  // Frees a caller that is blocked in `send`.
 

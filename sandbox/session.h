@@ -22,7 +22,7 @@ class Session {
   struct Peer {
     int socket;
     std::function<void()> kill;                    // For a guest that breaks the protocol or a deadline.
-    std::function<monitor::Stopped()> last_words;  // Once the socket has closed.
+    std::function<monitor::Stopped()> last_words;  // After that, or once the socket has closed.
     std::function<bool()> was_held;                // Optional: whether a snapshot has stopped the guest just now.
     GuestClock clock;                              // Optional.
     // Optional: takes off the stream what comes before the first frame, and returns false if there is more of that.

@@ -1,9 +1,18 @@
+find_library(SECCOMP_LIBRARY seccomp REQUIRED)
+add_executable(compile-monitor-filter jail/compile_filter.cpp)
+set_target_properties(compile-monitor-filter PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(compile-monitor-filter PRIVATE thaw_base ${SECCOMP_LIBRARY})
+add_custom_command(OUTPUT filter.cpp COMMAND compile-monitor-filter filter.cpp DEPENDS compile-monitor-filter VERBATIM)
+
 add_library(thaw_monitor STATIC
-  board.cpp console.cpp control.cpp machine.cpp options.cpp pagemap.cpp prefetch.cpp ram.cpp ram_files.cpp
-  snapshot.cpp standalone.cpp vcpu_threads.cpp vsock_listener.cpp
+  board.cpp machine.cpp pagemap.cpp prefetch.cpp ram.cpp ram_files.cpp snapshot.cpp vcpu_threads.cpp
   kvm/vcpu.cpp kvm/vm.cpp
   x86/boot.cpp x86/cpuid.cpp x86/kernel_loader.cpp x86/mp_table.cpp x86/msrs.cpp)
 target_link_libraries(thaw_monitor PUBLIC thaw_devices)
 
-thaw_program(thaw-vmm main.cpp)
+thaw_program(thaw-vmm
+  console.cpp control.cpp dialer.cpp files.cpp main.cpp options.cpp
+  jail/jail.cpp ${CMAKE_CURRENT_BINARY_DIR}/filter.cpp
+  standalone/inmate.cpp standalone/standalone.cpp standalone/terminal.cpp standalone/vsock_listener.cpp)
 target_link_libraries(thaw-vmm PRIVATE thaw_monitor)
+add_dependencies(thaw-vmm thaw-sweeper)

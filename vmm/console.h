@@ -1,40 +1,35 @@
 #pragma once
 
-#include <termios.h>
-
-#include <optional>
 #include <string>
 
+// The serial port's two directions, over a stream socket.
 namespace thaw {
 
 class Machine;
 
-// Feeds standard input to the serial port. A terminal is raw meanwhile, so that Ctrl-C is the guest's and Ctrl-] ours.
 class ConsoleInput {
  public:
-  ConsoleInput();
-  ConsoleInput(const ConsoleInput&) = delete;
-  ConsoleInput& operator=(const ConsoleInput&) = delete;
-  ~ConsoleInput();
+  explicit ConsoleInput(int socket) : socket_{socket} {}  // Or -1.
 
   // What to poll, or -1; and for how many milliseconds, or -1.
-  int fd() const;
+  int fd() const { return waiting_.empty() ? socket_ : -1; }
   int timeout() const;
 
   void pump(Machine& machine, bool readable);
 
  private:
-  std::optional<termios> saved_mode_;
+  int socket_;
   std::string waiting_;
-  bool open_ = true;
 };
 
-// The serial port's output. It is written under the devices' lock, so what a stalled reader does not take is dropped.
+// It is written under the devices' lock, so what a stalled reader does not take is dropped.
 class ConsoleOutput {
  public:
+  explicit ConsoleOutput(int socket) : socket_{socket} {}
   void operator()(char byte);
 
  private:
+  int socket_;
   bool stalled_ = false;
 };
 

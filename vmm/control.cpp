@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/socket.h"
+#include "vmm/console.h"
 #include "vmm/protocol.h"
 
 namespace thaw {
@@ -17,8 +18,8 @@ void require_fds(const Datagram& request, std::size_t count) {
   if (request.fds.size() != count) throw BadInput{"a request came with ", request.fds.size(), " files, not ", count};
 }
 
-void carry_out(Machine& machine, Datagram& request) {
-  switch (monitor::type_of(request.data)) {
+void carry_out(Machine& machine, Datagram& request, bool& stays_paused) {
+  switch (const auto type = monitor::type_of(request.data)) {
     case monitor::Type::kSnapshot: {
       const bool with_changes = request.fds.size() > 2;
       require_fds(request, with_changes ? 3 : 2);
@@ -35,25 +36,42 @@ void carry_out(Machine& machine, Datagram& request) {
       write_working_set(request.fds[0].get(), machine.ram().touched());
       machine.ram().gather();
       break;
-    case monitor::Type::kConnect: {
+    case monitor::Type::kConnect:
+    case monitor::Type::kConnectAndGreet: {
       require_fds(request, 1);
-      const auto port = monitor::unpack<monitor::Connect>(request.data).port;
+      const auto port = decode<monitor::Connect>(request.data.substr(sizeof type)).port;
       const auto held = machine.loop().lock();
-      machine.board().vsock().connect(std::move(request.fds[0]), port, false);
+      machine.board().vsock().connect(std::move(request.fds[0]), port, type == monitor::Type::kConnectAndGreet);
       break;
     }
+    case monitor::Type::kPause:
+      machine.pause();
+      stays_paused = true;
+      break;
+    case monitor::Type::kResume: stays_paused = false; break;
     default: throw BadInput{"an unknown request; this thaw-vmm speaks version ", monitor::kVersion};
   }
 }
 
-void answer(Machine& machine, int socket, Datagram& request) {
+// The owner is told only when we have let go of its files.
+void answer(Machine& machine, int socket, Datagram request, bool& stays_paused) {
   try {
-    carry_out(machine, request);
+    if (monitor::type_of(request.data) == monitor::Type::kStop) return machine.end("the owner has stopped it");
+    carry_out(machine, request, stays_paused);
+    request.fds.clear();
     send_datagram(socket, monitor::pack(monitor::Done{}));
   } catch (const std::runtime_error& error) {
     report_failure(socket, error);
   }
-  machine.resume();
+  if (!stays_paused) machine.resume();
+}
+
+Jail::Needs needs_of(Machine& machine) {
+  Jail::Needs needs{.memory_bytes = machine.ram().bytes().size(), .threads = machine.thread_count()};
+  for (const auto& disk : machine.board().state().disks) {
+    if (disk.shape.kind != DiskKind::kReadOnly) needs.disk_bytes += disk.shape.bytes;
+  }
+  return needs;
 }
 
 }  // namespace
@@ -65,23 +83,30 @@ bool report_failure(int socket, const std::exception& error) {
 }
 
 // Nothing here waits for the guest unless the owner asks, so that the owner's end is always noticed.
-void run_controlled(Machine& machine, int socket, std::int64_t entered_ns) {
-  machine.start([socket, entered_ns](monitor::Started started) {
-    started.timeline.entered = entered_ns;
+void run_controlled(Machine& machine, Jail& jail, const Owner& owner) {
+  const int socket = owner.control;
+  const auto seal = [&, needs = needs_of(machine)] {
+    jail.seal(needs);
+    if (owner.wants_jail_report) send_datagram(socket, monitor::pack(monitor::Jailed{jail.gaps()}));
+  };
+  machine.start(seal, [owner](monitor::Started started) {
+    started.timeline.entered = owner.entered_ns;
     const auto message = monitor::pack(started);
-    ::send(socket, message.data(), message.size(), MSG_NOSIGNAL);  // A failure shows in the loop below.
+    ::send(owner.control, message.data(), message.size(), MSG_NOSIGNAL);  // A failure shows in the loop below.
   });
-  while (true) {
-    std::array waits{pollfd{socket, POLLIN, 0}, pollfd{machine.ended_fd(), POLLIN, 0}};
-    ::poll(waits.data(), waits.size(), -1);
+  ConsoleInput console{owner.console};
+  for (bool stays_paused = false;;) {
+    std::array waits{pollfd{socket, POLLIN, 0}, pollfd{machine.ended_fd(), POLLIN, 0}, pollfd{console.fd(), POLLIN, 0}};
+    ::poll(waits.data(), waits.size(), console.timeout());
     if (const auto ending = waits[1].revents != 0 ? machine.ending() : std::nullopt) {
-      send_datagram(socket, monitor::pack(monitor::Stopped{.reason = ending->reason, .console = ending->console}));
+      send_datagram(socket, monitor::pack(*ending));
       return;
     }
+    console.pump(machine, waits[2].revents != 0);
     if (waits[0].revents == 0) continue;
     auto request = receive_datagram(socket);
     if (!request) return;
-    answer(machine, socket, *request);
+    answer(machine, socket, std::move(*request), stays_paused);
   }
 }
 

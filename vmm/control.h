@@ -2,14 +2,20 @@
 
 #include <exception>
 
+#include "vmm/jail/jail.h"
 #include "vmm/machine.h"
 
 // The monitor's side of vmm/protocol.h.
 namespace thaw {
 
-// Runs the machine for the program at the other end of `socket`, until either of them ends.
-// `entered_ns` is when this program began.
-void run_controlled(Machine& machine, int socket, std::int64_t entered_ns);
+struct Owner {
+  std::int64_t entered_ns = 0;  // When this program began.
+  int control = -1, console = -1;
+  bool wants_jail_report = false;
+};
+
+// Closes the jail, and runs the machine until it or its owner ends.
+void run_controlled(Machine& machine, Jail& jail, const Owner& owner);
 
 // Returns false if the owner has gone.
 bool report_failure(int socket, const std::exception& error);

@@ -27,7 +27,7 @@ Ram saved_ram(const Kvm& kvm, const MachineState& state, Machine::DataFiles file
 }  // namespace
 
 Machine::Machine(const Kvm& kvm, Attachments& attachments, Ram ram, std::uint64_t cpus, const MachineState& state)
-    : kvm_{kvm},
+    : msrs_to_save_{msrs_to_save(kvm.listed_msrs())},
       ram_{std::move(ram)},
       vm_{kvm, GuestMemory{ram_.bytes()}},
       cpuid_{state.cpuid},
@@ -72,18 +72,18 @@ Machine::~Machine() {
   if (loop_thread_.joinable()) loop_thread_.join();
 }
 
-void Machine::start(const std::function<void(monitor::Started)>& announce) {
-  {
-    const auto held = loop_.lock();
-    board_.kick_all();
-  }
+void Machine::start(const std::function<void()>& seal, const std::function<void(monitor::Started)>& announce) {
+  const auto held = loop_.lock();
   loop_thread_ = std::thread{[this] { loop_.run(); }};
   const monitor::TscReading clock{.host_ns = monotonic_ns(), .tsc = vcpus_.front().tsc(), .khz = tsc_khz_};
   const auto begin = [this, announce, clock] {
     timeline_.running = monotonic_ns();
-    if (announce) announce({.timeline = timeline_, .clock = clock});
+    announce({.timeline = timeline_, .clock = clock});
   };
   vcpu_threads_.emplace(vcpus_, begin, [this](const VcpuExit& exit) { return handle(exit); });
+  seal();
+  board_.kick_all();
+  resume();
 }
 
 bool Machine::handle(const VcpuExit& exit) {
@@ -93,21 +93,26 @@ bool Machine::handle(const VcpuExit& exit) {
     case VcpuExit::Kind::kPort:
       for (auto rest = exit.data; !rest.empty(); rest = rest.subspan(exit.unit)) {
         if (!board_.access_port(exit.address, rest.first(exit.unit), exit.is_write))
-          return end(true, "the guest reset");
+          return end_held(monitor::kGuestReset);
       }
       return true;
-    case VcpuExit::Kind::kReset: return end(true, "the guest reset");
-    default: return end(false, exit.failure);
+    case VcpuExit::Kind::kReset: return end_held(monitor::kGuestReset);
+    default: return end_held(exit.failure);
   }
 }
 
-bool Machine::end(bool by_guest, std::string reason) {
-  if (!ending_) ending_ = {.by_guest = by_guest, .reason = std::move(reason), .console = board_.serial().tail()};
+void Machine::end(std::string reason) {
+  const auto held = loop_.lock();
+  end_held(std::move(reason));
+}
+
+bool Machine::end_held(std::string reason) {
+  if (!ending_) ending_ = {.reason = std::move(reason), .console = board_.serial().tail()};
   ended_.raise();
   return false;
 }
 
-std::optional<Machine::Ending> Machine::ending() {
+std::optional<monitor::Stopped> Machine::ending() {
   const auto held = loop_.lock();
   return ending_;
 }
@@ -120,8 +125,7 @@ MachineState Machine::save(DataFiles files) {
   if (scratch != nullptr && files.changes < 0) throw BadInput{"a snapshot of a scratch disk needs a changes file"};
   MachineState state{
       .memory_bytes = ram_.bytes().size(), .cpuid = cpuid_, .tsc_khz = tsc_khz_, .board = board_.state()};
-  const auto msrs = msrs_to_save(kvm_.listed_msrs());
-  for (const auto& vcpu : vcpus_) state.vcpus.push_back(vcpu.save(msrs));
+  for (const auto& vcpu : vcpus_) state.vcpus.push_back(vcpu.save(msrs_to_save_));
   settle_timers(state.vcpus);
   state.clock_ns = vm_.clock_ns();
   if (files.memory >= 0) {
@@ -135,8 +139,12 @@ MachineState Machine::save(DataFiles files) {
 }
 
 void Machine::snapshot(int state_file, DataFiles files) {
-  if (vcpu_threads_) vcpu_threads_->pause();
+  pause();
   write_state(state_file, save(files));
+}
+
+void Machine::pause() {
+  if (vcpu_threads_) vcpu_threads_->pause();
 }
 
 void Machine::resume() {

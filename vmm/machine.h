@@ -17,17 +17,13 @@ namespace thaw {
 // Wires memory, vCPUs and devices together. One thread makes these calls; the vCPUs and the event loop have their own.
 class Machine {
  public:
-  struct Ending {
-    bool by_guest = false;  // It shut down, rebooted or panicked, as opposed to failing in KVM.
-    std::string reason, console;
-  };
-
   // A snapshot's files, beside its state.
   struct DataFiles {
     int memory = -1, changes = -1;
   };
 
-  // Boots a machine of a shape that `check_shape` has passed. Both constructors throw BadInput.
+  // Boots a machine of a shape that `check_shape` has passed. Both constructors throw BadInput, and keep nothing of
+  // `kvm`.
   Machine(const Kvm& kvm, Attachments attachments, BootSource source, std::uint32_t cpus, std::uint64_t memory_bytes,
           const Techniques& techniques);
   // Restores.
@@ -41,26 +37,30 @@ class Machine {
   EventLoop& loop() { return loop_; }
   Board& board() { return board_; }  // Hold the loop's lock.
 
-  // Calls `announce` on the first vCPU's thread, just before that enters the guest.
-  void start(const std::function<void(monitor::Started)>& announce = {});
+  // Calls `seal` when every thread exists and none has looked at the guest, and `announce` on the first vCPU's thread,
+  // just before that enters the guest.
+  void start(const std::function<void()>& seal, const std::function<void(monitor::Started)>& announce);
+  std::size_t thread_count() const { return vcpus_.size() + 2; }
 
   // Pauses the guest, and writes it to empty files. Whatever the outcome, it stays paused until `resume`.
   // Without a memory file, RAM goes to the changes file as a difference over the one that it was restored from.
   // A scratch disk always goes to the changes file.
   void snapshot(int state_file, DataFiles files);
+  void pause();
   void resume();
 
   // Readable once the machine has ended.
   int ended_fd() const { return ended_.fd(); }
-  std::optional<Ending> ending();
+  std::optional<monitor::Stopped> ending();
+  void end(std::string reason);
 
  private:
   Machine(const Kvm& kvm, Attachments& attachments, Ram ram, std::uint64_t cpus, const MachineState& state);
   MachineState save(DataFiles files);
   bool handle(const VcpuExit& exit);
-  bool end(bool by_guest, std::string reason);
+  bool end_held(std::string reason);
 
-  const Kvm& kvm_;
+  std::vector<std::uint32_t> msrs_to_save_;
   Ram ram_;
   Vm vm_;
   Cpuid cpuid_;
@@ -69,7 +69,7 @@ class Machine {
   EventLoop loop_;
   Board board_;
   Event ended_;
-  std::optional<Ending> ending_;  // Under the loop's lock.
+  std::optional<monitor::Stopped> ending_;  // Under the loop's lock.
   monitor::Timeline timeline_;
   std::thread loop_thread_;
   std::optional<VcpuThreads> vcpu_threads_;

@@ -1,94 +1,95 @@
 #include <fcntl.h>
 #include <malloc.h>
+#include <sys/prctl.h>
 
 #include <csignal>
 #include <cstdio>
 #include <memory>
 
 #include "base/kvm_host.h"
-#include "base/socket.h"
 #include "base/timeline.h"
 #include "vmm/console.h"
 #include "vmm/control.h"
-#include "vmm/options.h"
-#include "vmm/standalone.h"
+#include "vmm/dialer.h"
+#include "vmm/files.h"
+#include "vmm/standalone/standalone.h"
 
 namespace thaw {
 namespace {
 
-constexpr int kFailed = 125;
+constexpr int kFailed = 125, kSignalExit = 128;
 
-struct Owner {
-  std::int64_t entered_ns = monotonic_ns();
-  UniqueFd control;  // If it is a program.
+static_assert(Jail::kMostDescriptors >= Vsock::kMaxConnections + Board::kMaxDisks + monitor::kMaxCpus + 32);
+
+// It has to be opened before the jail closes, but a mistake in the files is named first, so on any host.
+class KvmDevice {
+ public:
+  explicit KvmDevice(const std::string& name) {
+    try {
+      device_ = name.starts_with("fd:") ? open_named("--kvm", name, O_RDWR)
+                : name.empty()          ? open_kvm(HostCpu{})
+                                        : open_kvm(HostCpu{}, name);
+    } catch (const std::runtime_error&) {
+      failure_ = std::current_exception();
+    }
+  }
+
+  Kvm take() {
+    if (failure_) std::rethrow_exception(failure_);
+    return Kvm{std::move(device_)};
+  }
+
+ private:
+  UniqueFd device_;
+  std::exception_ptr failure_;
 };
 
-UniqueFd open_if_named(std::string_view option, const std::string& name) {
-  return name.empty() ? UniqueFd{} : open_named(option, name, O_RDONLY);
-}
-
-UniqueFd open_disk(const MonitorOptions::Disk& disk) {
-  if (disk.kind == DiskKind::kReadOnly) return open_named("--ro-disk", disk.file, O_RDONLY);
-  return open_named(disk.kind == DiskKind::kScratch ? "--scratch" : "--disk", disk.file, O_RDWR);
-}
-
-Attachments attach(const MonitorOptions& options, StoredBlocks scratch_blocks) {
-  Attachments attachments{.scratch_blocks = std::move(scratch_blocks)};
-  for (const auto& disk : options.disks) attachments.disks.push_back({.file = open_disk(disk), .kind = disk.kind});
-  attachments.vsock.channel = open_if_named("--channel", options.channel);
+Attachments attach(const MonitorOptions& options, MonitorFiles& files, StoredBlocks scratch_blocks) {
+  Attachments attachments{.disks = std::move(files.disks), .scratch_blocks = std::move(scratch_blocks)};
+  attachments.vsock.channel = std::move(files.channel);
   attachments.vsock.channel_port = options.channel_port;
-  if (!options.vsock.empty()) {
-    attachments.vsock.dial = [path = options.vsock](std::uint32_t port) {
-      return connect_unix(concat(path, '_', port));
-    };
-  }
-  if (options.console) attachments.console = ConsoleOutput{};
+  if (files.dialer) attachments.vsock.dial = std::bind_front(dial, files.dialer.get());
+  if (files.console) attachments.console = ConsoleOutput{files.console.get()};
   return attachments;
 }
 
-UniqueFd open_kvm_named(const std::string& name) {
-  if (name.starts_with("fd:")) return open_named("--kvm", name, O_RDWR);
-  return name.empty() ? open_kvm(HostCpu{}) : open_kvm(HostCpu{}, name);
+// Both close every file that the machine does not keep.
+std::unique_ptr<Machine> boot(const MonitorOptions& options, MonitorFiles& files, KvmDevice& kvm) {
+  BootSource source{std::move(files.kernel), std::move(files.initrd), options.command_line};
+  auto blocks = files.scratch_image ? StoredBlocks::of_image(std::move(files.scratch_image)) : StoredBlocks{};
+  return std::make_unique<Machine>(kvm.take(), attach(options, files, std::move(blocks)), std::move(source),
+                                   options.cpus, options.memory_bytes, options.techniques);
 }
 
-[[noreturn]] void run_to_the_end(Machine& machine, const MonitorOptions& options, const Owner& owner) {
-  int code = 0;
-  if (owner.control) {
-    run_controlled(machine, owner.control.get(), owner.entered_ns);
-  } else {
-    code = run_standalone(machine, options);
-  }
-  // No destructor waits for a vCPU, which a hostile guest could keep busy in a device.
-  ::_exit(code);
-}
-
-// Files are checked before KVM is, so that a mistake in them is named on any host.
-[[noreturn]] void boot(const MonitorOptions& options, const Owner& owner) {
-  check_shape(options.cpus, options.memory_bytes);
-  BootSource source{.kernel = open_named("--kernel", options.kernel, O_RDONLY),
-                    .initrd = open_if_named("--initrd", options.initrd),
-                    .command_line = options.command_line};
-  auto image = open_if_named("--scratch-image", options.scratch_image);
-  auto attachments = attach(options, image ? StoredBlocks::of_image(std::move(image)) : StoredBlocks{});
-  const Kvm kvm{open_kvm_named(options.kvm)};
-  Machine machine{kvm,          std::move(attachments), std::move(source),
-                  options.cpus, options.memory_bytes,   options.techniques};
-  run_to_the_end(machine, options, owner);
-}
-
-[[noreturn]] void restore(const MonitorOptions& options, const Owner& owner) {
-  const auto state = read_state(open_named("--restore", options.state, O_RDONLY).get());
-  auto memory = open_named("--restore", options.memory_file, O_RDONLY);
-  auto changes = open_if_named("--changes", options.changes);
+std::unique_ptr<Machine> restore(const MonitorOptions& options, MonitorFiles& files, KvmDevice& kvm) {
+  const auto state = read_state(std::exchange(files.state, {}).get());
+  const auto memory = std::move(files.memory), changes = std::move(files.changes);
   check_changes(state, changes.get());
-  WorkingSet pages;
-  if (const auto file = open_if_named("--working-set", options.working_set)) pages = read_working_set(file.get());
-  auto attachments = attach(options, saved_scratch_blocks(state, changes.get()));
-  const Kvm kvm{open_kvm_named(options.kvm)};
-  Machine machine{kvm, std::move(attachments), state, {memory.get(), changes.get()}, pages, options.techniques};
-  memory.reset();
-  changes.reset();
-  run_to_the_end(machine, options, owner);
+  const auto pages = files.working_set ? read_working_set(std::exchange(files.working_set, {}).get()) : WorkingSet{};
+  auto attachments = attach(options, files, saved_scratch_blocks(state, changes.get()));
+  return std::make_unique<Machine>(kvm.take(), std::move(attachments), state,
+                                   Machine::DataFiles{memory.get(), changes.get()}, pages, options.techniques);
+}
+
+[[noreturn]] void run_in_jail(const MonitorOptions& options, Owner owner) {
+  // The first process of a PID namespace gets only the signals that it handles.
+  std::signal(SIGTERM, [](int number) { ::_exit(kSignalExit + number); });
+  grow_descriptor_table(Jail::kMostDescriptors);
+  MonitorFiles files{options};
+  KvmDevice kvm{options.kvm};
+  Jail jail{options.gaps, options.require_jail};
+  if (options.ends_with_parent) ::prctl(PR_SET_PDEATHSIG, SIGKILL);  // A change of user would clear it.
+  const auto machine = files.kernel ? boot(options, files, kvm) : restore(options, files, kvm);
+  owner.console = files.console.get();
+  owner.wants_jail_report = options.report_jail;
+  // No destructor waits for a vCPU, which a hostile guest could keep busy in a device.
+  try {
+    run_controlled(*machine, jail, owner);
+    ::_exit(0);
+  } catch (const std::exception& error) {
+    report_failure(owner.control, error);
+    ::_exit(kFailed);
+  }
 }
 
 }  // namespace
@@ -96,7 +97,8 @@ UniqueFd open_kvm_named(const std::string& name) {
 
 int main(int argc, char** argv) {
   using namespace thaw;
-  Owner owner;
+  const auto entered_ns = monotonic_ns();
+  UniqueFd control;
   try {
     // Our threads allocate little, and an arena would cost each of them faults at its start.
     ::mallopt(M_ARENA_MAX, 1);  // NOLINT(concurrency-mt-unsafe): there is one thread yet.
@@ -108,12 +110,13 @@ int main(int argc, char** argv) {
       write_all(STDOUT_FILENO, kMonitorUsage);
       return 0;
     }
-    owner.control = open_if_named("--control", options.control);
-    grow_descriptor_table(Vsock::kMaxConnections + 128);
-    options.kernel.empty() ? restore(options, owner) : boot(options, owner);
+    control = open_named("--control", options.control, O_RDWR);
+    check_shape(options.cpus, options.memory_bytes);
+    if (options.launched) run_in_jail(options, {.entered_ns = entered_ns, .control = control.get()});
+    return control ? run_for_owner(options, control.get()) : run_standalone(options);
   } catch (const std::exception& error) {
     try {
-      if (owner.control && report_failure(owner.control.get(), error)) return kFailed;
+      if (control && report_failure(control.get(), error)) return kFailed;
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is no socket, so standard error has to do.
     }
     std::fprintf(stderr, "thaw-vmm: %s\n", error.what());

@@ -1,11 +1,9 @@
 #include "vmm/options.h"
 
-#include <fcntl.h>
 #include <getopt.h>
-#include <sys/stat.h>
+#include <unistd.h>
 
 #include <array>
-#include <limits>
 
 #include "base/error.h"
 #include "vmm/protocol.h"
@@ -15,7 +13,8 @@ namespace thaw {
 const std::string_view kMonitorUsage = R"(usage: thaw-vmm --kernel FILE [OPTION...]
        thaw-vmm --restore FOLDER [OPTION...]
 
-Runs one virtual machine, until its guest reboots or a signal ends it.
+Runs one virtual machine in a jail, until its guest reboots or a signal ends it.
+  --require-jail       refuse to run if this host forbids a layer of the jail
 
 Booting:
   --kernel FILE        an uncompressed x86-64 vmlinux
@@ -53,6 +52,7 @@ For a program that owns the monitor (any FILE may be fd:N, an inherited descript
   --state FILE, --memory-file FILE, --changes FILE
                        a snapshot's files, in place of --restore; not every snapshot has changes
   --kvm FILE           default: /dev/kvm
+  --report-jail        first say over --control which layers of the jail are missing
 )";
 
 namespace {
@@ -63,6 +63,7 @@ struct Flag {
   const char* name;
   enum Use { kSwitch, kAlways, kBootOnly } use;
   void (*apply)(Options&, const std::string& value);
+  bool is_setting = false;
 };
 
 template <std::string Options::* Field>
@@ -99,22 +100,35 @@ void switch_off(Options& options, const std::string& name) {
   options.techniques.*kSwitches.at(static_cast<std::size_t>(found - monitor::kTechniques.begin())) = false;
 }
 
+void store_gap(Options& options, const std::string& value) {
+  const auto equals = value.find('=');
+  options.gaps.emplace(value.substr(0, equals), value.substr(equals + 1));
+}
+
+template <bool Options::* Field>
+void set(Options& options, const std::string& /*value*/) {
+  options.*Field = true;
+}
+
+constexpr bool kSetting = true;
+
 constexpr auto kFlags = std::to_array<Flag>({
-    {"help", Flag::kSwitch, [](Options& o, const std::string&) { o.help = true; }},
+    {"help", Flag::kSwitch, set<&Options::help>},
     {"kernel", Flag::kBootOnly, store<&Options::kernel>},
     {"initrd", Flag::kBootOnly, store<&Options::initrd>},
-    {"cmdline", Flag::kBootOnly, store<&Options::command_line>},
-    {"cpus", Flag::kBootOnly, [](Options& o, const std::string& v) { o.cpus = parse_count("--cpus", v); }},
-    {"memory", Flag::kBootOnly, [](Options& o, const std::string& v) { o.memory_bytes = parse_size("--memory", v); }},
+    {"cmdline", Flag::kBootOnly, store<&Options::command_line>, kSetting},
+    {"cpus", Flag::kBootOnly, [](Options& o, const std::string& v) { o.cpus = parse_count("--cpus", v); }, kSetting},
+    {"memory", Flag::kBootOnly, [](Options& o, const std::string& v) { o.memory_bytes = parse_size("--memory", v); },
+     kSetting},
     {"scratch-image", Flag::kBootOnly, store<&Options::scratch_image>},
     {"restore", Flag::kAlways, store_snapshot_files},
     {"state", Flag::kAlways, store<&Options::state>},
     {"memory-file", Flag::kAlways, store<&Options::memory_file>},
     {"changes", Flag::kAlways, store<&Options::changes>},
     {"working-set", Flag::kAlways, store<&Options::working_set>},
-    {"eager", Flag::kSwitch, [](Options& o, const std::string&) { o.techniques.eager = true; }},
-    {"probe", Flag::kSwitch, [](Options& o, const std::string&) { o.techniques.probe = true; }},
-    {"without", Flag::kAlways, switch_off},
+    {"eager", Flag::kSwitch, [](Options& o, const std::string&) { o.techniques.eager = true; }, kSetting},
+    {"probe", Flag::kSwitch, [](Options& o, const std::string&) { o.techniques.probe = true; }, kSetting},
+    {"without", Flag::kAlways, switch_off, kSetting},
     {"disk", Flag::kAlways, store_disk<DiskKind::kWritable>},
     {"ro-disk", Flag::kAlways, store_disk<DiskKind::kReadOnly>},
     {"scratch", Flag::kAlways, store_disk<DiskKind::kScratch>},
@@ -124,6 +138,14 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"control", Flag::kAlways, store<&Options::control>},
     {"channel", Flag::kAlways, store_channel},
     {"kvm", Flag::kAlways, store<&Options::kvm>},
+    {"require-jail", Flag::kSwitch, set<&Options::require_jail>, kSetting},
+    {"report-jail", Flag::kSwitch, set<&Options::report_jail>, kSetting},
+    // Only for the monitor's own launchers.
+    {"launched", Flag::kSwitch, set<&Options::launched>},
+    {"ends-with-parent", Flag::kSwitch, set<&Options::ends_with_parent>},
+    {"lacking", Flag::kAlways, store_gap},
+    {"console-socket", Flag::kAlways, store<&Options::console_socket>},
+    {"dialer", Flag::kAlways, store<&Options::dialer>},
 });
 
 template <typename... Parts>
@@ -138,6 +160,8 @@ void check_together(const Options& options, const char* boot_flag) {
   if (!restoring && options.kernel.empty()) refuse("give --kernel or --restore");
   if (restoring && boot_flag != nullptr) refuse("--", boot_flag, " is for booting, and a snapshot has its own");
   if (restoring && (options.state.empty() || options.memory_file.empty())) refuse("give --restore");
+
+  if ((options.launched || options.report_jail) && options.control.empty()) refuse("give --control");
 
   const auto scratch_disks = std::ranges::count(options.disks, DiskKind::kScratch, &Options::Disk::kind);
   if (scratch_disks > 1) refuse("a machine takes one --scratch disk");
@@ -167,31 +191,13 @@ MonitorOptions parse_monitor_options(std::span<char*> arguments) {
     const auto& flag = kFlags.at(static_cast<std::size_t>(index));
     if (found != 0 || word.substr(0, word.find('=')) != concat("--", flag.name)) refuse("unknown option ", quote(word));
     flag.apply(options, optarg == nullptr ? "" : optarg);
+    if (flag.is_setting)
+      options.settings.push_back(concat("--", flag.name, optarg == nullptr ? "" : concat('=', optarg)));
     if (flag.use == Flag::kBootOnly) boot_flag = flag.name;
   }
 
   if (!options.help) check_together(options, boot_flag);
   return options;
-}
-
-UniqueFd open_named(std::string_view option, const std::string& name, int flags) {
-  if (name.starts_with("fd:")) {
-    const auto number = parse_number(name.substr(3)).value_or(0);
-    if (number <= STDERR_FILENO || number > std::numeric_limits<int>::max() ||
-        ::fcntl(static_cast<int>(number), F_GETFD) < 0) {
-      throw BadInput{option, ": ", quote(name), " is no open descriptor above 2"};
-    }
-    return UniqueFd{static_cast<int>(number)};
-  }
-  // Without O_NONBLOCK a named pipe would hold us here.
-  UniqueFd file{::open(name.c_str(), flags | O_CLOEXEC | O_NONBLOCK)};
-  if (!file) throw BadInput{option, ": cannot open ", quote(name), ": ", describe_errno(errno), "; check the path"};
-  struct stat status{};
-  check(::fstat(file.get(), &status), "fstat");
-  if (!S_ISREG(status.st_mode) && !S_ISBLK(status.st_mode)) {
-    throw BadInput{option, ": ", quote(name), " is not a file; check the path"};
-  }
-  return file;
 }
 
 }  // namespace thaw

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/unique_fd.h"
+#include "base/jail/gaps.h"
 #include "base/units.h"
 #include "devices/storage.h"
 #include "vmm/techniques.h"
@@ -38,14 +38,20 @@ struct MonitorOptions {
 
   std::string kvm, control, channel;
   std::uint32_t channel_port = 0;
+
+  bool require_jail = false, report_jail = false;
+  // The options that name no file, as a monitor that starts itself again passes them on.
+  std::vector<std::string> settings;
+
+  // From whoever has started the monitor in the outer part of its jail.
+  bool launched = false, ends_with_parent = false;
+  jail::Gaps gaps;
+  std::string console_socket, dialer;
 };
 
 extern const std::string_view kMonitorUsage;
 
 // Throws BadInput.
 MonitorOptions parse_monitor_options(std::span<char*> arguments);
-
-// Throws BadInput, naming `option`.
-UniqueFd open_named(std::string_view option, const std::string& name, int flags);
 
 }  // namespace thaw

@@ -6,22 +6,10 @@
 #include <array>
 
 #include "base/io.h"
+#include "vmm/linux_api.h"
 
 namespace thaw {
 namespace {
-
-// From <linux/fs.h> of Linux 6.7, which the build's headers may predate: `page_region` and `pm_scan_arg`.
-struct ScanRegion {
-  std::uint64_t start, end, categories;
-};
-struct ScanRequest {
-  std::uint64_t size, flags, start, end, walk_end, regions, region_count, max_pages;
-  std::uint64_t inverted, all_of, any_of, reported;
-};
-constexpr std::uint64_t kIsFile = 1 << 2, kIsPresent = 1 << 3, kIsSwapped = 1 << 4;
-#ifndef PAGEMAP_SCAN
-#define PAGEMAP_SCAN _IOWR('f', 16, ScanRequest)
-#endif
 
 // An entry of the file.
 struct PageFacts {
@@ -30,14 +18,18 @@ struct PageFacts {
   std::uint64_t bits;
 };
 
-UniqueFd open_pagemap() { return open_file("/proc/self/pagemap", O_RDONLY); }
+int pagemap() {
+  static const auto file = open_file("/proc/self/pagemap", O_RDONLY);
+  return file.get();
+}
 
 std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
 }  // namespace
 
+void open_pagemap() { pagemap(); }
+
 std::optional<MappedPages> scan_pagemap(std::span<const std::byte> memory) {
-  const auto pagemap = open_pagemap();
   const auto base = address_of(memory.data());
   std::array<ScanRegion, 512> regions{};
   ScanRequest request{.size = sizeof request,
@@ -49,7 +41,7 @@ std::optional<MappedPages> scan_pagemap(std::span<const std::byte> memory) {
                       .reported = kIsFile};
   MappedPages pages;
   while (true) {
-    const int result = ::ioctl(pagemap.get(), PAGEMAP_SCAN, &request);
+    const int result = ::ioctl(pagemap(), PAGEMAP_SCAN, &request);
     if (result < 0) return std::nullopt;
     const auto found = std::span{regions}.first(static_cast<std::size_t>(result));
     for (const auto& region : found) {
@@ -62,14 +54,13 @@ std::optional<MappedPages> scan_pagemap(std::span<const std::byte> memory) {
 }
 
 MappedPages read_pagemap(std::span<const std::byte> memory) {
-  const auto pagemap = open_pagemap();
   const auto base = address_of(memory.data()) / kPageSize;
   const auto count = static_cast<std::uint32_t>(memory.size() / kPageSize);
   std::array<PageFacts, 2048> buffer{};
   MappedPages pages;
   for (std::uint32_t page = 0; page < count;) {
     const auto batch = std::span{buffer}.first(std::min<std::size_t>(buffer.size(), count - page));
-    read_at(pagemap.get(), std::as_writable_bytes(batch), (base + page) * sizeof(PageFacts));
+    read_at(pagemap(), std::as_writable_bytes(batch), (base + page) * sizeof(PageFacts));
     for (const auto facts : batch) {
       if (facts.mapped()) extend(facts.from_file() ? pages.from_file : pages.own, {page, 1});
       ++page;

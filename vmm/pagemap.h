@@ -14,6 +14,9 @@ struct MappedPages {
   bool operator==(const MappedPages&) const = default;
 };
 
+// For a process that is about to lose sight of /proc. The calls below would open the file themselves.
+void open_pagemap();
+
 // By the first of these two ways that the kernel has.
 MappedPages mapped_pages(std::span<const std::byte> memory);
 

@@ -16,7 +16,8 @@ void read_from_disk(const Ram& ram, const WorkingSet& pages) {
 
 void prefetch(const Ram& ram, const Vcpu& vcpu, const WorkingSet& pages, const Techniques& techniques) {
   for (const auto* runs : {&pages.read, &pages.written, &pages.shared}) check_runs(*runs, ram.bytes().size(), "memory");
-  if (!pages.read.empty() && !ram.is_cached(pages.read[pages.read.size() / 2])) read_from_disk(ram, pages);
+  const auto& samples = pages.written.empty() ? pages.read : pages.written;
+  if (!samples.empty() && !ram.copy_from_cache(samples[samples.size() / 2])) read_from_disk(ram, pages);
 
   if (!techniques.share_huge) {
     for (const auto& extent : ram.file_backed()) ram.advise(extent, MADV_NOHUGEPAGE);

@@ -6,10 +6,11 @@
 #include <string_view>
 
 #include "base/codec.h"
+#include "base/jail/gaps.h"
 
 // What `thaw-vmm` and its owner say over `--control`, a SOCK_SEQPACKET socket. A message is a type and its fields.
 // The monitor sends Started or Failed first, and then answers each request, in order, with Done or Failed.
-// It ends after Stopped, or when the owner closes the socket.
+// With `--report-jail`, Jailed goes ahead of Started. It ends after Stopped, or when the owner closes the socket.
 namespace thaw::monitor {
 
 constexpr std::uint32_t kVersion = 1;
@@ -31,10 +32,15 @@ enum class Type : std::uint8_t {
   kDone = 2,
   kFailed = 3,
   kStopped = 4,
+  kJailed = 5,
   kSnapshot = 16,
   kRecordWorkingSet = 17,
   kConnect = 18,
   kSaveChanges = 19,
+  kConnectAndGreet = 20,
+  kPause = 21,
+  kResume = 22,
+  kStop = 23,
 };
 
 // When the monitor's start reached each step, in nanoseconds of CLOCK_MONOTONIC.
@@ -60,17 +66,35 @@ struct Started {
   void fields(auto& codec) { codec(version, timeline, clock); }
 };
 
-struct Done {
-  static constexpr Type kType = Type::kDone;
+// No guest has run yet, so this can be believed.
+struct Jailed {
+  static constexpr Type kType = Type::kJailed;
+  jail::Gaps gaps;
+  void fields(auto& codec) { codec(gaps); }
+};
+
+template <Type Which>
+struct Empty {
+  static constexpr Type kType = Which;
   void fields(auto& /*codec*/) {}
 };
+
+using Done = Empty<Type::kDone>;
 
 struct Failed {
   static constexpr Type kType = Type::kFailed;
   bool bad_input = false;  // As opposed to a failure of the host's.
   std::string message;
   void fields(auto& codec) { codec(bad_input, message); }
+
+  [[noreturn]] void raise() const {
+    if (bad_input) throw BadInput{printable(message)};
+    throw std::runtime_error{printable(message)};
+  }
 };
+
+// The reason when the guest has shut down, rebooted or panicked, as opposed to failing in KVM.
+constexpr const char* kGuestReset = "the guest reset";
 
 struct Stopped {
   static constexpr Type kType = Type::kStopped;
@@ -81,25 +105,16 @@ struct Stopped {
 
 // Comes with empty files for the state, the memory and the changes. Without a scratch disk the third may be left out,
 // and stays empty. The machine goes on afterwards.
-struct Snapshot {
-  static constexpr Type kType = Type::kSnapshot;
-  void fields(auto& /*codec*/) {}
-};
+using Snapshot = Empty<Type::kSnapshot>;
 
 // Comes with two empty files: for the state, and for the changes. They restore together with the memory file that this
 // machine was restored from, and need no earlier changes. A machine that booted refuses. The machine goes on
 // afterwards.
-struct SaveChanges {
-  static constexpr Type kType = Type::kSaveChanges;
-  void fields(auto& /*codec*/) {}
-};
+using SaveChanges = Empty<Type::kSaveChanges>;
 
 // Comes with an empty file, for the list of pages that the guest has touched since it was restored.
 // The list is exact under `--probe`.
-struct RecordWorkingSet {
-  static constexpr Type kType = Type::kRecordWorkingSet;
-  void fields(auto& /*codec*/) {}
-};
+using RecordWorkingSet = Empty<Type::kRecordWorkingSet>;
 
 // Comes with a stream socket, which is joined to a vsock port in the guest, or closed if the guest refuses.
 struct Connect {
@@ -107,6 +122,18 @@ struct Connect {
   std::uint32_t port = 0;
   void fields(auto& codec) { codec(port); }
 };
+
+// Once the guest has accepted, the socket first gets "OK <host port>\n".
+struct ConnectAndGreet : Connect {
+  static constexpr Type kType = Type::kConnectAndGreet;
+};
+
+// The guest stands still from Pause to Resume, also after a snapshot.
+using Pause = Empty<Type::kPause>;
+using Resume = Empty<Type::kResume>;
+
+// Is answered with Stopped, for the console's last lines.
+using Stop = Empty<Type::kStop>;
 
 template <typename Message>
 std::string pack(const Message& message) {

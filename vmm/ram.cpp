@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "base/io.h"
+#include "vmm/linux_api.h"
 #include "vmm/pagemap.h"
 
 namespace thaw {
@@ -25,9 +26,14 @@ std::span<std::byte> aligned_part(std::span<std::byte> bytes, std::uint64_t size
   return bytes.subspan(round_up(address, kHugePage) - address, size);
 }
 
-long faults_so_far() {
+rusage usage_so_far() {
   rusage usage{};
   ::getrusage(RUSAGE_THREAD, &usage);
+  return usage;
+}
+
+long faults_so_far() {
+  const auto usage = usage_so_far();
   return usage.ru_minflt + usage.ru_majflt;
 }
 
@@ -101,14 +107,13 @@ WorkingSet Ram::touched() const {
 }
 
 void Ram::gather() {
-  constexpr int kCollapse = 25;  // MADV_COLLAPSE.
   fault_watcher_.reset();
   for (const auto& extent : extents_) {
     advise(extent, MADV_HUGEPAGE);
     // One at a time, since a region that is all hole would end the whole call.
     for (auto first = round_up(extent.first, kRegionPages); first + kRegionPages <= extent.end();
          first += kRegionPages) {
-      advise({static_cast<std::uint32_t>(first), kRegionPages}, kCollapse);
+      advise({static_cast<std::uint32_t>(first), kRegionPages}, kMadviseCollapse);
     }
   }
 }
@@ -123,10 +128,11 @@ bool Ram::map_as_one(PageRun region) const {
   return faults_so_far() == before;
 }
 
-bool Ram::is_cached(PageRun pages) const {
-  unsigned char facts = 1;
-  ::mincore(pages.in(bytes_).data(), kPageSize, &facts);
-  return (facts & 1) != 0;
+// `mincore` would tell only the file's owner, which a jailed monitor is not.
+bool Ram::copy_from_cache(PageRun pages) const {
+  const auto before = usage_so_far().ru_majflt;
+  advise({pages.first, 1}, MADV_POPULATE_WRITE);
+  return usage_so_far().ru_majflt == before;
 }
 
 }  // namespace thaw

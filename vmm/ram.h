@@ -52,7 +52,8 @@ class Ram {
   // Maps a region for reading, and returns whether a single huge page did that.
   bool map_as_one(PageRun region) const;
 
-  bool is_cached(PageRun pages) const;  // Judged by the first.
+  // Copies the first of the pages, and returns whether that went without a read from disk.
+  bool copy_from_cache(PageRun pages) const;
   void advise(PageRun pages, int advice) const { ::madvise(pages.in(bytes_).data(), pages.bytes(), advice); }
 
  private:

@@ -34,6 +34,7 @@ VcpuThreads::VcpuThreads(std::span<Vcpu> vcpus, const std::function<void()>& beg
   try {
     for (auto& vcpu : vcpus_) {
       threads_.emplace_back([this, &vcpu, begin] {
+        if (!obey()) return;
         if (&vcpu == vcpus_.data()) begin();
         run(vcpu);
       });

@@ -17,7 +17,7 @@ class VcpuThreads {
   // Called on a vCPU's thread for each exit. Returning false ends that thread.
   using Handler = std::function<bool(const VcpuExit&)>;
 
-  // The first vCPU's thread calls `begin` before it runs.
+  // They wait for `resume`. The first vCPU's thread calls `begin` before it runs.
   VcpuThreads(std::span<Vcpu> vcpus, const std::function<void()>& begin, Handler handler);
   VcpuThreads(const VcpuThreads&) = delete;
   VcpuThreads& operator=(const VcpuThreads&) = delete;
@@ -39,7 +39,7 @@ class VcpuThreads {
   Handler handler_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  Order order_ = Order::kRun;
+  Order order_ = Order::kPause;
   std::size_t resting_ = 0;  // Paused or ended.
   std::vector<std::thread> threads_;
 };

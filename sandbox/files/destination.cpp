@@ -7,8 +7,8 @@
 #include <filesystem>
 
 #include "base/io.h"
+#include "base/random_name.h"
 #include "base/timeline.h"
-#include "sandbox/random_name.h"
 
 namespace thaw {
 namespace {

@@ -3,6 +3,8 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include "base/io.h"
+
 namespace thaw::keeper {
 namespace {
 
@@ -16,10 +18,27 @@ Client::Answer receive(int socket) {
   return {type, std::move(message), std::move(datagram->fds)};
 }
 
+monitor::Stopped farewell_in(const Client::Answer& answer) {
+  std::string console(answer.fds.empty() ? 0 : file_size(answer.fds.front().get()), '\0');
+  if (!console.empty()) read_at(answer.fds.front().get(), std::as_writable_bytes(std::span{console}), 0);
+  return {.reason = answer.message, .console = std::move(console)};
+}
+
+jail::Gaps gaps_in(const Client::Answer& answer) {
+  if (!answer.message.empty()) return decode<jail::Gaps>(answer.message);
+  jail::Gaps gaps;
+  for (const auto layer : jail::kLayers) gaps.emplace(layer, "an earlier release started it; pause and resume it");
+  return gaps;
+}
+
 class Attachment final : public Backend {
  public:
-  Attachment(std::unique_ptr<Client> keeper, UniqueFd socket, Likeness base, const Locations& locations)
-      : keeper_{std::move(keeper)}, socket_{std::move(socket)}, init_{peer(), InitClient::Connection::kNew} {
+  Attachment(std::unique_ptr<Client> keeper, UniqueFd socket, Likeness base, jail::Gaps gaps,
+             const Locations& locations)
+      : jail_gaps_{std::move(gaps)},
+        keeper_{std::move(keeper)},
+        socket_{std::move(socket)},
+        init_{peer(), InitClient::Connection::kNew} {
     manifest_ = read_manifest(std::exchange(base.manifest, {}).get());
     manifest_.options.locations = locations;
     base_ = std::move(base);
@@ -27,6 +46,7 @@ class Attachment final : public Backend {
 
   InitClient& init() override { return init_; }
   const std::vector<Phase>& phases() const override { return phases_; }
+  const jail::Gaps& jail_gaps() const override { return jail_gaps_; }
 
   void capture(const Likeness& blank) override {
     const auto answer =
@@ -45,10 +65,11 @@ class Attachment final : public Backend {
     };
     return {.socket = socket_.get(),
             .kill = [agrees] { agrees(Request::Type::kKill); },
-            .last_words = [this] { return monitor::Stopped{.reason = keeper_->farewell()}; },
+            .last_words = [this] { return keeper_->farewell(); },
             .was_held = [agrees] { return agrees(Request::Type::kWasHeld); }};
   }
 
+  jail::Gaps jail_gaps_;
   std::unique_ptr<Client> keeper_;
   UniqueFd socket_;
   InitClient init_;
@@ -73,24 +94,24 @@ bool launch(const Installation& installation, const Start& start, std::span<cons
 Client::Client(const Installation& installation, const std::string& id)
     : socket_{connect_abstract(socket_name(installation.home(), id))} {
   if (socket_ && !peer_is_this_user(socket_.get())) throw BadInput{"another user holds the socket of the sandbox ", id};
-  if (!socket_) farewell_ = kNotRunning;
+  if (!socket_) farewell_ = {.reason = kNotRunning};
 }
 
 // A keeper that has gone may have left its farewell.
 Client::Answer Client::ask(Request::Type type, std::span<const int> fds) {
   const std::lock_guard held{mutex_};
-  if (farewell_) return {.message = *farewell_};
+  if (farewell_) return {.message = farewell_->reason};
   send_datagram(socket_.get(), encode(Request{.type = type}), fds);
   auto answer = receive(socket_.get());
-  if (answer.type == Reply::Type::kEnded) farewell_ = answer.message;
+  if (answer.type == Reply::Type::kEnded || type == Request::Type::kKill) farewell_ = farewell_in(answer);
   return answer;
 }
 
-std::string Client::farewell() {
+monitor::Stopped Client::farewell() {
   const std::lock_guard held{mutex_};
   pollfd wait{.fd = socket_.get(), .events = POLLIN, .revents = 0};
-  if (!farewell_ && ::poll(&wait, 1, kFarewellPatienceMs) > 0) farewell_ = receive(wait.fd).message;
-  return farewell_.value_or("the guest closed the connection");
+  if (!farewell_ && ::poll(&wait, 1, kFarewellPatienceMs) > 0) farewell_ = farewell_in(receive(wait.fd));
+  return farewell_.value_or(monitor::Stopped{.reason = "the guest closed the connection"});
 }
 
 std::unique_ptr<Backend> attach(const Installation& installation, const std::string& id) {
@@ -100,7 +121,7 @@ std::unique_ptr<Backend> attach(const Installation& installation, const std::str
   if (answer.type != Reply::Type::kYes) return nullptr;
   using L = Likeness;
   auto base = likeness_of(std::move(answer.fds), {&L::manifest, &L::image, &L::memory, &L::working_set});
-  return std::make_unique<Attachment>(std::move(keeper), std::move(pair.ours), std::move(base),
+  return std::make_unique<Attachment>(std::move(keeper), std::move(pair.ours), std::move(base), gaps_in(answer),
                                       installation.locations());
 }
 

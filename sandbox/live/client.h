@@ -23,12 +23,12 @@ class Client {
 
   Answer ask(Request::Type type, std::span<const int> fds = {});
   // Why the sandbox has ended.
-  std::string farewell();
+  monitor::Stopped farewell();
 
  private:
   std::mutex mutex_;
   UniqueFd socket_;
-  std::optional<std::string> farewell_;
+  std::optional<monitor::Stopped> farewell_;
 };
 
 // None if the sandbox is not running.

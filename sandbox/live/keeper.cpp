@@ -67,8 +67,11 @@ void Keeper::run() {
   backend_.reset();
   ::unlink(marker_.c_str());
   listener_.reset();
+  const auto console = memory_file();
+  write_all(console.get(), mask(console_, manifest_.options.defaults.secrets));
   for (const auto& client : clients_) {
-    reply(client.socket.get(), {client.asked_to_end ? Reply::Type::kYes : Reply::Type::kEnded, *farewell_});
+    reply(client.socket.get(), {client.asked_to_end ? Reply::Type::kYes : Reply::Type::kEnded, *farewell_},
+          std::array{console.get()});
   }
 }
 
@@ -81,6 +84,7 @@ void Keeper::wait() {
 
   if (waits[1].revents != 0) {
     const auto stopped = monitor.last_words();
+    console_ = stopped.console;
     farewell_ = mask(describe_failure({.failure = stopped.reason, .console = stopped.console}),
                      manifest_.options.defaults.secrets);
     return;
@@ -129,7 +133,7 @@ void Keeper::carry_out(Client& client, Request::Type type, std::vector<UniqueFd>
       const auto& base = backend_->base();
       std::vector fds{manifest.get(), base.image.get(), base.memory.get(), base.working_set.get()};
       std::erase(fds, -1);
-      reply(socket, {}, fds);
+      reply(socket, {.message = encode(backend_->jail_gaps())}, fds);
       return;
     }
     case kCapture:
@@ -138,7 +142,11 @@ void Keeper::carry_out(Client& client, Request::Type type, std::vector<UniqueFd>
       return;
     case kWasHeld: reply(socket, {backend_->guest().was_held() ? Reply::Type::kYes : Reply::Type::kNo}); return;
     case kPause: pause(); break;
-    case kKill: farewell_ = "the guest broke its protocol, or stopped answering"; break;
+    case kKill:
+      backend_->guest().monitor().stop();
+      console_ = backend_->guest().monitor().last_words().console;
+      farewell_ = "the guest broke its protocol, or stopped answering";
+      break;
     case kRemove: remove("the sandbox was removed"); break;
     default: throw BadInput{"an unknown request"};
   }

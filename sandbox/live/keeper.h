@@ -40,6 +40,7 @@ class Keeper {
   Clock::time_point started_, last_used_;
   std::list<Client> clients_;
   std::optional<std::string> farewell_;
+  std::string console_;
 };
 
 void reply(int socket, Reply message, std::span<const int> fds = {});

@@ -5,8 +5,8 @@
 #include <tuple>
 
 #include "base/io.h"
+#include "base/random_name.h"
 #include "sandbox/live/client.h"
-#include "sandbox/random_name.h"
 #include "sandbox/store.h"
 
 namespace thaw {

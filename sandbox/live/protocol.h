@@ -6,7 +6,8 @@
 #include "sandbox/backend.h"
 
 // What libthaw and `thaw-keeper` say to each other, over SOCK_SEQPACKET sockets. Both are the same user's, and trust
-// each other. Each request gets one final reply. A keeper that ends tells every client why, with a failure.
+// each other. Each request gets one final reply. A keeper that ends tells every client why, with a failure,
+// and with a file of the console's last lines, which is empty unless the guest has failed.
 namespace thaw::keeper {
 
 constexpr std::uint32_t kVersion = 1;
@@ -24,14 +25,15 @@ struct Start {
 
   void fields(auto& codec) {
     codec(id, from, options.locations.prefix, options.locations.home, options.from, options.cold, options.workload,
-          options.tuning.memory, options.tuning.without);
+          options.tuning.memory, options.tuning.without, options.require_jail);
   }
 };
 
 struct Request {
   enum class Type : std::uint8_t {
     kDescribe = 0,  // The reply has the manifest.
-    kAttach = 1,    // Comes with a stream socket for the init. The reply has the manifest and the backend's base.
+    kAttach = 1,    // Comes with a stream socket for the init. The reply has the manifest, the backend's base,
+                    // and as its message the jail's gaps, encoded.
     kCapture = 2,   // Comes with the files `state`, `changes` and `memory` of a blank likeness.
     kWasHeld = 3,
     kPause = 4,

@@ -10,8 +10,8 @@
 #include "base/error.h"
 #include "base/timeline.h"
 #include "base/units.h"
+#include "sandbox/host_memory.h"
 #include "sandbox/quiet_thread.h"
-#include "sandbox/runs/host_memory.h"
 #include "thaw/live.h"
 
 namespace thaw {
@@ -23,7 +23,8 @@ constexpr auto kCourtesy = std::chrono::milliseconds{10};
 
 auto shape_of(const SandboxOptions& options) {
   return std::tie(options.image, options.memory_bytes, options.disk_bytes, options.cpus, options.from, options.cold,
-                  options.locations.prefix, options.locations.home, options.tuning.memory, options.tuning.without);
+                  options.locations.prefix, options.locations.home, options.tuning.memory, options.tuning.without,
+                  options.require_jail);
 }
 
 std::uint64_t guest_memory(const SandboxOptions& options) {
@@ -43,7 +44,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
       : sandbox_{sandbox},
         size_{options.size},
         guest_bytes_{guest_memory(sandbox)},
-        bound_{options.memory_bytes != 0 ? options.memory_bytes : std::max(usable_host_memory() / 4 * 3, guest_bytes_)},
+        bound_{options.memory_bytes != 0 ? options.memory_bytes : std::max(host_memory().usable / 4 * 3, guest_bytes_)},
         workload_{sandbox.workload} {
     image_digest(sandbox);
     check_fit(guest_bytes_);

@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "base/jail/gaps.h"
 #include "base/text.h"
 #include "sandbox/runs/bytes.h"
 
@@ -65,7 +66,13 @@ Provenance provenance_of(const Recipe& recipe) {
     digest.add_field(input.digest);
   }
   digest.add_field(recipe.input_digest);
-  return {.image = recipe.image, .request = digest.finish(), .limits = limits};
+  return {.image = recipe.image, .request = digest.finish(), .limits = limits, .jail = recipe.jail};
+}
+
+std::map<std::string, bool> jail_of(const Sandbox& sandbox) {
+  std::map<std::string, bool> layers;
+  for (const auto layer : jail::kLayers) layers.emplace(layer, !sandbox.jail_gaps().contains(std::string{layer}));
+  return layers;
 }
 
 }  // namespace thaw

@@ -13,9 +13,11 @@ struct Recipe {
   std::string image;  // Its digest.
   Command command;    // With its defaults.
   std::vector<Input> inputs;
-  std::string input_digest;  // Of standard input.
+  std::string input_digest;          // Of standard input.
+  std::map<std::string, bool> jail;  // No part of the request.
 };
 
 Provenance provenance_of(const Recipe& recipe);
+std::map<std::string, bool> jail_of(const Sandbox& sandbox);
 
 }  // namespace thaw

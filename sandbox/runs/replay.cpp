@@ -152,6 +152,7 @@ Replay replay(const std::string& record, const ReplayOptions& options) {
   recipe.command.list_artifacts = true;
   recipe.sandbox.locations = options.locations;
   recipe.sandbox.progress = options.progress;
+  recipe.sandbox.require_jail = options.require_jail;
   recipe.sandbox.workload = workload_of(recipe.command);
   Sandbox sandbox{recipe.sandbox};
   auto owner = sandbox.with({.user = recipe.command.user, .workdir = recipe.command.workdir});
@@ -161,6 +162,7 @@ Replay replay(const std::string& record, const ReplayOptions& options) {
                     {.input_fd = kept.input ? -1 : options.input_fd});
   // That run knew nothing of the input files.
   recipe.image = sandbox.image_digest();
+  recipe.jail = jail_of(sandbox);
   result.record = provenance_of(recipe);
   auto found = differences(kept.result, as_recorded(result, recipe.command.secrets));
   return {.result = std::move(result), .differences = std::move(found)};

@@ -42,6 +42,11 @@ class Field {
     return parse_count(name_, digits.ends_with(".0") ? digits.substr(0, digits.size() - 2) : digits);
   }
 
+  bool flag() const {
+    expect(value_.is_boolean(), "true or false");
+    return value_;
+  }
+
   Language language() const { return parse_language(name_, text()); }
 
   std::vector<std::string> words() const {
@@ -149,6 +154,7 @@ bool read_host_setting(const Field& field, JsonRequest& target) {
   auto& request = target.request;
   if (name == "prefix") return request.sandbox.locations.prefix = field.text(), true;
   if (name == "home") return request.sandbox.locations.home = field.text(), true;
+  if (name == "require_jail") return request.sandbox.require_jail = field.flag(), true;
   if (name == "from") return request.sandbox.from = field.text(), true;
   if (name == "context") return request.command.context = field.text(), true;
   if (name == "out") return request.command.out = field.text(), true;

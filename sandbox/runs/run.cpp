@@ -57,13 +57,16 @@ class Run {
     if (!result) return std::nullopt;
     pass_on({Output::Stream::kStdout, result->out.data});
     pass_on({Output::Stream::kStderr, result->err.data});
+    if (result->record) recipe.jail = result->record->jail;
     account_for(*result, recipe, transcript);
     return hand_over(std::move(*result));
   }
 
   Result execute(Sandbox& sandbox, const std::vector<Phase>& restore) {
+    if (request_.sandbox.require_jail) sandbox.require_jail();
     std::optional<Transcript> transcript;
     if (recipe_) {
+      recipe_->jail = jail_of(sandbox);
       // A saved sandbox has a shape and defaults of its own.
       recipe_->sandbox = sandbox.options();
       recipe_->image = sandbox.image_digest();

@@ -7,9 +7,9 @@
 
 #include "base/text.h"
 #include "base/units.h"
+#include "sandbox/host_memory.h"
 #include "sandbox/runs/bytes.h"
 #include "sandbox/runs/cache.h"
-#include "sandbox/runs/host_memory.h"
 #include "sandbox/runs/record_file.h"
 #include "sandbox/runs/replay.h"
 #include "sandbox/runs/splitter.h"
@@ -155,7 +155,7 @@ TEST(Pool, TheDefaultBoundFollowsTheTightestCgroup) {
   root.add("proc/self/cgroup", "0::/a/b\n");
   root.add("sys/fs/cgroup/a/b/memory.max", "max\n");
   root.add("sys/fs/cgroup/a/memory.max", "4096\n");
-  EXPECT_EQ(usable_host_memory(root.path()), 4096U);
+  EXPECT_EQ(host_memory(root.path()).usable, 4096U);
 }
 
 TEST(RequestDigest, FollowsAllThatDecidesTheResult) {

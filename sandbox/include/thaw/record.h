@@ -21,6 +21,7 @@ struct ReplayOptions {
   int input_fd = -1;               // A file with its standard input, if it does not hold that. Likewise.
   Locations locations;
   std::function<void(std::string_view)> progress;
+  bool require_jail = false;
 };
 
 struct Difference {

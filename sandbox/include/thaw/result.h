@@ -62,6 +62,7 @@ struct Limits {
 struct Provenance {
   std::string image, request;  // Digests.
   Limits limits;
+  std::map<std::string, bool> jail;  // Whether each layer was in place. Empty in the records of earlier releases.
 };
 
 // How a command ended, mostly by the guest's own account.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -48,6 +49,8 @@ struct SandboxOptions {
   Tuning tuning;
   // Told of each step that takes long, such as building a template.
   std::function<void(std::string_view)> progress;
+  // Refuses to run if the host forbids a layer of the monitor's jail. It holds for saved and forked copies too.
+  bool require_jail = false;
 };
 
 // Names the image's contents. Throws for options that no sandbox can be made from.
@@ -96,6 +99,10 @@ class Sandbox {
   const SandboxOptions& options() const { return options_; }
   std::string image_digest() const;
   bool is_running() const;
+
+  // Each layer of its monitor's jail that the host forbids, with the reason. `require_jail` throws if there is one.
+  const std::map<std::string, std::string>& jail_gaps() const;
+  void require_jail() const;
 
   // The phases of its restore or boot.
   const std::vector<Phase>& phases() const;

@@ -1,6 +1,5 @@
-#include "vmm/vsock_listener.h"
+#include "vmm/standalone/vsock_listener.h"
 
-#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
@@ -27,8 +26,11 @@ UniqueFd listen_in_place_of_stale(const std::string& path) {
 
 }  // namespace
 
-VsockListener::VsockListener(EventLoop& loop, Vsock& vsock, std::string path)
-    : loop_{loop}, vsock_{vsock}, path_{std::move(path)}, listener_{loop, listen_in_place_of_stale(path_)} {
+VsockListener::VsockListener(EventLoop& loop, Connect connect, std::string path)
+    : loop_{loop},
+      connect_{std::move(connect)},
+      path_{std::move(path)},
+      listener_{loop, listen_in_place_of_stale(path_)} {
   accept_clients();
 }
 
@@ -57,9 +59,8 @@ void VsockListener::read_request(std::list<Client>::iterator client) {
   }
   if (line.starts_with(kVerb) && line.ends_with('\n')) {
     const auto port = parse_number(line.substr(kVerb.size(), line.size() - kVerb.size() - 1));
-    UniqueFd socket{::fcntl(client->socket.fd(), F_DUPFD_CLOEXEC, 0)};
-    if (socket && port && *port <= std::numeric_limits<std::uint32_t>::max()) {
-      vsock_.connect(std::move(socket), static_cast<std::uint32_t>(*port), true);
+    if (port && *port <= std::numeric_limits<std::uint32_t>::max()) {
+      connect_(client->socket.fd(), static_cast<std::uint32_t>(*port));
     }
   }
   clients_.erase(client);

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <list>
 #include <string>
 
 #include "devices/event_loop.h"
-#include "devices/vsock.h"
 
 namespace thaw {
 
@@ -12,7 +13,9 @@ namespace thaw {
 // "CONNECT <port>\n", and reads "OK <number>\n" once the guest has accepted. Every call holds the event loop's lock.
 class VsockListener {
  public:
-  VsockListener(EventLoop& loop, Vsock& vsock, std::string path);
+  using Connect = std::function<void(int socket, std::uint32_t port)>;
+
+  VsockListener(EventLoop& loop, Connect connect, std::string path);
   ~VsockListener();
 
  private:
@@ -26,7 +29,7 @@ class VsockListener {
   void read_request(std::list<Client>::iterator client);
 
   EventLoop& loop_;
-  Vsock& vsock_;
+  Connect connect_;
   std::string path_;
   Watched listener_;
   std::list<Client> clients_;

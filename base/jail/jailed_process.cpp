@@ -1,0 +1,89 @@
+#include "base/jail/jailed_process.h"
+
+#include <linux/magic.h>
+#include <sched.h>
+#include <sys/vfs.h>
+
+#include "base/error.h"
+#include "base/jail/cgroup_tree.h"
+#include "base/jail/gaps.h"
+#include "base/units.h"
+
+namespace thaw::jail {
+namespace {
+
+// Its own code and heap, vsock's buffers, KVM's structures, and some page cache to work with.
+constexpr std::uint64_t kMonitorBytes = 192 * kMiB;
+
+// The main thread, the devices', and KVM's own workers.
+constexpr std::uint32_t kOtherTasks = 4;
+
+// The errors by which clone3 objects to a cgroup rather than to a namespace.
+bool blames_cgroup(int error) { return error != EPERM && error != EINVAL && error != ENOSPC && error != EUSERS; }
+
+std::string why_no_namespaces(const std::error_code& error) {
+  const auto refusal = concat("this host refuses them (", error.message(), "); ");
+  if (::geteuid() == 0) return refusal + "give this container CAP_SYS_ADMIN";
+  if (read_if_there("/proc/sys/kernel/apparmor_restrict_unprivileged_userns").starts_with('1')) {
+    return refusal + "set the sysctl kernel.apparmor_restrict_unprivileged_userns to 0, or allow `userns` in a profile";
+  }
+  return refusal + "allow user namespaces, by the sysctl user.max_user_namespaces or the container's seccomp profile";
+}
+
+}  // namespace
+
+// Two sets of page tables take 1/256 of the guest's memory, and KVM's reverse maps as much again.
+Bounds bounds_for(std::uint32_t cpus, std::uint64_t guest_bytes) {
+  return {
+      .cpus = cpus + 1, .tasks = cpus + kOtherTasks, .memory_bytes = guest_bytes + guest_bytes / 64 + kMonitorBytes};
+}
+
+bool lies_in_memory(int file) {
+  struct statfs system{};
+  // An overlay does not say what lies under it.
+  return ::fstatfs(file, &system) == 0 &&
+         (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC || system.f_type == OVERLAYFS_SUPER_MAGIC);
+}
+
+JailedProcess::JailedProcess(const std::string& program, const std::vector<Argument>& arguments, const Bounds& bounds) {
+  Gaps gaps;
+  try {
+    cgroup_.emplace(program.substr(0, program.rfind('/') + 1) + "thaw-sweeper", bounds);
+  } catch (const BadInput& refusal) {
+    gaps.emplace(kCgroup, refusal.what());
+  }
+  std::uint64_t namespaces = CLONE_NEWPID | (::geteuid() == 0 ? 0 : CLONE_NEWUSER);
+  while (!process_) {
+    auto words = arguments;
+    words.push_back({"--launched"});
+    for (const auto& [layer, reason] : gaps) words.push_back({concat("--lacking=", layer, '=', reason)});
+    const auto folder = cgroup_ ? cgroup_->open() : UniqueFd{};
+    try {
+      process_.emplace(program, std::move(words), Placement{.namespaces = namespaces, .cgroup = folder.get()});
+    } catch (const PlacementRefused& refusal) {
+      if (cgroup_ && (namespaces == 0 || blames_cgroup(refusal.code().value()))) {
+        gaps.emplace(kCgroup, concat("no process can be started in one (clone3: ", refusal.code().message(), ')'));
+        cgroup_.reset();
+      } else if (std::exchange(namespaces, 0) != 0) {
+        gaps.emplace(kNamespaces, why_no_namespaces(refusal.code()));
+      } else {
+        throw;
+      }
+    }
+  }
+}
+
+std::string JailedProcess::describe_end() const {
+  auto text = process().describe_end();
+  try {
+    if (cgroup_ && cgroup_->ran_out_of_memory()) text += ", for want of memory";
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the rest is still true.
+  }
+  return text;
+}
+
+void JailedProcess::add_memory(std::int64_t bytes) {
+  if (cgroup_ && bytes != 0) cgroup_->add_memory(bytes);
+}
+
+}  // namespace thaw::jail

@@ -1,0 +1,54 @@
+#include "vmm/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <limits>
+
+#include "base/error.h"
+
+namespace thaw {
+
+MonitorFiles::MonitorFiles(const MonitorOptions& options)
+    : kernel{open_named("--kernel", options.kernel, O_RDONLY)},
+      initrd{open_named("--initrd", options.initrd, O_RDONLY)},
+      scratch_image{open_named("--scratch-image", options.scratch_image, O_RDONLY)},
+      state{open_named("--restore", options.state, O_RDONLY)},
+      memory{open_named("--restore", options.memory_file, O_RDONLY)},
+      changes{open_named("--changes", options.changes, O_RDONLY)},
+      working_set{open_named("--working-set", options.working_set, O_RDONLY)},
+      channel{open_named("--channel", options.channel, O_RDONLY)},
+      console{open_named("--console-socket", options.console_socket, O_RDWR)},
+      dialer{open_named("--dialer", options.dialer, O_RDWR)} {
+  for (const auto& [name, kind] : options.disks) {
+    if (name.empty()) throw BadInput{option_for(kind), " needs a file"};
+    disks.push_back({open_named(option_for(kind), name, kind == DiskKind::kReadOnly ? O_RDONLY : O_RDWR), kind});
+  }
+}
+
+const char* option_for(DiskKind kind) {
+  return kind == DiskKind::kReadOnly ? "--ro-disk" : kind == DiskKind::kScratch ? "--scratch" : "--disk";
+}
+
+UniqueFd open_named(std::string_view option, const std::string& name, int flags) {
+  if (name.empty()) return {};
+  if (name.starts_with("fd:")) {
+    const auto number = parse_number(name.substr(3)).value_or(0);
+    if (number <= STDERR_FILENO || number > std::numeric_limits<int>::max() ||
+        ::fcntl(static_cast<int>(number), F_GETFD) < 0) {
+      throw BadInput{option, ": ", quote(name), " is no open descriptor above 2"};
+    }
+    return UniqueFd{static_cast<int>(number)};
+  }
+  // Without O_NONBLOCK a named pipe would hold us here.
+  UniqueFd file{::open(name.c_str(), flags | O_CLOEXEC | O_NONBLOCK)};
+  if (!file) throw BadInput{option, ": cannot open ", quote(name), ": ", describe_errno(errno), "; check the path"};
+  struct stat status{};
+  check(::fstat(file.get(), &status), "fstat");
+  if (!S_ISREG(status.st_mode) && !S_ISBLK(status.st_mode)) {
+    throw BadInput{option, ": ", quote(name), " is not a file; check the path"};
+  }
+  return file;
+}
+
+}  // namespace thaw

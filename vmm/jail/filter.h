@@ -1,0 +1,16 @@
+#pragma once
+
+#include <linux/filter.h>
+
+#include <cstdint>
+#include <span>
+
+namespace thaw {
+
+// The monitor's seccomp filter, which compile_filter.cpp writes at build time so that no start pays for it.
+extern const std::span<const sock_filter> kFilter;
+
+// Stands in the filter for the monitor's process id.
+constexpr std::uint32_t kOwnProcess = 0x7fff'7ead;
+
+}  // namespace thaw

@@ -1,0 +1,176 @@
+#include "vmm/standalone/standalone.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <csignal>
+#include <cstdio>
+
+#include "base/io.h"
+#include "base/socket.h"
+#include "vmm/protocol.h"
+#include "vmm/standalone/inmate.h"
+#include "vmm/standalone/vsock_listener.h"
+
+namespace thaw {
+namespace {
+
+constexpr int kFailed = 125, kSignalExit = 128;
+
+void say(const std::string& message) { write_all(STDERR_FILENO, concat("thaw-vmm: ", message, '\n')); }
+
+// Threads that start later inherit the mask.
+UniqueFd take_signals() {
+  sigset_t signals;
+  ::sigemptyset(&signals);
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) ::sigaddset(&signals, number);
+  ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return UniqueFd{check(::signalfd(-1, &signals, SFD_CLOEXEC), "signalfd")};
+}
+
+// A snapshot is never written over: clones may have its memory mapped.
+void require_unused(const std::string& folder) {
+  if (::access(folder.c_str(), F_OK) == 0) throw BadInput{"--snapshot: ", quote(folder), " exists; name a new folder"};
+}
+
+// Its end can come in place of any answer.
+class GuestEnded : public std::exception {};
+
+// Owns the jailed monitor, on the event loop's one thread.
+class Supervisor {
+ public:
+  Supervisor(const MonitorOptions& options, SocketPair control)
+      : options_{options},
+        signals_{loop_, take_signals()},
+        control_{loop_, std::move(control.ours)},
+        inmate_{options, std::move(control.theirs)} {}
+
+  int run() {
+    monitor::unpack<monitor::Started>(await_answer());
+    std::optional<VsockListener> listener;
+    if (!options_.vsock.empty()) listener.emplace(loop_, std::bind_front(&Supervisor::connect, this), options_.vsock);
+    watch_signals();
+    watch_monitor();
+    loop_.run();
+    return code_;
+  }
+
+ private:
+  void end(int code) {
+    code_ = code;
+    loop_.stop();
+  }
+
+  bool has_message(int wait_ms) const {
+    pollfd wait{.fd = control_.fd(), .events = POLLIN, .revents = 0};
+    return retry_interrupted([&] { return ::poll(&wait, 1, wait_ms); }) > 0;
+  }
+
+  std::string await_answer() {
+    has_message(-1);
+    const auto answer = receive_datagram(control_.fd());
+    if (!answer) {
+      inmate_.process().kill();
+      throw std::runtime_error{"the jailed monitor " + inmate_.process().describe_end()};
+    }
+    const auto type = monitor::type_of(answer->data);
+    if (type == monitor::Type::kFailed) monitor::unpack<monitor::Failed>(answer->data).raise();
+    if (type != monitor::Type::kStopped) return answer->data;
+    const auto reason = monitor::unpack<monitor::Stopped>(answer->data).reason;
+    if (reason == monitor::kGuestReset) throw GuestEnded{};
+    throw std::runtime_error{printable(reason)};
+  }
+
+  void request(const auto& message, std::span<const int> fds = {}) {
+    send_datagram(control_.fd(), monitor::pack(message), fds);
+    monitor::unpack<monitor::Done>(await_answer());
+  }
+
+  void connect(int socket, std::uint32_t port) {
+    try {
+      request(monitor::ConnectAndGreet{{port}}, std::array{socket});
+    } catch (const BadInput&) {  // NOLINT(bugprone-empty-catch): it has no room, and the client's socket closes.
+    }
+  }
+
+  // It speaks unasked only at its end.
+  void watch_monitor() {
+    if (has_message(0)) await_answer();
+    control_.wait(Watched::Until::kReadable, [this] { watch_monitor(); });
+  }
+
+  void watch_signals() {
+    for (signalfd_siginfo signal{}; ::read(signals_.fd(), &signal, sizeof signal) > 0;) {
+      if (signal.ssi_signo != SIGUSR1) return end(kSignalExit + static_cast<int>(signal.ssi_signo));
+      if (try_snapshot(options_.snapshot_folder)) return end(0);
+    }
+    signals_.wait(Watched::Until::kReadable, [this] { watch_signals(); });
+  }
+
+  // The guest stays paused after a success, so that its disks remain as the snapshot knows them.
+  bool try_snapshot(const std::string& folder) {
+    request(monitor::Pause{});
+    try {
+      if (folder.empty()) throw BadInput{"SIGUSR1 asks for a snapshot, but no --snapshot folder was given"};
+      write_snapshot(folder);
+      return true;
+    } catch (const std::runtime_error& error) {
+      request(monitor::Resume{});
+      say(concat(error.what(), "; the guest goes on"));
+      return false;
+    }
+  }
+
+  // The folder appears whole or not at all.
+  void write_snapshot(std::string folder) {
+    while (folder.size() > 1 && folder.ends_with('/')) folder.pop_back();
+    auto draft = folder + ".XXXXXX";
+    if (::mkdtemp(draft.data()) == nullptr) throw_errno("cannot make a folder beside ", quote(folder));
+    std::vector paths{draft + "/state", draft + "/memory"};
+    if (std::ranges::count(options_.disks, DiskKind::kScratch, &MonitorOptions::Disk::kind) != 0) {
+      paths.push_back(draft + "/changes");
+    }
+    try {
+      std::vector<UniqueFd> files;
+      std::vector<int> fds(paths.size());
+      std::ranges::transform(paths, fds.begin(), [&](const std::string& path) {
+        return files.emplace_back(open_file(path, O_WRONLY | O_CREAT)).get();
+      });
+      inmate_.make_room_in(fds.front());
+      request(monitor::Snapshot{}, fds);
+      for (const int file : fds) check(::fsync(file), "cannot store the snapshot");
+      check(::rename(draft.c_str(), folder.c_str()), "cannot name the snapshot ", quote(folder));
+    } catch (...) {
+      for (const auto& path : paths) ::unlink(path.c_str());
+      ::rmdir(draft.c_str());
+      throw;
+    }
+  }
+
+  const MonitorOptions& options_;
+  EventLoop loop_;
+  Watched signals_, control_;
+  Inmate inmate_;
+  int code_ = 0;
+};
+
+}  // namespace
+
+int run_standalone(const MonitorOptions& options) {
+  if (!options.snapshot_folder.empty()) require_unused(options.snapshot_folder);
+  try {
+    return Supervisor{options, SocketPair{SOCK_SEQPACKET}}.run();
+  } catch (const GuestEnded&) {
+    return 0;
+  }
+}
+
+int run_for_owner(const MonitorOptions& options, int control) {
+  const Inmate inmate{options, duplicate(control)};
+  return inmate.process().failed() ? kFailed : 0;
+}
+
+}  // namespace thaw
