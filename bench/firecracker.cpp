@@ -11,6 +11,7 @@
 
 #include "base/io.h"
 #include "base/units.h"
+#include "bench/jailer.h"
 #include "bench/peer.h"
 #include "sandbox/template_builder.h"
 
@@ -30,10 +31,15 @@ UniqueFd blocking(UniqueFd socket) {
   return socket;
 }
 
+struct Programs {
+  std::string firecracker, jailer;  // The second is optional.
+  std::vector<std::string> files;   // What the guest is made from.
+};
+
 class FirecrackerInstance final : public PeerInstance {
  public:
   // Boots from a configuration file, which saves the API's round trips.
-  FirecrackerInstance(const std::string& program, json config, System::Purpose purpose) {
+  FirecrackerInstance(Programs programs, json config, System::Purpose purpose) {
     const auto file = sockets_.path() + "/config";
     config["vsock"] = {{"guest_cid", 3}, {"uds_path", vsock_path_}};
     write_file(file, config.dump());
@@ -43,7 +49,8 @@ class FirecrackerInstance final : public PeerInstance {
       arguments.back() = {"--api-sock"};
       arguments.push_back({api_path_});
     }
-    spawn(program, arguments);
+    if (purpose == System::Purpose::kSnapshot) programs.jailer.clear();
+    launch(std::move(programs), std::move(arguments));
     await_readable(listener.get());
     UniqueFd socket{check(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept")};
     end_phase("boot");
@@ -51,9 +58,10 @@ class FirecrackerInstance final : public PeerInstance {
   }
 
   // Restores, with the memory file mapped.
-  FirecrackerInstance(const std::string& program, const std::string& folder) {
+  FirecrackerInstance(Programs programs, const std::string& folder) {
     check(::inotify_add_watch(folder_watcher(), sockets_.path().c_str(), IN_CREATE), "inotify_add_watch");
-    spawn(program, {{"--api-sock"}, {api_path_}, {"--level"}, {"Off"}});
+    programs.files = {programs.files.front(), folder};
+    launch(std::move(programs), {{"--api-sock"}, {api_path_}, {"--level"}, {"Off"}});
     await_api();
     end_phase("spawn");
     call("PUT", "/snapshot/load",
@@ -84,6 +92,12 @@ class FirecrackerInstance final : public PeerInstance {
   }
 
  private:
+  void launch(Programs programs, std::vector<Argument> arguments) {
+    if (programs.jailer.empty()) return spawn(programs.firecracker, std::move(arguments));
+    programs.files.push_back(sockets_.path());
+    spawn(programs.jailer, cell_.emplace(programs.firecracker, programs.files).command_line(arguments));
+  }
+
   void await_api() {
     while (!(api_ = connect_unix(api_path_))) {
       if (::access(api_path_.c_str(), F_OK) == 0 && !has_ended()) {  // It has bound the socket, and is about to listen.
@@ -119,14 +133,17 @@ class FirecrackerInstance final : public PeerInstance {
   WorkFolder sockets_{kSocketParent};
   std::string api_path_ = sockets_.path() + "/api", vsock_path_ = sockets_.path() + "/vsock";
   UniqueFd api_;
+  std::optional<JailerCell> cell_;
 };
 
 class Firecracker final : public System {
  public:
-  Firecracker(std::string program, const SandboxOptions& options)
-      : program_{std::move(program)}, version_{version_of("--firecracker", program_)}, files_{options} {}
+  Firecracker(const std::string& program, const std::string& jailer, const SandboxOptions& options)
+      : version_{version_of("--firecracker", program)},
+        files_{options},
+        programs_{program, jailer, {files_.image.path, files_.kernel.path, files_.initrd.path}} {}
 
-  std::string name() const override { return "firecracker"; }
+  std::string name() const override { return programs_.jailer.empty() ? "firecracker" : "jailer"; }
   std::string version() const override { return version_; }
 
   std::unique_ptr<Instance> boot(const SandboxOptions& options, Purpose purpose) override {
@@ -141,22 +158,25 @@ class Firecracker final : public System {
                        {{"vcpu_count", options.cpus},
                         {"mem_size_mib", options.memory_bytes / kMiB},
                         {"track_dirty_pages", purpose == Purpose::kSnapshot}}}};
-    return std::make_unique<FirecrackerInstance>(program_, config, purpose);
+    return std::make_unique<FirecrackerInstance>(programs_, config, purpose);
   }
 
   std::unique_ptr<Instance> restore(const SandboxOptions& options) override {
-    return std::make_unique<FirecrackerInstance>(program_, snapshot_folder(options));
+    return std::make_unique<FirecrackerInstance>(programs_, snapshot_folder(options));
   }
 
  private:
-  std::string program_, version_;
+  std::string version_;
   GuestSpec files_;
+  Programs programs_;
 };
 
 }  // namespace
 
-std::unique_ptr<System> make_firecracker(const std::string& program, const SandboxOptions& options) {
-  return std::make_unique<Firecracker>(program, options);
+std::unique_ptr<System> make_firecracker(const std::string& program, const std::string& jailer,
+                                         const SandboxOptions& options) {
+  if (!jailer.empty()) prepare_for_jailer(jailer);
+  return std::make_unique<Firecracker>(program, jailer, options);
 }
 
 }  // namespace thaw::bench

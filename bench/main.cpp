@@ -28,6 +28,7 @@ cli::po::options_description describe_options() {
   auto add = options.add_options();
   add("scenario", takes("NAME"), "run only this one; may be repeated");
   add("firecracker", takes("PATH"), "compare with this Firecracker, 1.16 or later");
+  add("jailer", takes("PATH"), "compare with that Firecracker under this jailer too; needs root");
   add("qemu", takes("PATH"), "compare with this qemu-system-x86_64");
   add("command", takes("TEXT"), "time this shell command instead of /bin/true");
   add("runs", takes("N"), "samples of each; by default from 1 to 100, by their cost");
@@ -99,7 +100,11 @@ Report describe_run(const CommandLine& line, const SandboxOptions& options, cons
                          {"guest", concat(options.cpus, " vCPU, ", format_size(options.memory_bytes))},
                          {"command", line.value("command").value_or("/bin/true")}}};
   for (const auto& system : systems) report.versions.emplace_back(system->name(), system->version());
-  auto release = Sandbox{options}.run({.argv = {"uname", "-r"}}).out.data;
+  Sandbox sandbox{options};
+  for (const auto& [layer, reason] : sandbox.jail_gaps()) {
+    report.notes.push_back(concat("thaw's jail lacks its layer `", layer, "` here: ", reason));
+  }
+  auto release = sandbox.run({.argv = {"uname", "-r"}}).out.data;
   report.versions.emplace_back("guest_kernel", release.substr(0, release.find('\n')));
   if (::access("/sys/kernel/debug/kvm", R_OK) < 0)
     report.notes.emplace_back("VM exits are counted only where KVM's debugfs is readable: run as root");
@@ -139,6 +144,7 @@ int bench(cli::Words words) {
     return 0;
   }
   if (!line.operands().empty()) throw BadInput{quote(line.operands().front()), " is no option; see thaw-bench --help"};
+  if (line.has("jailer") && !line.has("firecracker")) throw BadInput{"--jailer: give --firecracker too"};
   auto options = sandbox_options(line);
   auto scenarios = chosen_scenarios(line, options);
   const auto plot = line.value("svg");
@@ -150,7 +156,10 @@ int bench(cli::Words words) {
   options.locations.home = work.path();
   Systems systems;
   systems.push_back(make_thaw());
-  if (const auto path = line.value("firecracker")) systems.push_back(make_firecracker(*path, options));
+  if (const auto path = line.value("firecracker")) systems.push_back(make_firecracker(*path, "", options));
+  if (const auto path = line.value("jailer")) {
+    systems.push_back(make_firecracker(line.value("firecracker").value_or(""), *path, options));
+  }
   if (const auto path = line.value("qemu")) systems.push_back(make_qemu(*path, options));
 
   auto report = describe_run(line, options, systems);

@@ -49,7 +49,9 @@ class System {
 };
 
 std::unique_ptr<System> make_thaw();
-std::unique_ptr<System> make_firecracker(const std::string& program, const SandboxOptions& options);
+// With or without a jailer.
+std::unique_ptr<System> make_firecracker(const std::string& program, const std::string& jailer,
+                                         const SandboxOptions& options);
 std::unique_ptr<System> make_qemu(const std::string& program, const SandboxOptions& options);
 
 // Throws unless the command exited with 0.

@@ -4,14 +4,14 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 # Optimising the tests would take longer than running them.
 add_compile_options(-O0)
 
-add_library(test_support STATIC support/fake_driver.cpp support/files.cpp support/program.cpp)
+add_library(test_support STATIC support/fake_driver.cpp support/files.cpp support/processes.cpp support/program.cpp)
 set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
   "THAW_BUILD_DIR=\"${PROJECT_BINARY_DIR}\";THAW_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 target_link_libraries(test_support PUBLIC thaw_devices GTest::gmock GTest::gtest_main)
 
 add_executable(native-tests
   apps/bad_input_test.cpp
-  base/base_test.cpp
+  base/base_test.cpp base/jail_test.cpp
   bench/results_test.cpp
   devices/block_test.cpp devices/legacy_test.cpp devices/virtio_test.cpp devices/vsock_test.cpp
   project/layers_test.cpp
@@ -36,8 +36,8 @@ gtest_discover_tests(script-tests PROPERTIES LABELS scripts RUN_SERIAL ON TIMEOU
 add_executable(kvm-tests
   kvm/batch_test.cpp kvm/bench_test.cpp kvm/cells_test.cpp kvm/cli_test.cpp kvm/code_test.cpp kvm/embedding_test.cpp
   kvm/files_test.cpp kvm/guest_test.cpp kvm/limits_test.cpp kvm/live_test.cpp kvm/monitor_test.cpp kvm/restore_test.cpp
-  kvm/run_test.cpp)
-target_link_libraries(kvm-tests PRIVATE test_support libthaw nlohmann_json::nlohmann_json)
+  kvm/run_test.cpp kvm/hostile_test.cpp kvm/jail_test.cpp kvm/leaks_test.cpp)
+target_link_libraries(kvm-tests PRIVATE test_support libthaw nlohmann_json::nlohmann_json ${SECCOMP_LIBRARY})
 add_test(NAME kvm-tests COMMAND ${PROJECT_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)
 set_tests_properties(kvm-tests PROPERTIES
   LABELS kvm RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT THAW_HOME=${CMAKE_CURRENT_BINARY_DIR}/home)

@@ -4,22 +4,13 @@
 
 #include "base/text.h"
 #include "tests/kvm/support.h"
+#include "tests/support/processes.h"
 
 // `thaw run`, as a user types it.
 namespace thaw::test {
 namespace {
 
 using nlohmann::json;
-
-pid_t child_of(pid_t pid) { return std::stoi(read_file(concat("/proc/", pid, "/task/", pid, "/children"), 100)); }
-
-bool has_ended(pid_t pid) {
-  try {
-    return read_file(concat("/proc/", pid, "/stat"), 1000).find(") Z ") != std::string::npos;
-  } catch (const std::system_error&) {
-    return true;
-  }
-}
 
 TEST(Run, StreamsStayApartAndTheCodeComesBack) {
   const auto ran = run_program(thaw_run({"--lang", "bash", "-c", "cat; printf '\\xff\\0' >&2; exit 42"}), "typed");
@@ -112,7 +103,7 @@ TEST(Run, NoVmOutlivesIt) {
   for (const int signal : {SIGINT, SIGKILL}) {
     Program thaw{thaw_run({"--", "sh", "-c", "echo started; while :; do :; done"})};
     ASSERT_TRUE(thaw.await_output("started"));
-    const auto monitor = child_of(thaw.pid());
+    const auto monitor = children_named(thaw.pid(), "thaw-vmm").at(0);
     ::kill(thaw.pid(), signal);
     EXPECT_EQ(thaw.finish().code, 128 + signal);
     EXPECT_TRUE(eventually([&] { return has_ended(monitor); }));
@@ -122,7 +113,7 @@ TEST(Run, NoVmOutlivesIt) {
 TEST(Run, AKilledMonitorIsAVmFailure) {
   Program thaw{thaw_run({"--", "sh", "-c", "echo started; sleep 100"})};
   ASSERT_TRUE(thaw.await_output("started"));
-  ::kill(child_of(thaw.pid()), SIGKILL);
+  ::kill(children_named(thaw.pid(), "thaw-vmm").at(0), SIGKILL);
   const auto ran = thaw.finish();
   EXPECT_EQ(ran.code, 125);
   EXPECT_THAT(ran.err, HasSubstr("killed by signal 9"));

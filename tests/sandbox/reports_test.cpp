@@ -86,5 +86,10 @@ TEST_F(ReportsTest, NonsenseCostsOnlyItsOwnLine) {
   EXPECT_TRUE(found.results_truncated);
 }
 
+TEST_F(ReportsTest, ABrokenEscapeDoesNotHideDeepNesting) {
+  const auto deep = std::string(1'000'000, '[') + std::string(1'000'000, ']');
+  EXPECT_THAT(push(R"({"call":"echo","id":1,"args":["\ud8"x",)" + deep + "]}\n"), HasSubstr("nested too deep"));
+}
+
 }  // namespace
 }  // namespace thaw::test

@@ -60,7 +60,20 @@ TEST_F(SessionTest, AGuestThatFallsSilentTimesOutFromOutside) {
   say(exec::pack(kId, exec::Started{}) + exec::pack({Type::kStdout, kId, "kept"}));
   EXPECT_EQ(command.read().value().data, "kept");
   EXPECT_EQ(command.wait().status, Status::kTimeout);
+  EXPECT_THAT(command.wait().console, HasSubstr("trace"));
   EXPECT_TRUE(killed_);
+}
+
+TEST_F(SessionTest, EndlessOutputWithinItsCreditDoesNotPutOffTheTimeout) {
+  auto command = start(1ms);
+  say(exec::pack(kId, exec::Started{}));
+  const auto frame = exec::pack({Type::kStdout, kId, std::string(1000, 'x')});
+  std::array<char, 4096> credits{};
+  do {
+    say(frame);
+    ::recv(sockets_.theirs.get(), credits.data(), credits.size(), MSG_DONTWAIT);
+  } while (command.read());
+  EXPECT_EQ(command.wait().status, Status::kTimeout);
 }
 
 TEST_F(SessionTest, OutputBeyondItsCreditEndsTheVm) {
@@ -129,6 +142,7 @@ INSTANTIATE_TEST_SUITE_P(Session, FalseFrames,
                                            exec::pack(kId, exec::Done{}), exec::pack(kId, exec::InputCredit{0}),
                                            exec::pack(kId, exec::InputCredit{exec::kCreditStep}),
                                            exec::pack({Type::kStdout, kId, ""}),
+                                           exec::pack(kId, exec::InputClosed{}) + exec::pack(kId, exec::InputClosed{}),
                                            exec::pack({Type::kExited, kId, "short"}),
                                            exec::pack(kId, exec::Exited{.reason = exec::Exited::Reason{9}}),
                                            exec::pack(kId, exec::Exited{exec::Exited::Reason::kSignal, 200})),
