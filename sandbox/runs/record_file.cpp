@@ -127,7 +127,7 @@ Record read_fields(const Json& json) {
                 .input_size = input.at("size"),
                 .result = result_from_json(json.at("result"))};
   if (!record.result.record) throw BadInput{"it has no limits"};
-  const auto& [image, request, limits] = *record.result.record;
+  const auto& [image, request, limits, jail] = *record.result.record;
   record.recipe = {.sandbox = {.image = json.at("image"),
                                .memory_bytes = limits.memory_bytes,
                                .disk_bytes = limits.disk_bytes,
