@@ -14,6 +14,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "base/error.h"
 #include "base/units.h"
 #include "tests/kvm/support.h"
 #include "tests/support/processes.h"
