@@ -38,8 +38,8 @@ std::string read_sealed(int file, const FileFormat& format) {
     throw BadInput{"this file is no ", format.name};
   }
   if (const auto version = envelope.version; version > format.version) {
-    throw BadInput{"the ",         format.name,        " has format ", version, ", and this thaw reads up to ",
-                   format.version, "; use a newer one"};
+    const auto readable = concat("this thaw reads up to ", format.version);
+    throw NewerFormat{"the ", format.name, " has format ", version, ", and ", readable, "; use a newer one"};
   }
   if (envelope.size > size - sizeof envelope) throw BadInput{"the ", format.name, " is truncated"};
   if (envelope.size < size - sizeof envelope || envelope.size > kMaxContents) {

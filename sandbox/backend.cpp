@@ -3,6 +3,7 @@
 #include "base/io.h"
 #include "sandbox/scratch_disk.h"
 #include "sandbox/store.h"
+#include "sandbox/stored_files.h"
 #include "sandbox/template_cache.h"
 
 namespace thaw {
@@ -39,7 +40,8 @@ OwnBackend::OwnBackend(const SandboxOptions& options) {
   check_defaults(options.defaults);
   if (!options.from.empty()) {
     if (options.cold) throw BadInput{"a saved sandbox cannot boot; leave out --cold or --from"};
-    go_on_from(options, Store{options.locations}.open(Shelf::kSaved, options.from), requested);
+    const auto saved = Store{options.locations}.open(Shelf::kSaved, options.from);
+    failing_as(cannot_resume(options.from), [&] { go_on_from(options, saved, requested); });
     return;
   }
   GuestSpec spec{options};

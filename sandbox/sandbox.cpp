@@ -7,6 +7,7 @@
 #include "sandbox/files/copy.h"
 #include "sandbox/quiet_thread.h"
 #include "sandbox/store.h"
+#include "sandbox/stored_files.h"
 
 namespace thaw {
 namespace {
@@ -21,7 +22,10 @@ Manifest manifest_of(const Backend& backend, const SandboxOptions& options) {
 
 std::string image_digest(const SandboxOptions& options) {
   if (options.from.empty()) return Installation{options.locations}.image(options.image).digest;
-  return read_manifest(Store{options.locations}.open(Shelf::kSaved, options.from).manifest.get()).image_digest;
+  const auto saved = Store{options.locations}.open(Shelf::kSaved, options.from);
+  std::string digest;
+  failing_as(cannot_resume(options.from), [&] { digest = read_manifest(saved.manifest.get()).image_digest; });
+  return digest;
 }
 
 Sandbox::Sandbox(const SandboxOptions& options) : Sandbox{std::make_unique<OwnBackend>(options)} {}
@@ -121,11 +125,13 @@ std::vector<Sandbox> Sandbox::fork(unsigned count) {
 
 void Sandbox::save(const std::string& name) {
   const Store store{options_.locations};
-  Store::Draft draft{store, Shelf::kSaved, name};
-  const auto likeness =
-      backend_->blank_likeness(manifest_of(*backend_, options_), [&](const char* part) { return draft.make(part); });
-  backend_->capture(likeness);
-  draft.commit(likeness);
+  failing_as("cannot save " + quote(name), [&] {
+    Store::Draft draft{store, Shelf::kSaved, name};
+    const auto likeness =
+        backend_->blank_likeness(manifest_of(*backend_, options_), [&](const char* part) { return draft.make(part); });
+    backend_->capture(likeness);
+    draft.commit(likeness);
+  });
 }
 
 }  // namespace thaw

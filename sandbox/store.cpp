@@ -8,7 +8,8 @@
 #include <set>
 
 #include "base/io.h"
-#include "base/units.h"
+#include "sandbox/stored_files.h"
+#include "sandbox/sums.h"
 
 namespace thaw {
 namespace {
@@ -26,33 +27,27 @@ bool is_name(std::string_view name) {
          !name.starts_with('.') && !name.starts_with('-');
 }
 
-// The stored folder's own name, or nothing.
+// The stored folder's own name, or nothing. What this returns gets removed, and what it misses is taken for garbage.
 std::string target_of(const std::string& link) {
-  std::error_code absent;
-  return fs::read_symlink(link, absent).filename();
+  std::error_code error;
+  auto target = fs::read_symlink(link, error).filename().string();
+  if (error && error != std::errc::no_such_file_or_directory && error != std::errc::invalid_argument) {
+    throw std::system_error{error, concat("cannot read ", quote(link))};
+  }
+  return is_name(target) ? target : "";
 }
-
-void flush_folder(const std::string& path) { ::fsync(open_file(path, O_RDONLY | O_DIRECTORY).get()); }
 
 bool try_link(int file, const std::string& path) {
   return ::linkat(AT_FDCWD, concat("/proc/self/fd/", file).c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0;
 }
 
-// Holes stay holes.
-void copy_file(int from, const std::string& path) {
-  const auto to = open_file(path, O_WRONLY | O_CREAT | O_EXCL, 0400);
-  const auto size = file_size(from);
-  check(::ftruncate(to.get(), static_cast<off_t>(size)), "cannot write ", quote(path));
-  std::vector<std::byte> buffer(256 * kKiB);
-  for (off_t at = 0; (at = ::lseek(from, at, SEEK_DATA)) >= 0;) {
-    const auto offset = static_cast<std::uint64_t>(at);
-    const auto part = std::span{buffer}.first(std::min<std::uint64_t>(buffer.size(), size - offset));
-    read_at(from, part, offset);
-    write_at(to.get(), part, offset);
-    at += static_cast<off_t>(part.size());
+bool is_whole_working_set(int file) {
+  try {
+    read_sealed(file, kAnyWorkingSet);
+    return true;
+  } catch (const std::runtime_error&) {
+    return false;
   }
-  if (errno != ENXIO) throw_errno("cannot copy to ", quote(path));
-  check(::fsync(to.get()), "cannot write ", quote(path));
 }
 
 }  // namespace
@@ -64,6 +59,8 @@ Manifest for_saving(Manifest manifest) {
   return manifest;
 }
 
+std::string cannot_resume(const std::string& name) { return "cannot go on from the sandbox " + quote(name); }
+
 std::uint64_t remove_tree(const std::string& path) {
   struct stat status{};
   if (::lstat(path.c_str(), &status) < 0) return 0;
@@ -74,6 +71,12 @@ std::uint64_t remove_tree(const std::string& path) {
   }
   if (::remove(path.c_str()) < 0 && errno != ENOENT) throw_errno("cannot remove ", quote(path));
   return freed;
+}
+
+Store::Store(const Locations& locations) : installation_{locations} {
+  for (const char* name : {"stored", shelf_name(Shelf::kSaved), shelf_name(Shelf::kPaused)}) {
+    require_private(installation_.home(), name);
+  }
 }
 
 Store::Draft::Draft(const Store& store, Shelf shelf, const std::string& name)
@@ -88,36 +91,55 @@ UniqueFd Store::Draft::make(const char* name) {
   return open_file(concat(folder_.path(), '/', made_.emplace_back(name)), O_RDWR | O_CREAT | O_EXCL, 0400);
 }
 
-void Store::Draft::commit(const Likeness& likeness) {
+// The image is checked by its digest in the manifest, and the working set, which may be left out, by its envelope.
+void Store::Draft::complete(const Likeness& likeness) {
+  Sums sums;
   for (const auto& [name, member] : Likeness::kParts) {
-    const auto& file = likeness.*member;
+    const int file = (likeness.*member).get();
     const auto path = concat(folder_.path(), '/', name);
-    if (std::ranges::count(made_, name) != 0) {
-      check(::fsync(file.get()), "cannot write ", quote(path));
-    } else if (file && !try_link(file.get(), path)) {
-      member == &Likeness::image ? store_.pin_image(likeness, path) : copy_file(file.get(), path);
+    const bool is_own = std::ranges::count(made_, name) != 0, is_image = member == &Likeness::image;
+    if (is_own) {
+      flush_file(file, path);
+    } else if (file >= 0 && !try_link(file, path)) {
+      is_image ? store_.pin_image(likeness, path) : copy_sparse(file, path);
     }
+    if (is_image || member == &Likeness::working_set) continue;
+    const auto noted = is_own ? std::nullopt : noted_sum(store_.installation_.home(), name, file);
+    sums[name] = noted ? *noted : sum_of(file);
   }
+  write_sums(folder_.path(), sums);
+}
+
+// All that the link leads to is on the disk before the link is, and the link before the old folder goes.
+void Store::Draft::commit(const Likeness& likeness) {
+  complete(likeness);
   const auto target = fs::path{folder_.path()}.filename().string(), replaced = target_of(link_);
-  const auto new_link = folder_.path() + "/link";
+  const auto new_link = folder_.path() + "/link", stored = store_.folder();
   check(::symlink(("../stored/" + target).c_str(), new_link.c_str()), "cannot write ", quote(new_link));
-  flush_folder(folder_.path());
-  flush_folder(store_.folder());
+  for (const auto& path : {folder_.path(), stored, store_.installation_.home()}) flush_folder(path);
   check(::rename(new_link.c_str(), link_.c_str()), "cannot write ", quote(link_));
   folder_.keep();
   flush_folder(fs::path{link_}.parent_path());
-  if (!replaced.empty()) remove_tree(concat(store_.folder(), '/', replaced));
+  std::error_code left_for_the_collector;
+  if (!replaced.empty()) fs::remove_all(concat(stored, '/', replaced), left_for_the_collector);
+}
+
+std::string Store::shared_image(std::string digest) const {
+  std::ranges::replace_if(digest, [](char c) { return !is_name({&c, 1}); }, '-');
+  return concat(installation_.home(), "/stored/", kImagePrefix, digest);
 }
 
 // An image on another file system, or another user's, is copied once for all who need it.
 void Store::pin_image(const Likeness& likeness, const std::string& path) const {
-  auto digest = read_manifest(likeness.manifest.get()).image_digest;
-  std::ranges::replace_if(digest, [](char c) { return !is_name({&c, 1}); }, '-');
-  const auto shared = concat(folder(), '/', kImagePrefix, digest);
+  const auto shared = shared_image(read_manifest(likeness.manifest.get()).image_digest);
   if (::link(shared.c_str(), path.c_str()) == 0) return;
-  copy_file(likeness.image.get(), path);
+  copy_sparse(likeness.image.get(), path);
   std::error_code another_was_faster;
   fs::create_hard_link(path, shared, another_was_faster);
+}
+
+void Store::distrust_image(int file, const std::string& digest) const {
+  if (const auto shared = shared_image(digest); leads_to(shared, file)) ::unlink(shared.c_str());
 }
 
 std::string Store::link_of(Shelf shelf, const std::string& name) const {
@@ -146,11 +168,13 @@ Likeness Store::open(Shelf shelf, const std::string& name) const {
     Likeness likeness;
     std::string fault;
     for (const auto& [part, member] : Likeness::kParts) {
-      (likeness.*member).reset(::open(concat(link, '/', part).c_str(), O_RDONLY | O_CLOEXEC));
+      likeness.*member = open_within(AT_FDCWD, concat(link, '/', part));
       if (!(likeness.*member) && member != &Likeness::working_set) fault = concat(part, ": ", describe_errno(errno));
     }
     if (target_of(link) != target) continue;  // It was saved anew meanwhile.
     if (!fault.empty()) throw BadInput{"cannot open the sandbox ", quote(name), ": its ", fault};
+    // It only speeds up a restore, so damage to it must not cost the sandbox.
+    if (likeness.working_set && !is_whole_working_set(likeness.working_set.get())) likeness.working_set.reset();
     return likeness;
   }
 }
@@ -159,6 +183,7 @@ bool Store::remove(Shelf shelf, const std::string& name) const {
   if (!has(shelf, name)) return false;
   const auto link = link_of(shelf, name), target = target_of(link);
   remove_tree(link);
+  flush_folder(fs::path{link}.parent_path());
   if (!target.empty()) remove_tree(concat(folder(), '/', target));
   return true;
 }

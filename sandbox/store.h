@@ -3,12 +3,17 @@
 #include <string>
 #include <vector>
 
+#include "base/sealed_file.h"
 #include "base/temp_folder.h"
 #include "sandbox/backend.h"
 
 namespace thaw {
 
 enum class Shelf { kSaved, kPaused };
+
+// The monitor's files, whose envelopes can be checked here. Which versions can be restored is for the monitor to say.
+constexpr FileFormat kAnyState{.magic = "thawsnap", .name = "snapshot state", .version = UINT32_MAX};
+constexpr FileFormat kAnyWorkingSet{.magic = "thawwset", .name = "working set", .version = UINT32_MAX};
 
 // Sandboxes on disk. Each is a folder in `stored`, which a link on its shelf names: a link is replaced in one step on
 // every file system. The folder has a hard link to its template's memory and to its image, so it needs nothing else.
@@ -20,10 +25,12 @@ class Store {
     Draft(const Store& store, Shelf shelf, const std::string& name);
 
     UniqueFd make(const char* name);
-    // Adds the parts that were not made here, and puts the whole in the place of what had the name.
+    // Adds the parts that were not made here and the checksums, and puts the whole in the place of what had the name.
     void commit(const Likeness& likeness);
 
    private:
+    void complete(const Likeness& likeness);
+
     const Store& store_;
     std::string link_;
     UniqueFd lock_;
@@ -31,7 +38,8 @@ class Store {
     std::vector<std::string_view> made_;
   };
 
-  explicit Store(const Locations& locations) : installation_{locations} {}
+  // Throws BadInput if the home is not private.
+  explicit Store(const Locations& locations);
 
   std::vector<std::string> names(Shelf shelf) const;
   bool has(Shelf shelf, const std::string& name) const;
@@ -39,12 +47,17 @@ class Store {
   Likeness open(Shelf shelf, const std::string& name) const;
   bool remove(Shelf shelf, const std::string& name) const;
 
+  // Throws BadInput for a name that no sandbox can have.
+  std::string link_of(Shelf shelf, const std::string& name) const;
+  // Keeps later saves from sharing this file, if it is the store's copy of the image. Those that have it keep it.
+  void distrust_image(int file, const std::string& digest) const;
+
   // What no link names. Returns the bytes freed.
   std::uint64_t collect_garbage() const;
 
  private:
-  std::string link_of(Shelf shelf, const std::string& name) const;
   std::string folder() const { return installation_.make_state_folder("stored"); }
+  std::string shared_image(std::string digest) const;
   void pin_image(const Likeness& likeness, const std::string& path) const;
 
   Installation installation_;
@@ -52,6 +65,9 @@ class Store {
 
 // With today's date, and the expiry of a new one.
 Manifest for_saving(Manifest manifest);
+
+// How the refusal of a stored sandbox begins.
+std::string cannot_resume(const std::string& name);
 
 // Counts only what no other name holds on to.
 std::uint64_t remove_tree(const std::string& path);

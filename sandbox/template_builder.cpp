@@ -4,6 +4,7 @@
 
 #include "base/io.h"
 #include "base/units.h"
+#include "sandbox/stored_files.h"
 
 namespace thaw {
 namespace {
@@ -67,26 +68,27 @@ void build_template(const GuestSpec& spec, const std::string& folder) {
   const auto create = [&](const char* name) {
     return files.emplace_back(open_file(concat(folder, '/', name), O_RDWR | O_CREAT | O_EXCL, 0400)).get();
   };
+  const auto failure = concat("cannot write ", quote(folder));
   const int state = create("state"), changes = create("changes"), memory = create("memory");
   {
     Guest original{spec, Clock::now()};
     warm_up(original.init(), spec.memory_bytes);
-    original.monitor().snapshot(state, changes, memory);
+    failing_as(failure, [&] { original.monitor().snapshot(state, changes, memory); });
   }
   for (const auto& [workload, file, python] : kProbes) {
     if (within_reach(workload, spec.memory_bytes) != workload) continue;
     Guest probe{spec, {duplicate(state), duplicate(memory), duplicate(changes)}, Guest::Origin::kProbe, Clock::now()};
     run_step(probe.init(), python == nullptr ? Command{.argv = {"/bin/true"}} : Command{.code = Code{python}});
-    probe.monitor().record_working_set(create(file));
+    const int list = create(file);
+    failing_as(failure, [&] { probe.monitor().record_working_set(list); });
   }
-  for (const auto& file : files) check(::fsync(file.get()), "cannot store the template ", quote(folder));
 }
 
 std::optional<SnapshotFiles> open_template(const GuestSpec& spec, const std::string& folder, Workload workload) {
-  const UniqueFd at{::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC)};
+  const auto at = hold_folder(folder);
   bool is_whole = true;
   const auto open = [&](const char* name) {
-    UniqueFd file{at ? ::openat(at.get(), name, O_RDONLY | O_CLOEXEC) : -1};
+    auto file = at ? open_within(at.get(), name) : UniqueFd{};
     if (!file && errno != ENOENT && errno != ENOTDIR) throw_errno("cannot open the template ", quote(folder));
     is_whole = is_whole && file;
     return file;

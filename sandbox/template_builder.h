@@ -7,7 +7,7 @@
 namespace thaw {
 
 // Part of each template's key. Raise it when a change to the builder or the monitor should retire those on disk.
-constexpr std::uint32_t kTemplateRecipe = 4;
+constexpr std::uint32_t kTemplateRecipe = 5;
 
 // Long enough for a guest to finish what its kernel has put off, which every clone would otherwise do.
 constexpr std::chrono::milliseconds kSettleTime{300};

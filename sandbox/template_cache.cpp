@@ -9,10 +9,17 @@
 #include "base/io.h"
 #include "base/temp_folder.h"
 #include "base/units.h"
+#include "sandbox/store.h"
+#include "sandbox/stored_files.h"
+#include "sandbox/sums.h"
 #include "sandbox/template_builder.h"
 
 namespace thaw {
 namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kDraftSuffix = ".draft-";
 
 std::unique_ptr<Guest> try_clone(const GuestSpec& spec, const std::string& path, Workload workload,
                                  Clock::time_point requested) {
@@ -24,12 +31,22 @@ std::unique_ptr<Guest> try_clone(const GuestSpec& spec, const std::string& path,
   }
 }
 
-// The folder appears whole or not at all. Clones of one that it replaces keep their open files.
+// Those of builders that were killed, which may be what has filled the disk.
+void remove_drafts(const fs::path& folder) {
+  const auto prefix = folder.filename().string() + kDraftSuffix;
+  for (const auto& name : list_folder(folder.parent_path())) {
+    if (name.starts_with(prefix)) remove_tree(folder.parent_path() / name);
+  }
+}
+
+// Makes a draft of it, in one step that needs no room on the disk.
+void move_aside(const std::string& folder) {
+  const auto aside = concat(folder, kDraftSuffix, "old");
+  if (::rename(folder.c_str(), aside.c_str()) < 0 && errno != ENOENT) throw_errno("cannot remove ", quote(folder));
+}
+
 SnapshotFiles build(const GuestSpec& spec, const std::string& path, Workload workload) {
-  const TempFolder draft{path + ".draft-"};
-  build_template(spec, draft.path());
-  std::filesystem::remove_all(path);
-  std::filesystem::rename(draft.path(), path);
+  replace_template(path, [&](const std::string& draft) { build_template(spec, draft); });
   auto files = open_template(spec, path, workload);
   if (!files) throw BadInput{quote(path), " vanished after it was built"};
   return std::move(*files);
@@ -55,8 +72,38 @@ std::string template_folder(const GuestSpec& spec) {
                 spec.has_scratch_disk() ? concat('-', format_size(spec.disk_bytes)) : "");
 }
 
+void discard_template(const std::string& folder) {
+  remove_drafts(folder);
+  move_aside(folder);
+  remove_drafts(folder);
+}
+
+// The old one goes last: where it was refused for the host's sake, a build fails too, and it may serve again.
+void replace_template(const std::string& folder, const std::function<void(const std::string&)>& fill) {
+  remove_drafts(folder);
+  TempFolder draft{folder + kDraftSuffix};
+  fill(draft.path());
+  failing_as("cannot store a template", [&] {
+    Sums sums;
+    for (const auto& name : list_folder(draft.path())) {
+      const auto path = concat(draft.path(), '/', name);
+      const auto file = open_file(path, O_RDONLY);
+      sums[name] = sum_of(file.get());
+      flush_file(file.get(), path);
+    }
+    write_sums(draft.path(), sums);
+    flush_folder(draft.path());
+    move_aside(folder);
+    check(::rename(draft.path().c_str(), folder.c_str()), "cannot write ", quote(folder));
+    draft.keep();
+    flush_folder(fs::path{folder}.parent_path());
+  });
+  remove_drafts(folder);
+}
+
 std::unique_ptr<Guest> clone_template(const GuestSpec& spec, Workload workload, Clock::time_point requested,
                                       const std::function<void(std::string_view)>& progress) {
+  require_private(spec.installation.home(), "templates");
   const auto path = template_folder(spec);
   if (auto guest = try_clone(spec, path, workload, requested)) return guest;
 

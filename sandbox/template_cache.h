@@ -13,6 +13,11 @@ std::string template_generation(const Asset& kernel, const Asset& initrd, const 
 
 std::string template_folder(const GuestSpec& spec);
 
+// Both need the lock on `<folder>.lock`. The folder appears and goes in one step, and its clones keep their open files.
+// `fill` writes the files into the empty folder that it is given, and their checksums are added.
+void replace_template(const std::string& folder, const std::function<void(const std::string&)>& fill);
+void discard_template(const std::string& folder);
+
 // Restores a clone of the template for `spec`. One that is missing, or that the monitor refuses, is built first;
 // of several callers at once, one builds and the others wait. The builder holds a lock on `<folder>.lock`.
 std::unique_ptr<Guest> clone_template(const GuestSpec& spec, Workload workload, Clock::time_point requested,

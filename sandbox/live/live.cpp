@@ -8,6 +8,7 @@
 #include "sandbox/live/client.h"
 #include "sandbox/random_name.h"
 #include "sandbox/store.h"
+#include "sandbox/stored_files.h"
 
 namespace thaw {
 namespace {
@@ -86,10 +87,11 @@ Sandbox LiveSandboxes::attach(const std::string& id) const {
 void LiveSandboxes::pause(const std::string& id) const {
   const Installation installation{locations_};
   const auto whole = whole_id(installation, id);
-  const auto end = keeper::Client{installation, whole}.ask(Request::Type::kPause).message;
-  // An earlier pause may be on disk, which must not pass for this one.
-  if (end != keeper::kPaused && end != keeper::kNotRunning)
-    throw std::runtime_error{concat("cannot pause ", whole, ": ", end)};
+  failing_as("cannot pause " + whole, [&] {
+    const auto end = keeper::Client{installation, whole}.ask(Request::Type::kPause).message;
+    // An earlier pause may be on disk, which must not pass for this one.
+    if (end != keeper::kPaused && end != keeper::kNotRunning) throw std::runtime_error{end};
+  });
   if (!Store{locations_}.has(Shelf::kPaused, whole)) throw no_such(id);
 }
 
@@ -102,9 +104,9 @@ void LiveSandboxes::resume(const std::string& id) const {
     return keeper::Client{installation, start.id}.ask(Request::Type::kDescribe).type == Reply::Type::kYes;
   };
   // A keeper that holds the name answers only when it has started, or has finished a pause.
-  while (!is_running()) {
+  for (bool launched = false; !launched && !is_running();) {
     if (!Store{locations_}.has(Shelf::kPaused, start.id)) throw no_such(id);
-    if (keeper::launch(installation, start, {})) return;
+    failing_as(cannot_resume(start.id), [&] { launched = keeper::launch(installation, start, {}); });
   }
 }
 
@@ -113,14 +115,16 @@ std::vector<std::string> LiveSandboxes::fork(const std::string& id, unsigned cou
   const auto whole = whole_id(installation, id);
   const auto original = keeper::attach(installation, whole);
   auto likeness = original ? capture_briefly(*original, original->manifest()) : open_paused(installation, whole);
-  auto manifest = read_manifest(likeness.manifest.get());
-  manifest.created = unix_time();
-  manifest.lived = {};
-  likeness.manifest = write_manifest(memory_file(), manifest);
   std::vector<std::string> ids;
   try {
-    while (ids.size() < count)
-      ids.push_back(start_new(installation, {.from = Start::From::kLikeness}, keeper::fds_of(likeness)));
+    failing_as("cannot fork " + whole, [&] {
+      auto manifest = read_manifest(likeness.manifest.get());
+      manifest.created = unix_time();
+      manifest.lived = {};
+      likeness.manifest = write_manifest(memory_file(), manifest);
+      while (ids.size() < count)
+        ids.push_back(start_new(installation, {.from = Start::From::kLikeness}, keeper::fds_of(likeness)));
+    });
   } catch (...) {
     for (const auto& copy : ids) keeper::Client{installation, copy}.ask(Request::Type::kRemove);
     throw;
@@ -137,9 +141,11 @@ void LiveSandboxes::save(const std::string& id, const std::string& name) const {
   }
   auto likeness = open_paused(installation, whole);
   const Store store{locations_};
-  Store::Draft draft{store, Shelf::kSaved, name};
-  likeness.manifest = write_manifest(draft.make("manifest"), for_saving(read_manifest(likeness.manifest.get())));
-  draft.commit(likeness);
+  failing_as("cannot save " + quote(name), [&] {
+    Store::Draft draft{store, Shelf::kSaved, name};
+    likeness.manifest = write_manifest(draft.make("manifest"), for_saving(read_manifest(likeness.manifest.get())));
+    draft.commit(likeness);
+  });
 }
 
 std::vector<Listing> LiveSandboxes::list() const {

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/io.h"
+#include "sandbox/stored_files.h"
 
 namespace thaw {
 namespace {
@@ -41,10 +42,12 @@ class Draft {
   Draft& operator=(const Draft&) = delete;
   ~Draft() { ::unlink(path_.c_str()); }
 
-  void commit(std::string_view contents) {
+  void commit(std::string_view contents, Outlasts outlasts) {
     write_all(file_.get(), contents);
+    if (outlasts == Outlasts::kPowerCut) flush_file(file_.get(), path_);
     check(::close(file_.release()), "close");
     fs::rename(path_, target_);
+    if (outlasts == Outlasts::kPowerCut) flush_folder(target_.parent_path() / ".");
   }
 
  private:
@@ -105,8 +108,8 @@ std::string digest_of(std::string_view bytes, const Variables& secrets) {
   return digest.finish();
 }
 
-void replace_file(const std::string& path, std::string_view contents, mode_t mode) {
-  naming_errors(path, [&] { Draft{path, mode}.commit(contents); });
+void replace_file(const std::string& path, std::string_view contents, mode_t mode, Outlasts outlasts) {
+  naming_errors(path, [&] { Draft{path, mode}.commit(contents, outlasts); });
 }
 
 void check_replaceable(const std::string& path) {

@@ -36,8 +36,12 @@ class Digest {
 
 std::string digest_of(std::string_view bytes, const Variables& secrets = {});
 
+// Flushing takes milliseconds, which a file can do without if it has a checksum and may be lost.
+enum class Outlasts { kKill, kPowerCut };
+
 // A reader finds the old file or the new one, whole. Both throw BadInput.
-void replace_file(const std::string& path, std::string_view contents, mode_t mode);
+void replace_file(const std::string& path, std::string_view contents, mode_t mode,
+                  Outlasts outlasts = Outlasts::kPowerCut);
 void check_replaceable(const std::string& path);
 
 }  // namespace thaw

@@ -12,7 +12,7 @@ namespace thaw {
 // Results by their request's digest, a file each.
 class ResultCache {
  public:
-  // Throws if its folder cannot be made.
+  // Throws if its folder cannot be made, or is not private.
   ResultCache(const Locations& locations, std::chrono::milliseconds time_to_live);
 
   // An entry that is damaged, or of another version, is a miss.

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+// The checksums of a template's or a stored sandbox's files, in a file `sums` beside them. Only `verify` compares them,
+// since reading all of a guest's memory takes longer than a restore.
+namespace thaw {
+
+// The XXH3-128 of each 4 KiB page that is not all zeros, each after its 64-bit offset. So a hole costs nothing, and a
+// backup that fills it changes nothing. A change to this is a new format.
+struct Sum {
+  std::uint64_t size = 0, low = 0, high = 0;
+  bool operator==(const Sum&) const = default;
+  void fields(auto& codec) { codec(size, low, high); }
+};
+
+using Sums = std::map<std::string, Sum>;  // By the file's name.
+
+constexpr const char* kSumsFile = "sums";
+
+Sum sum_of(int file);
+
+// What a template or a stored sandbox has noted of this very file, under this name. That spares reading it again, and
+// keeps damage since then from passing for its contents.
+std::optional<Sum> noted_sum(const std::string& home, const std::string& name, int file);
+
+void write_sums(const std::string& folder, const Sums& sums);  // And flushes them.
+// Throws BadInput.
+Sums read_sums(int file);
+
+// Whether an image has the digest that `Asset` names it by. None for a kind of digest that is unknown.
+std::optional<bool> has_digest(int file, const std::string& digest);
+
+}  // namespace thaw

@@ -1,0 +1,168 @@
+#include "thaw/verify.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "base/io.h"
+#include "sandbox/folder_check.h"
+#include "sandbox/store.h"
+#include "sandbox/template_cache.h"
+
+namespace thaw {
+namespace {
+
+using Kind = Inspection::Kind;
+using Verdict = Inspection::Verdict;
+
+constexpr std::array kKinds{"installed", "template", "paused", "saved"};
+constexpr std::array kVerdicts{"intact", "unchecked", "damaged"};
+
+constexpr const char* kUseNewer = "verify it with the release that stored it";
+
+void check_state(int file) { read_sealed(file, kAnyState); }
+void check_working_set(int file) { read_sealed(file, kAnyWorkingSet); }
+
+// None if it is not installed, which is for `examine_host` to say.
+std::optional<Inspection> inspect_installed(const std::function<Asset()>& open, Readings& readings) {
+  Asset asset;
+  try {
+    asset = open();
+  } catch (const BadInput&) {
+    return std::nullopt;
+  }
+  Inspection found{.kind = Kind::kInstalled, .name = asset.path};
+  // Any other digest was made of the contents just now.
+  if (!asset.digest.starts_with("sha256:")) {
+    found.verdict = Verdict::kUnchecked;
+    found.problem = "the .sha256 file beside it is missing, or older than it";
+    found.remedy = "unless you changed it yourself, install it again";
+  } else if (readings.matches(asset.file.get(), asset.digest) != true) {
+    found.verdict = Verdict::kDamaged;
+    found.problem = "it does not match the .sha256 file beside it";
+    found.remedy = "install it again (in a checkout, empty $THAW_CACHE and run scripts/setup), then run thaw gc --all";
+  }
+  return found;
+}
+
+// None if it is being replaced or removed.
+std::optional<Inspection> inspect_template(const std::string& home, const std::string& name, Readings& readings) {
+  const auto path = concat(home, "/templates/", name);
+  FolderCheck folder{path, readings};
+  if (const auto& sums = folder.sums()) {
+    for (const auto& [file, sum] : *sums) folder.check(file);
+  } else {
+    folder.check("state", check_state);
+    folder.check("working-set", check_working_set);
+    folder.check("memory");
+  }
+  auto found = folder.inspection(Kind::kTemplate, name);
+  if (found.verdict == Verdict::kUnchecked) found.remedy = "thaw gc --all removes it";
+  if (found.verdict != Verdict::kDamaged) return found;
+  try {
+    const auto lock = lock_file(path + ".lock", Lock::kExclusive);
+    if (!folder.is_current()) return std::nullopt;
+    discard_template(path);
+    found.remedy = "none is needed: it has been removed, and its next use builds it anew";
+  } catch (const std::system_error& error) {
+    found.remedy = concat("remove its folder, which thaw could not do (", error.what(), ')');
+  }
+  return found;
+}
+
+void check_sandbox(FolderCheck& folder, const Store& store, Readings& readings) {
+  std::optional<Manifest> manifest;
+  folder.check("manifest", [&](int file) { manifest = read_manifest(file); });
+  folder.check("state", check_state);
+  folder.check("changes");
+  folder.check("memory", [&](int file) {
+    if (manifest) require_size(file_size(file), manifest->options.memory_bytes);
+  });
+  folder.check("image", [&](int file) {
+    const auto matches = manifest ? readings.matches(file, manifest->image_digest) : std::nullopt;
+    if (!matches) folder.leave_unchecked("its image has no digest that this thaw can read");
+    if (!manifest || matches.value_or(true)) return;
+    store.distrust_image(file, manifest->image_digest);
+    throw BadInput{"it does not match its digest, ", printable(manifest->image_digest)};
+  });
+  if (folder.has("working-set")) folder.check("working-set", check_working_set);
+}
+
+std::string remedy_for_damage(const FolderCheck& folder, const std::string& link, const std::string& name) {
+  const auto& files = folder.damaged_files();
+  const auto can_go = [](const std::string& file) { return file == kSumsFile || file == "working-set"; };
+  if (!files.empty() && std::ranges::all_of(files, can_go)) {
+    return concat("delete what is damaged from ", quote(link), ", since the sandbox resumes without it");
+  }
+  return concat("put back what is damaged in ", quote(link), " from a backup, or give it up with thaw rm ", name);
+}
+
+// None if it has been removed.
+std::optional<Inspection> inspect_sandbox(const Store& store, Shelf shelf, const std::string& name,
+                                          Readings& readings) {
+  const auto link = store.link_of(shelf, name);
+  while (store.has(shelf, name)) {
+    FolderCheck folder{link, readings};
+    check_sandbox(folder, store, readings);
+    if (!folder.is_current()) continue;
+    auto found = folder.inspection(shelf == Shelf::kSaved ? Kind::kSaved : Kind::kPaused, name);
+    if (found.verdict == Verdict::kDamaged) {
+      // A sandbox that has been resumed still has its last pause on disk.
+      found.remedy = concat(shelf == Shelf::kPaused ? "if it is running, pause it anew; else " : "",
+                            remedy_for_damage(folder, link, name));
+    } else if (found.verdict == Verdict::kUnchecked) {
+      found.remedy = folder.has(kSumsFile) ? kUseNewer : "its next save or pause adds checksums";
+    }
+    return found;
+  }
+  return std::nullopt;
+}
+
+// Locks, drafts, scratch disks and the benchmark's folders lie beside the templates.
+bool is_template(const std::string& name) {
+  return name.find("cpu-") != std::string::npos && name.find('.') == std::string::npos;
+}
+
+}  // namespace
+
+std::string Inspection::text() const {
+  constexpr std::size_t kColumn = 11;
+  const auto padded = [](std::string word) { return word.append(kColumn - word.size(), ' '); };
+  return printable(concat(padded(kVerdicts.at(static_cast<std::size_t>(verdict))),
+                          padded(kKinds.at(static_cast<std::size_t>(kind))), name,
+                          problem.empty() ? "" : concat(": ", problem, ". Remedy: ", remedy)));
+}
+
+std::string Inspection::json() const {
+  using Json = nlohmann::ordered_json;
+  Json object{{"kind", kKinds.at(static_cast<std::size_t>(kind))},
+              {"name", name},
+              {"verdict", kVerdicts.at(static_cast<std::size_t>(verdict))}};
+  if (!problem.empty()) object.update({{"problem", problem}, {"remedy", remedy}});
+  return object.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::vector<Inspection> verify(const Locations& locations, const std::function<void(const Inspection&)>& on_each) {
+  const Installation installation{locations};
+  const auto& home = installation.home();
+  require_private(home, "templates");
+  const Store store{locations};
+  Readings readings;
+  std::vector<Inspection> all;
+  const auto add = [&](std::optional<Inspection> found) {
+    if (found && on_each) on_each(*found);
+    if (found) all.push_back(std::move(*found));
+  };
+  add(inspect_installed([&] { return installation.kernel(); }, readings));
+  add(inspect_installed([&] { return installation.initrd(); }, readings));
+  add(inspect_installed([&] { return installation.image("default"); }, readings));
+  for (const auto& name : list_folder(home + "/templates")) {
+    if (is_template(name)) add(inspect_template(home, name, readings));
+  }
+  for (const auto shelf : {Shelf::kPaused, Shelf::kSaved}) {
+    for (const auto& name : store.names(shelf)) add(inspect_sandbox(store, shelf, name, readings));
+  }
+  return all;
+}
+
+}  // namespace thaw
