@@ -77,6 +77,13 @@ TEST_F(StoreTest, ABadNameOrAMissingPartIsNamed) {
   EXPECT_THAT(LiveSandboxes({"/", home_.path()}).list().at(0).problem, HasSubstr("changes"));
 }
 
+TEST_F(StoreTest, ALinkThatLeadsElsewhereTakesNothingWithIt) {
+  save("a", "1");
+  std::filesystem::create_symlink("..", home_ / "saved/b");
+  EXPECT_TRUE(store_.remove(Shelf::kSaved, "b"));
+  EXPECT_EQ(state_of("a"), "1");
+}
+
 TEST(Manifest, KeepsASandboxsDefaults) {
   const Command defaults{.env = {{"A", "\xff"}}, .secrets = {{"B", "c"}}, .workdir = "/tmp", .cpu_time = 2s};
   const auto file = write_manifest(memory_file(), {.options = {.cpus = 3, .defaults = defaults}, .lived = 5s});

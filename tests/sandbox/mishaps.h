@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+// What can befall a process that stores something.
+namespace thaw::test {
+
+// Runs `work` in a child, which is killed before its system call number `nth`, from 0. Returns false if it ended first.
+bool killed_before_call(unsigned nth, const std::function<void()>& work);
+
+// Runs a program, which is killed before the first call of its main thread at which `condition` holds.
+bool killed_when(const std::function<bool()>& condition, const std::vector<std::string>& argv);
+
+// What `work` flushes and renames, in order: "flush PATH" and "rename".
+std::vector<std::string> flushes_and_renames(const std::function<void()>& work);
+
+// A small tmpfs, which only the child that runs `test` sees. That child's failures fail the test.
+class SmallDisk {
+ public:
+  static void mounted_at(const std::string& path, const std::function<void(const SmallDisk&)>& test);
+
+  // From now on, only so many more can be used.
+  void leave_pages(std::uint64_t count) const;
+  void leave_files(std::uint64_t count) const;
+  void leave_plenty() const;
+
+ private:
+  explicit SmallDisk(std::string path) : path_{std::move(path)} {}
+  void remount(const std::string& options) const;
+
+  std::string path_;
+};
+
+}  // namespace thaw::test
