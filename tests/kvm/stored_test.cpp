@@ -1,9 +1,14 @@
 #include <fcntl.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
+#include <csignal>
 #include <filesystem>
+#include <future>
 
 #include "base/units.h"
+#include "sandbox/live/protocol.h"
 #include "tests/kvm/support.h"
 #include "tests/sandbox/mishaps.h"
 #include "thaw/live.h"
@@ -14,6 +19,7 @@ namespace thaw::test {
 namespace {
 
 namespace fs = std::filesystem;
+using namespace std::chrono_literals;
 using ::testing::AllOf;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
@@ -32,6 +38,15 @@ void flip_byte(const std::string& path, std::uint64_t offset) {
   read_at(file.get(), byte, offset);
   byte[0] = ~byte[0];
   write_at(file.get(), byte, offset);
+}
+
+// A pidfd, which no other process can come to have.
+UniqueFd keeper_of(const std::string& id) {
+  const auto socket = connect_abstract(keeper::socket_name(suite_home(), id));
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  check(::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size), "finding the keeper");
+  return UniqueFd{static_cast<int>(check(::syscall(SYS_pidfd_open, peer.pid, 0), "pidfd_open"))};
 }
 
 class Stored : public ::testing::Test {
@@ -92,6 +107,22 @@ TEST_F(Stored, AKilledSaveLeavesTheSandboxRunningAndTheOldSaveOrTheNew) {
   }
   live_.save(id, "a");
   EXPECT_EQ(note_in("a"), "new");
+}
+
+TEST_F(Stored, AKeeperKilledInAPauseLeavesTheLastPauseOrThatOne) {
+  const auto id = live_.create(small_options());
+  live_.attach(id).write_file("note", "old");
+  live_.pause(id);
+  live_.resume(id);
+  live_.attach(id).write_file("note", "new");
+  const auto keeper = keeper_of(id);
+  const auto before = list_folder(at("stored"));
+  auto pausing = std::async(std::launch::async, [&] { return error_of([&] { live_.pause(id); }); });
+  while (list_folder(at("stored")) == before && pausing.wait_for(100us) == std::future_status::timeout) continue;
+  ::syscall(SYS_pidfd_send_signal, keeper.get(), SIGKILL, nullptr, 0);
+  const bool has_failed = pausing.get().starts_with("cannot pause");
+  live_.resume(id);
+  EXPECT_THAT(live_.attach(id).read_file("note"), ::testing::AnyOf("new", has_failed ? "old" : "new"));
 }
 
 TEST_F(Stored, ADamagedSandboxIsRefusedByNameAndLeftAsItIs) {
