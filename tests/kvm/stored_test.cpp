@@ -149,7 +149,7 @@ TEST_F(Stored, ADamagedSandboxIsRefusedByNameAndLeftAsItIs) {
 TEST(StoredTemplate, IsPrivateAndIsBuiltAgainAfterAKillOrDamage) {
   const TempFolder root;
   const auto home = root / "home";
-  const auto run = thaw_run({"--memory", "64M", "--disk", "16M", "--", "true"}, home);
+  const auto run = thaw_run({"--memory", "96M", "--disk", "16M", "--", "true"}, home);
   const auto has_draft = [&] { return list_folder(home + "/templates").size() > 1; };
   EXPECT_TRUE(killed_when(has_draft, run));
   EXPECT_THAT(verdicts_in(home), IsEmpty());
@@ -161,7 +161,7 @@ TEST(StoredTemplate, IsPrivateAndIsBuiltAgainAfterAKillOrDamage) {
     EXPECT_EQ(entry.status().permissions() & ~fs::perms::owner_all, fs::perms::none) << entry;
   }
   const auto names = list_folder(home + "/templates");
-  ASSERT_THAT(names, ElementsAre(::testing::EndsWith("64M"), ::testing::EndsWith(".lock")));
+  ASSERT_THAT(names, ElementsAre(::testing::EndsWith("96M"), ::testing::EndsWith(".lock")));
   EXPECT_THAT(verdicts_in(home), ElementsAre("intact     template"));
 
   flip_byte(concat(home, "/templates/", names[0], "/memory"), 20 * kMiB);
