@@ -24,6 +24,6 @@ struct Subcommand {
 
 extern const Subcommand kRun, kBatch, kReplay;
 extern const Subcommand kCreate, kExec, kShell, kEval, kCopy, kList, kRemove, kPause, kResume, kFork, kSave;
-extern const Subcommand kCollect, kDoctor;
+extern const Subcommand kCollect, kVerify, kDoctor;
 
 }  // namespace thaw::cli
