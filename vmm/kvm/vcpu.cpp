@@ -17,8 +17,17 @@ constexpr std::uint64_t kTscTolerancePpm = 250;
 
 }  // namespace
 
+// EAGAIN tells a CPU that waits for its start that it has been woken. The first never waits so. There it means that
+// KVM could not start the thread that recovers huge pages, which recent kernels count among the monitor's.
+bool is_mere_interruption(int error, bool is_first_vcpu) {
+  return error == EINTR || (error == EAGAIN && !is_first_vcpu);
+}
+
 Vcpu::Vcpu(const Kvm& kvm, const Vm& vm, std::uint32_t index, const Cpuid& cpuid, std::uint32_t tsc_khz)
-    : fd_{vm.create_vcpu(index)}, run_area_{kvm.run_area_size(), MAP_SHARED, fd_.get()}, xsave_size_{vm.xsave_size()} {
+    : fd_{vm.create_vcpu(index)},
+      run_area_{kvm.run_area_size(), MAP_SHARED, fd_.get()},
+      xsave_size_{vm.xsave_size()},
+      is_first_{index == 0} {
   if (tsc_khz != 0) adopt_tsc_khz(kvm, tsc_khz);
   // Otherwise a guest could use the paravirtual features that we hide.
   enable_capability(fd_.get(), KVM_CAP_ENFORCE_PV_FEATURE_CPUID, 1);
@@ -133,9 +142,9 @@ void Vcpu::request_exit(bool requested) { std::atomic_ref{run_area().immediate_e
 
 VcpuExit Vcpu::run() {
   using Kind = VcpuExit::Kind;
-  while (::ioctl(fd_.get(), KVM_RUN, 0) < 0) {
-    if (errno == EINTR) return {};
-    if (errno != EAGAIN) throw_errno("KVM_RUN");  // EAGAIN: a waiting CPU has been woken.
+  if (::ioctl(fd_.get(), KVM_RUN, 0) < 0) {
+    if (is_mere_interruption(errno, is_first_)) return {};
+    throw_errno(errno == EAGAIN ? "starting KVM's thread (is the limit on processes too low?)" : "KVM_RUN");
   }
   auto& area = run_area();
   const auto failure = [](const auto&... parts) {

@@ -21,6 +21,9 @@ struct VcpuExit {
   std::string failure;
 };
 
+// Whether KVM_RUN may be called again after failing with this error.
+bool is_mere_interruption(int error, bool is_first_vcpu);
+
 // One thread at a time uses a Vcpu, except for `request_exit`.
 class Vcpu {
  public:
@@ -55,6 +58,7 @@ class Vcpu {
   UniqueFd fd_;
   Mapping run_area_;
   std::size_t xsave_size_;
+  bool is_first_;
 };
 
 }  // namespace thaw

@@ -20,6 +20,7 @@ struct Capability {
 
 // The youngest of those that we use. A kernel that has these has the others.
 constexpr std::array kRequired{
+    Capability{KVM_CAP_ENFORCE_PV_FEATURE_CPUID, "a way to refuse paravirtual features"},
     Capability{KVM_CAP_SPLIT_IRQCHIP, "a split irqchip"},
     Capability{KVM_CAP_IMMEDIATE_EXIT, "immediate exits"},
     Capability{KVM_CAP_TSC_DEADLINE_TIMER, "the TSC deadline timer"},

@@ -1,5 +1,7 @@
 #include "vmm/x86/cpuid.h"
 
+#include <cpuid.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -26,6 +28,10 @@ constexpr Word kStructuredMore{7, 1, &Entry::eax};
 constexpr Word kExtendedEcx{kExtended + 1, 0, &Entry::ecx};
 constexpr Word kParavirtual{kKvmFeatures, 0, &Entry::eax};
 
+// XSAVE's components for hidden features: AMX, which some hosts list unasked; then processor trace, CET, branch
+// records.
+constexpr std::uint32_t kHiddenUserState = bits(17, 18), kHiddenSupervisorState = bits(8, 11, 12, 15);
+
 struct Hidden {
   Word word;
   std::uint32_t mask;
@@ -39,8 +45,9 @@ constexpr std::array kHiddenFeatures{
     Hidden{kStructuredEdx, bits(19, 20, 22, 24, 25)},  // Branch records, branch tracking, AMX.
     Hidden{kStructuredMore, bits(17, 21)},             // FRED, AMX.
     Hidden{{7, 1, &Entry::edx}, bits(8)},              // More of AMX.
-    Hidden{{0xd, 0, &Entry::eax}, bits(17, 18)},       // AMX's state, which some hosts list unasked.
     Hidden{kExtendedEcx, bits(2, 10, 22, 23)},         // SVM, sampling, AMD's own topology, performance counters.
+    Hidden{{0xd, 0, &Entry::eax}, kHiddenUserState},
+    Hidden{{0xd, 1, &Entry::ecx}, kHiddenSupervisorState},
     // Kept: kvmclock and its stability, no I/O delay, and the paravirtual EOI, wake-up, IPI and yield.
     Hidden{kParavirtual, ~bits(1, 3, 6, 7, 11, 13, 24)},
 };
@@ -50,7 +57,9 @@ constexpr auto kHiddenLeaves =
     std::to_array<std::uint32_t>({0xa, 0xb, 0x12, 0x14, 0x1d, 0x1e, 0x1f, kExtended + 0xa, kExtended + 0x1d,
                                   kExtended + 0x1e, kExtended + 0x1f, kExtended + 0x22});
 
-// A guest may have come to rely on any of these bits.
+// A guest may have come to rely on any of these bits. KVM takes them from the CPU that the host booted on, so they do
+// not depend on which core of a hybrid CPU asks, as the caches' leaves do. To hide another of them is to refuse every
+// snapshot that has it.
 constexpr auto kFeatureWords = std::to_array<Word>({
     kBasicEcx,
     kBasicEdx,
@@ -96,6 +105,19 @@ std::string model_name(const Cpuid& cpuid) {
                 (signature >> 4 & 0xf) | (signature >> 12 & 0xf0));
 }
 
+bool is_hidden(const Entry& entry) {
+  if (entry.function != 0xd) return std::ranges::count(kHiddenLeaves, entry.function) > 0;
+  return entry.index < 32 && ((kHiddenUserState | kHiddenSupervisorState) & bits(entry.index)) != 0;
+}
+
+// KVM lists the leaves of the CPU's name, but leaves them empty.
+void copy_host_brand(Cpuid& cpuid) {
+  for (auto& entry : cpuid) {
+    if (entry.function < kExtended + 2 || entry.function > kExtended + 4) continue;
+    __cpuid(entry.function, entry.eax, entry.ebx, entry.ecx, entry.edx);
+  }
+}
+
 Entry topology_level(std::uint32_t level, std::uint32_t id_bits, std::uint32_t count, std::uint32_t apic_id) {
   const std::uint32_t kind = count == 0 ? 0 : level + 1;  // Thread, core, or the end of the list.
   return {.function = 0xb,
@@ -111,7 +133,8 @@ Entry topology_level(std::uint32_t level, std::uint32_t id_bits, std::uint32_t c
 }  // namespace
 
 Cpuid guest_cpuid(Cpuid supported) {
-  std::erase_if(supported, [](const Entry& entry) { return std::ranges::count(kHiddenLeaves, entry.function) > 0; });
+  std::erase_if(supported, is_hidden);
+  copy_host_brand(supported);
   for (const auto& hidden : kHiddenFeatures) change(supported, hidden.word, hidden.mask, 0);
   change(supported, kBasicEcx, 0, bits(24, 31));  // The TSC deadline timer, and "this is a hypervisor".
   return supported;

@@ -8,6 +8,8 @@ namespace {
 
 constexpr std::uint32_t kMiscEnable = 0x1a0, kMtrrDefaultType = 0x2ff;
 constexpr std::uint64_t kFastStrings = 1, kMtrrsOnAndWriteBack = 1 << 11 | 6;
+// On Intel, these two say that the debug store is missing by being set.
+constexpr std::uint64_t kNoBranchTraceOrSampling = 1 << 11 | 1 << 12;
 
 // Before Linux 6.7, KVM takes a written TSC that lies within a second of zero as a wish to keep the current one. A
 // guest that was saved that young would see its time run backwards, so ours are born older.
@@ -55,7 +57,7 @@ bool is_left_out(std::uint32_t index) {
 
 std::vector<kvm_msr_entry> boot_msrs() {
   return {{.index = msr::kTsc, .reserved = 0, .data = kFirstTsc},
-          {.index = kMiscEnable, .reserved = 0, .data = kFastStrings},
+          {.index = kMiscEnable, .reserved = 0, .data = kFastStrings | kNoBranchTraceOrSampling},
           {.index = kMtrrDefaultType, .reserved = 0, .data = kMtrrsOnAndWriteBack}};
 }
 
