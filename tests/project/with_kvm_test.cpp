@@ -59,6 +59,7 @@ TEST(WithKvm, ForwardsAPortAndEndsOnASignal) {
 TEST(WithKvm, RefusesBadUsage) {
   expect_refusal(run_program({checked_out("scripts/with-kvm")}), "no command");
   expect_refusal(run_program({checked_out("scripts/with-kvm"), "--forward", "http", "true"}), "--forward");
+  expect_refusal(run_program({checked_out("scripts/with-kvm"), "--intel", "--forward", "80", "true"}), "--intel");
 }
 
 }  // namespace
