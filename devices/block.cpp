@@ -51,14 +51,22 @@ DeviceDescription Block::describe() const {
 
 bool Block::serve(std::span<Virtqueue> queues, std::uint64_t features) {
   auto& queue = queues.front();
+  spent_ = 0;
   for (std::uint32_t served = 0; served < Virtqueue::kMaxSize; ++served) {
     auto request = queue.peek();
     if (!request) return false;
+    if (spent_ >= kBytesPerTurn) break;
+    spent_ += request->reader.size() + request->writer.size();
     auto& status = request->writer.take_last_byte();
     status = static_cast<std::byte>(execute(*request, features));
     queue.complete(*request, request->writer.consumed() + 1);
   }
   return true;
+}
+
+bool Block::flush() {
+  if (shape_.kind == DiskKind::kWritable) spent_ += kBytesPerTurn;  // Only that kind waits for the host's disk.
+  return storage_->flush();
 }
 
 bool Block::holds(std::uint64_t sector, std::uint64_t size) const {
@@ -74,6 +82,7 @@ BlockStatus Block::discard(Request& request) {
   if (range.flags != 0) return BlockStatus::kUnsupported;
   const auto size = range.sectors * kSectorSize;
   if (range.sectors > kMaxDiscardSectors || !holds(range.sector, size)) return BlockStatus::kIoError;
+  spent_ += size;
   storage_->discard(range.sector * kSectorSize, size);
   return BlockStatus::kOk;
 }
@@ -91,8 +100,8 @@ BlockStatus Block::execute(Request& request, std::uint64_t features) {
       }
       if (!storage_->write(header.sector * kSectorSize, reader)) return BlockStatus::kIoError;
       // A driver that cannot ask for a flush counts on each write being stable.
-      return status_of((features & kFeatureFlush) != 0 || storage_->flush());
-    case BlockHeader::Type::kFlush: return status_of(storage_->flush());
+      return status_of((features & kFeatureFlush) != 0 || flush());
+    case BlockHeader::Type::kFlush: return status_of(flush());
     case BlockHeader::Type::kDiscard: return discard(request);
     case BlockHeader::Type::kGetId:
       if (writer.size() < kSerialSize) return BlockStatus::kIoError;

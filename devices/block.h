@@ -28,6 +28,9 @@ class Block final : public VirtioDevice {
  public:
   static constexpr std::uint64_t kSectorSize = Storage::kSectorSize;
   static constexpr std::uint32_t kMaxDiscardSectors = kGiB / kSectorSize;
+  // A turn holds the devices' lock, and starts no request once it has done this much. Buffers may overlap, so even
+  // a small guest can queue a terabyte.
+  static constexpr std::uint64_t kBytesPerTurn = 16 * kMiB;
   static constexpr std::uint64_t kFeatureReadOnly = 1 << 5;
   static constexpr std::uint64_t kFeatureBlockSize = 1 << 6;
   static constexpr std::uint64_t kFeatureFlush = 1 << 9;
@@ -44,11 +47,13 @@ class Block final : public VirtioDevice {
  private:
   BlockStatus execute(Request& request, std::uint64_t features);
   BlockStatus discard(Request& request);
+  bool flush();
   bool holds(std::uint64_t sector, std::uint64_t size) const;
 
   std::unique_ptr<Storage> storage_;
   Storage::Shape shape_;
   std::string serial_;
+  std::uint64_t spent_ = 0;  // In this turn.
 };
 
 }  // namespace thaw

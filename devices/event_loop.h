@@ -18,7 +18,12 @@ class EventLoop {
   EventLoop();
   ~EventLoop();
 
-  [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock{mutex_}; }
+  // Whoever is next waits inside the turnstile, so a thread that lets go cannot take the lock straight back.
+  // A guest that keeps a device busy could otherwise shut out a snapshot.
+  [[nodiscard]] std::unique_lock<std::mutex> lock() {
+    const std::lock_guard next{turnstile_};
+    return std::unique_lock{mutex_};
+  }
   void post(Handler handler);
 
   void run();  // Until `stop`.
@@ -29,7 +34,7 @@ class EventLoop {
   friend class Watched;
   struct Context;
 
-  std::mutex mutex_;
+  std::mutex turnstile_, mutex_;
   std::unique_ptr<Context> context_;
 };
 

@@ -89,6 +89,51 @@ TEST(Block, NamesItselfAndRefusesUnknownRequests) {
   EXPECT_EQ(disk.ask({Disk::header(Type{99}, 0)}, {1}), BlockStatus::kUnsupported);
 }
 
+// A disk on which everything succeeds at once.
+class IdleStorage final : public Storage {
+ public:
+  explicit IdleStorage(DiskKind kind) : kind_{kind} {}
+  Shape shape() const override { return {.kind = kind_, .bytes = 1024 * kGiB}; }
+  bool read(std::uint64_t /*offset*/, Writer& /*data*/) const override { return true; }
+  bool write(std::uint64_t /*offset*/, Reader& /*data*/) override { return true; }
+  bool flush() override { return true; }
+
+ private:
+  DiskKind kind_;
+};
+
+TEST(Block, AQueueFullOfSlowRequestsDoesNotHoldTheLock) {
+  using virtio::Descriptor;
+  constexpr auto kAt = FakeDriver::kScratch;
+  constexpr std::uint16_t kNext = Descriptor::kNext, kWrite = Descriptor::kWrite;
+  struct Case {
+    DiskKind kind;
+    Type type;
+    Descriptor data;
+  };
+  for (const auto& [kind, type, data] : {Case{DiskKind::kReadOnly, Type::kRead, {kAt, 16 * kMiB, kNext | kWrite, 2}},
+                                         Case{DiskKind::kScratch, Type::kWrite, {kAt, 16 * kMiB, kNext, 2}},
+                                         Case{DiskKind::kScratch, Type::kDiscard, {kAt + 16, 16, kNext, 2}},
+                                         Case{DiskKind::kWritable, Type::kWrite, {kAt, 512, kNext, 2}},
+                                         Case{DiskKind::kWritable, Type::kFlush, {kAt, 0, kNext, 2}}}) {
+    SCOPED_TRACE(static_cast<int>(type));
+    EventLoop loop;
+    Block block{std::make_unique<IdleStorage>(kind), ""};
+    FakeDriver driver{loop, block};
+    driver.start();
+    driver.memory().store(kAt, BlockHeader{type, 0, 0});
+    driver.memory().store(kAt + 16, DiscardRange{0, Block::kMaxDiscardSectors, 0});
+    driver.submit_raw(0, {{kAt, 16, kNext, 1}, data, {kAt + 32, 1, kWrite, 0}});
+    ASSERT_EQ(driver.completed_count(0), 1U);
+
+    // Every entry of the ring names that chain.
+    driver.set_available_index(0, 1 + FakeDriver::kQueueSize);
+    EXPECT_EQ(driver.completed_count(0), 2U);
+    loop.run_ready();
+    EXPECT_EQ(driver.completed_count(0), 1 + FakeDriver::kQueueSize);
+  }
+}
+
 TEST(Block, ARequestWithoutHeaderOrStatusNeedsReset) {
   Disk no_status{true};
   no_status.driver.submit(0, {Disk::header(Type::kRead, 0)}, {});
