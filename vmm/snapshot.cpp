@@ -51,6 +51,10 @@ void write_state(int file, const MachineState& state) { write_sealed(file, kStat
 MachineState read_state(int file) {
   auto state = decode<MachineState>(read_sealed(file, kStateFormat));
   check_shape(state.vcpus.size(), state.memory_bytes);
+  // The changes file is judged by these lists' sums, which an empty or a vast run could bring to zero.
+  check_runs(state.extents, state.memory_bytes, "memory");
+  check_runs(state.changed_pages, state.memory_bytes, "memory");
+  check_runs(state.scratch_blocks, StoredBlocks::kMaxBytes, "scratch disk");
   return state;
 }
 

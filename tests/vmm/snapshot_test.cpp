@@ -43,6 +43,18 @@ TEST(State, EachRefusalNamesItsCause) {
   EXPECT_THAT(refusal(bytes), HasSubstr("format 99"));
 }
 
+TEST(State, ListsOfPagesAreCheckedBeforeAnySumOfThem) {
+  for (const auto list : {&MachineState::extents, &MachineState::changed_pages, &MachineState::scratch_blocks}) {
+    for (const auto& runs : {PageRuns{{1, 0}}, PageRuns{{2, 1}, {1, 1}}, PageRuns{{0, ~0U}}}) {
+      MachineState state{.memory_bytes = kSize, .vcpus = {VcpuState{}}};
+      state.*list = runs;
+      const auto file = memory_file();
+      write_state(file.get(), state);
+      EXPECT_THAT(refusal(contents_of(file.get())), HasSubstr("a list of pages"));
+    }
+  }
+}
+
 class SavedRam : public ::testing::Test {
  protected:
   SavedRam() {
