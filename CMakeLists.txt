@@ -3,6 +3,9 @@ project(thaw VERSION 0.1.0 LANGUAGES C CXX)
 
 option(THAW_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(THAW_WERROR "Treat warnings as errors" OFF)
+option(THAW_SANITIZE "Build with ASan and UBSan. Only for native-tests, since the programs are static" OFF)
+option(THAW_FUZZ "Build the fuzzers, with the sanitizers. Needs Clang" OFF)
+set(THAW_TESTED_BUILD ${PROJECT_BINARY_DIR} CACHE PATH "The build whose programs the tests start")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -26,6 +29,16 @@ add_compile_options(-fstack-protector-strong -fstack-clash-protection -fcf-prote
 string(APPEND CMAKE_CXX_FLAGS_RELEASE " -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=3")
 add_link_options(-Wl,-z,relro,-z,now,-z,noexecstack)
 include_directories(${PROJECT_SOURCE_DIR})
+
+if(THAW_SANITIZE OR THAW_FUZZ)
+  # Without the C library's checked calls, which would go round the sanitizers' own.
+  set(CMAKE_CXX_FLAGS_RELEASE "-U_FORTIFY_SOURCE -g1")
+  add_compile_options(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+if(THAW_FUZZ)
+  add_compile_options(-O1 -fsanitize=fuzzer-no-link)
+endif()
 
 set(Boost_USE_STATIC_LIBS ON)
 find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS program_options)

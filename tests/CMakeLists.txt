@@ -1,26 +1,40 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-# Optimising the tests would take longer than running them.
-add_compile_options(-O0)
+if(NOT THAW_FUZZ)
+  # Optimising the tests would take longer than running them.
+  add_compile_options(-O0)
+endif()
+set(native_label native)
+if(THAW_SANITIZE)
+  set(native_label sanitized)
+  # Where addresses have 32 random bits, GCC 12's ASan may find a position-independent program in its heap's place.
+  add_link_options(-no-pie)
+endif()
 
-add_library(test_support STATIC support/fake_driver.cpp support/files.cpp support/program.cpp)
+add_library(test_fakes STATIC support/fake_driver.cpp support/files.cpp)
+target_link_libraries(test_fakes PUBLIC thaw_devices)
+add_subdirectory(fuzz)
+
+add_library(test_support STATIC support/program.cpp)
 set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
-  "THAW_BUILD_DIR=\"${PROJECT_BINARY_DIR}\";THAW_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
-target_link_libraries(test_support PUBLIC thaw_devices GTest::gmock GTest::gtest_main)
+  "THAW_BUILD_DIR=\"${THAW_TESTED_BUILD}\";THAW_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
+target_link_libraries(test_support PUBLIC test_fakes GTest::gmock GTest::gtest_main)
 
 add_executable(native-tests
   apps/bad_input_test.cpp
   base/base_test.cpp
   bench/results_test.cpp
-  devices/block_test.cpp devices/legacy_test.cpp devices/virtio_test.cpp devices/vsock_test.cpp
+  devices/block_test.cpp devices/event_loop_test.cpp devices/legacy_test.cpp devices/virtio_test.cpp devices/vsock_test.cpp
+  fuzz/seeded_test.cpp
   project/layers_test.cpp
   sandbox/files_test.cpp sandbox/library_test.cpp sandbox/reports_test.cpp sandbox/runs_test.cpp sandbox/session_test.cpp
   sandbox/store_test.cpp
   devices/scratch_test.cpp vmm/changes_test.cpp
   vmm/snapshot_test.cpp vmm/x86_test.cpp)
 target_link_libraries(native-tests PRIVATE test_support thaw_monitor thaw_bench_results libthaw nlohmann_json::nlohmann_json)
-gtest_discover_tests(native-tests PROPERTIES LABELS native TIMEOUT 120)
+target_link_libraries(native-tests PRIVATE fuzz_targets)
+gtest_discover_tests(native-tests DISCOVERY_TIMEOUT 60 PROPERTIES LABELS ${native_label} TIMEOUT 120)
 
 add_test(NAME microbenchmarks COMMAND thaw-microbench --benchmark_min_time=0.001)
 set_tests_properties(microbenchmarks PROPERTIES LABELS native FAIL_REGULAR_EXPRESSION "ERROR OCCURRED")

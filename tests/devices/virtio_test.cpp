@@ -97,6 +97,10 @@ TEST_F(Virtio, ABadChainNeedsResetAndAResetMendsIt) {
   const auto looped_table = kScratch + 0x1000, nested_table = kScratch + 0x2000;
   driver_.memory().store(looped_table, Descriptor{kScratch, 1, kNext, 0});
   driver_.memory().store(nested_table, Descriptor{nested_table, 16, kIndirect, 0});
+  const auto long_table = kScratch + 0x3000;
+  std::array<Descriptor, Virtqueue::kMaxSize + 1> overlong{};
+  for (std::uint16_t i = 1; i < overlong.size(); ++i) overlong.at(i - 1) = {kScratch, 1, kNext, i};
+  driver_.memory().store(long_table, overlong);
   std::vector<Descriptor> over_4_gib;
   for (std::uint16_t i = 1; i < 200; ++i) over_4_gib.push_back({GuestAddr{0}, FakeDriver::kRamSize, kNext, i});
   over_4_gib.push_back({kScratch, 1, 0, 0});
@@ -104,11 +108,15 @@ TEST_F(Virtio, ABadChainNeedsResetAndAResetMendsIt) {
   const std::vector<std::pair<const char*, std::vector<Descriptor>>> chains{
       {"past the end of RAM", {{end + ~0ULL, 2, 0, 0}}},
       {"wrapping", {{GuestAddr{~0ULL}, 16, 0, 0}}},
+      {"in the hole", {{GuestAddr{GuestMemory::kHoleStart}, 16, 0, 0}}},
       {"looped", {{kScratch, 16, kNext, 0}}},
       {"looped without a length", {{kScratch, 0, kNext, 0}}},
       {"next outside the table", {{kScratch, 16, kNext, FakeDriver::kQueueSize}}},
       {"readable after writable", {{kScratch, 16, kWrite | kNext, 1}, {kScratch, 16, 0, 0}}},
       {"over 4 GiB", over_4_gib},
+      {"overlong", {{long_table, sizeof overlong, kIndirect, 0}}},
+      {"indirect table past the end of RAM", {{end + ~15ULL, 32, kIndirect, 0}}},
+      {"indirect with a next", {{kScratch, 16, kIndirect | kNext, 1}, {kScratch, 16, 0, 0}}},
       {"empty indirect table", {{kScratch, 0, kIndirect, 0}}},
       {"ragged indirect table", {{kScratch, 17, kIndirect, 0}}},
       {"looped indirect table", {{looped_table, 16, kIndirect, 0}}},
@@ -125,6 +133,25 @@ TEST_F(Virtio, ABadChainNeedsResetAndAResetMendsIt) {
   }
 }
 
+TEST(VirtioOverTheHole, ABufferMayLieOnEitherSideButNotAcross) {
+  EventLoop loop;
+  Echo device;
+  FakeDriver driver{loop, device, GuestMemory::kHoleStart + kMiB};
+  const GuestAddr below{GuestMemory::kHoleStart - 4}, above{GuestMemory::kHoleEnd};
+  driver.start();
+  driver.memory().store(below, 0x1234U);
+  driver.submit_raw(0, {{below, 4, kNext, 1}, {above, 4, kWrite, 0}});
+  EXPECT_EQ(driver.memory().load<unsigned>(above), 0x1234U);
+  driver.submit_raw(0, {{below, 5, 0, 0}});
+  EXPECT_TRUE(driver.needs_reset());
+}
+
+TEST_F(Virtio, AnIndirectTableThatWasNotNegotiatedNeedsReset) {
+  driver_.start();
+  driver_.submit_raw(0, {{kScratch, 16, kIndirect, 0}});
+  EXPECT_TRUE(driver_.needs_reset());
+}
+
 TEST_F(Virtio, AHeadOutsideTheTableNeedsReset) {
   driver_.start();
   driver_.submit_raw(0, {}, FakeDriver::kQueueSize);
@@ -136,6 +163,14 @@ TEST_F(Virtio, AnIndexThatJumpsNeedsReset) {
   driver_.set_available_index(0, FakeDriver::kQueueSize + 1);
   EXPECT_TRUE(driver_.needs_reset());
   EXPECT_EQ(driver_.completed_count(0), 0U);
+}
+
+TEST_F(Virtio, AnIndexThatGoesBackNeedsReset) {
+  driver_.start();
+  echo("once");
+  driver_.set_available_index(0, 0);
+  EXPECT_TRUE(driver_.needs_reset());
+  EXPECT_EQ(driver_.completed_count(0), 1U);
 }
 
 TEST_F(Virtio, TheSameHeadTwiceIsServedTwice) {

@@ -225,6 +225,37 @@ TEST_F(VsockTest, ALengthBeyondTheBuffersNeedsReset) {
   EXPECT_TRUE(at_end(hosts_.at(0)));
 }
 
+TEST_F(VsockTest, BuffersOfTheWrongDirectionOrTooShortNeedReset) {
+  driver_.submit(kTransmit, {}, {sizeof(VsockHeader)});
+  EXPECT_TRUE(driver_.needs_reset());
+  for (const std::uint32_t room : {0U, std::uint32_t{sizeof(VsockHeader)}}) {
+    driver_.start();
+    send(Op::kRequest);
+    driver_.submit(kReceive, {std::string(4096, 'x')}, {room});
+    EXPECT_TRUE(driver_.needs_reset()) << room;
+  }
+}
+
+TEST_F(VsockTest, CreditForBytesThatWereNeverSentGivesNone) {
+  forwarded_ = 1;
+  dial(kOpenPort);
+  write_all(hosts_.at(0).get(), "held");
+  EXPECT_EQ(receive_all(), "");
+}
+
+TEST_F(VsockTest, AResetWithIoPendingClosesEveryConnection) {
+  dial(kOpenPort);
+  for (int i = 0; i < 6; ++i) send(Op::kData, std::string(64 * kKiB, 'x'));
+  while (receive()) {
+  }
+  const auto completed = driver_.completed_count(kReceive);
+  write_all(hosts_.at(0).get(), "late");
+  driver_.write(virtio::Register::kStatus, 0);
+  loop_.run_ready();
+  EXPECT_EQ(driver_.completed_count(kReceive), completed);
+  EXPECT_FALSE(send_all(hosts_.at(0).get(), "later"));
+}
+
 TEST_F(VsockTest, AForeignAddressIsIgnored) {
   ports_ = {.host = kOpenPort, .guest = kGuestPort};
   auto head = header(Op::kRequest);

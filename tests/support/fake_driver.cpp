@@ -11,7 +11,16 @@ constexpr std::uint32_t kFound = virtio::kStatusAcknowledge | virtio::kStatusDri
 
 }  // namespace
 
-FakeDriver::FakeDriver(EventLoop& loop, VirtioDevice& device) : loop_{loop}, queues_(device.describe().queue_count) {
+GuardedRam::GuardedRam(std::size_t size)
+    : mapping_{Mapping::anonymous(size + 2 * kPageSize)}, bytes_{mapping_.bytes().subspan(kPageSize, size)} {
+  for (const auto guard : {mapping_.bytes().first(kPageSize), mapping_.bytes().last(kPageSize)}) {
+    check(::mprotect(guard.data(), guard.size(), PROT_NONE), "guarding RAM");
+  }
+  ::madvise(bytes_.data(), size, MADV_NOHUGEPAGE);  // Clearing one would take longer than most tests.
+}
+
+FakeDriver::FakeDriver(EventLoop& loop, VirtioDevice& device, std::uint64_t ram_size)
+    : loop_{loop}, ram_{ram_size}, queues_(device.describe().queue_count) {
   restore_onto(device, {});
 }
 
@@ -54,7 +63,8 @@ void FakeDriver::negotiate(std::uint64_t features) {
 void FakeDriver::set_up_queues() {
   for (unsigned queue = 0; queue < queues_.size(); ++queue) {
     const auto rings = layout(queue);
-    std::ranges::fill(memory().slice(rings.descriptors, 0x6000), std::byte{0});
+    for (const auto ring : {rings.available, rings.used})
+      std::memset(memory().slice(ring, kPageSize).data(), 0, kPageSize);
     queues_[queue] = {};
     write(Register::kQueueSelect, queue);
     write(Register::kQueueSize, rings.size);

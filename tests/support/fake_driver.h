@@ -10,6 +10,17 @@
 
 namespace thaw::test {
 
+// RAM between two pages that fault, since the sanitizers do not watch a mapping's edges.
+class GuardedRam {
+ public:
+  explicit GuardedRam(std::size_t size);
+  std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  Mapping mapping_;
+  std::span<std::byte> bytes_;
+};
+
 // Drives a virtio device through its registers and rings as a guest would, without KVM. One thread uses it.
 class FakeDriver {
  public:
@@ -17,7 +28,7 @@ class FakeDriver {
   static constexpr std::uint16_t kQueueSize = 256;
   static constexpr GuestAddr kScratch{kMiB};  // A megabyte for hand-made chains.
 
-  FakeDriver(EventLoop& loop, VirtioDevice& device);
+  FakeDriver(EventLoop& loop, VirtioDevice& device, std::uint64_t ram_size = kRamSize);
 
   std::uint32_t read(virtio::Register reg) const;
   void write(virtio::Register reg, std::uint32_t value);
@@ -63,7 +74,7 @@ class FakeDriver {
   void publish(unsigned queue, std::uint16_t head);
 
   EventLoop& loop_;
-  Mapping ram_ = Mapping::anonymous(kRamSize);
+  GuardedRam ram_;
   std::unique_ptr<VirtioMmio> transport_;
   std::vector<Queue> queues_;
   std::uint64_t next_buffer_ = 0;

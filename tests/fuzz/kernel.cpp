@@ -1,0 +1,103 @@
+#include <asm/bootparam.h>
+#include <elf.h>
+
+#include "base/codec.h"
+#include "tests/fuzz/input.h"
+#include "tests/fuzz/targets.h"
+#include "tests/support/fake_driver.h"
+#include "tests/support/files.h"
+#include "vmm/x86/boot.h"
+#include "vmm/x86/kernel_loader.h"
+#include "vmm/x86/layout.h"
+
+// The kernel's loader, and the placing of an initrd beside it.
+namespace thaw::fuzz {
+namespace {
+
+constexpr std::uint64_t kBase = layout::kHighRamStart, kRoom = 4 * kPageSize;
+
+std::string any_kernel(Input& in) {
+  const auto contents = "code" + in.text(64);
+  std::vector<Elf64_Phdr> segments(1 + in.below(4));
+  const std::uint64_t contents_at = sizeof(Elf64_Ehdr) + segments.size() * sizeof(Elf64_Phdr);
+  std::string table;
+  for (auto& segment : segments) {
+    const std::uint64_t skipped = in.below(contents.size());
+    segment.p_type = in.spoil<std::uint32_t>(PT_LOAD);
+    segment.p_offset = in.spoil(contents_at + skipped);
+    segment.p_filesz = in.spoil(contents.size() - skipped);
+    segment.p_memsz = in.spoil(segment.p_filesz + in.below(64));
+    segment.p_paddr = in.spoil(kBase + in.below(kRoom));
+    table += encode(segment);
+  }
+  Elf64_Ehdr header{};
+  std::memcpy(header.e_ident, ELFMAG, SELFMAG);
+  header.e_ident[EI_CLASS] = in.spoil<std::uint8_t>(ELFCLASS64);
+  header.e_type = in.spoil<std::uint16_t>(ET_EXEC);
+  header.e_machine = in.spoil<std::uint16_t>(EM_X86_64);
+  header.e_entry = in.spoil(segments.back().p_paddr);
+  header.e_phoff = in.spoil(sizeof header);
+  header.e_phentsize = in.spoil<std::uint16_t>(sizeof(Elf64_Phdr));
+  header.e_phnum = in.spoil(static_cast<std::uint16_t>(segments.size()));
+  return in.damage(encode(header) + table + contents);
+}
+
+// What the RAM from `kBase` on should hold, given that the file was accepted.
+std::string expected_image(std::string_view file, const LoadedKernel& loaded) {
+  const auto header = decode<Elf64_Ehdr>(file.substr(0, sizeof(Elf64_Ehdr)));
+  require(loaded.end <= kBase + kRoom, "the kernel ends in RAM");
+  std::string image(kRoom, '\0');
+  bool entry_is_loaded = false;
+  for (std::size_t i = 0; i < header.e_phnum; ++i) {
+    const auto segment = decode<Elf64_Phdr>(file.substr(header.e_phoff + i * sizeof(Elf64_Phdr), sizeof(Elf64_Phdr)));
+    if (segment.p_type != PT_LOAD || segment.p_memsz == 0) continue;
+    require(segment.p_paddr >= kBase && segment.p_paddr < loaded.end && segment.p_memsz <= loaded.end - segment.p_paddr,
+            "a segment lies between the boot's tables and the kernel's end");
+    const auto contents = file.substr(segment.p_offset, segment.p_filesz);
+    require(contents.size() == segment.p_filesz && contents.size() <= segment.p_memsz, "a segment is whole");
+    image.replace(segment.p_paddr - kBase, contents.size(), contents);
+    entry_is_loaded |= header.e_entry >= segment.p_paddr && header.e_entry < segment.p_paddr + contents.size();
+  }
+  require(entry_is_loaded && loaded.entry == GuestAddr{header.e_entry}, "the entry point is in the kernel");
+  return image;
+}
+
+std::string_view text_at(GuestMemory memory, std::uint64_t address, std::uint64_t size) {
+  return {reinterpret_cast<const char*>(memory.slice(GuestAddr{address}, size).data()), size};
+}
+
+}  // namespace
+
+unsigned kernel(std::string_view bytes) {
+  Input in{bytes};
+  const auto file = any_kernel(in);
+  const std::string initrd(in.below(kPageSize + 2), 'i');
+  const BootSource source{.kernel = test::memory_file(file),
+                          .initrd = in.flag() ? test::memory_file(initrd) : UniqueFd{},
+                          .command_line = std::string(in.rarely() ? in.below(4096) : 8, 'c')};
+  const test::GuardedRam ram{kBase + kRoom};
+  const GuestMemory memory{ram.bytes()};
+
+  LoadedKernel loaded;
+  try {
+    loaded = load_kernel(source.kernel.get(), memory);
+  } catch (const BadInput&) {
+    return 0;
+  }
+  const auto image = expected_image(file, loaded);
+  require(text_at(memory, kBase, kRoom) == image, "RAM holds the segments, and nothing else");
+
+  kvm_regs registers{};
+  try {
+    registers = prepare_boot(source, memory, 1 + in.below(32));
+  } catch (const BadInput&) {
+    return 0;
+  }
+  require(image.starts_with(text_at(memory, kBase, loaded.end - kBase)), "nothing is put over the kernel");
+  const auto header = memory.load<boot_params>(GuestAddr{registers.rsi}).hdr;
+  require(text_at(memory, header.ramdisk_image, header.ramdisk_size) == (source.initrd ? initrd : ""),
+          "the initrd is where the kernel is told");
+  return 1;
+}
+
+}  // namespace thaw::fuzz
