@@ -1,7 +1,8 @@
 add_library(libthaw STATIC
-  backend.cpp command.cpp doctor.cpp execution.cpp guest.cpp host_memory.cpp init_client.cpp installation.cpp
-  manifest.cpp masker.cpp monitor.cpp operation.cpp operation_state.cpp process.cpp reports.cpp result.cpp sandbox.cpp
-  scratch_disk.cpp script.cpp session.cpp store.cpp template_builder.cpp template_cache.cpp
+  backend.cpp command.cpp doctor.cpp execution.cpp folder_check.cpp guest.cpp host_memory.cpp init_client.cpp
+  installation.cpp manifest.cpp masker.cpp monitor.cpp operation.cpp operation_state.cpp process.cpp reports.cpp result.cpp
+  sandbox.cpp scratch_disk.cpp script.cpp session.cpp store.cpp stored_files.cpp sums.cpp template_builder.cpp
+  template_cache.cpp verify.cpp
   files/artifacts.cpp files/copy.cpp files/destination.cpp files/guest_files.cpp
   live/client.cpp live/garbage.cpp live/listing.cpp live/live.cpp live/protocol.cpp)
 set_target_properties(libthaw PROPERTIES OUTPUT_NAME thaw POSITION_INDEPENDENT_CODE ON)

@@ -14,12 +14,6 @@ std::string joined(const std::vector<std::string>& parts) {
   return text;
 }
 
-// These say nothing about the file, so they must not get a template removed.
-bool is_shortage(const std::error_code& error) {
-  return error == std::errc::too_many_files_open || error == std::errc::too_many_files_open_in_system ||
-         error == std::errc::not_enough_memory;
-}
-
 // It looks first, since opening a pipe would wait for ever.
 UniqueFd open_regular(int folder, const std::string& name) {
   struct stat status{};
@@ -60,7 +54,7 @@ std::optional<bool> Readings::matches(int file, const std::string& digest) {
 FolderCheck::FolderCheck(std::string path, Readings& readings)
     : path_{std::move(path)}, readings_{readings}, folder_{hold_folder(path_)} {
   if (!folder_) {
-    if (is_shortage({errno, std::generic_category()})) throw_errno("cannot open ", quote(path_));
+    if (is_shortage(errno)) throw_errno("cannot open ", quote(path_));
     faults_.push_back("its folder cannot be opened: " + describe_errno(errno));
   } else if (has(kSumsFile)) {
     check(kSumsFile, [this](int file) { sums_ = read_sums(file); });
@@ -97,7 +91,7 @@ void FolderCheck::check(const std::string& name, const Test& test) {
   } catch (const BadInput& error) {
     note(error.what());
   } catch (const std::system_error& error) {
-    if (is_shortage(error.code())) throw;
+    if (is_shortage(error.code().value())) throw;  // It says nothing about the file.
     note("it cannot be read: " + error.code().message());
   }
 }
