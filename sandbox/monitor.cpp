@@ -1,6 +1,8 @@
 #include "sandbox/monitor.h"
 
+#include <linux/sockios.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
@@ -8,6 +10,7 @@
 
 #include "base/io.h"
 #include "guest/protocol.h"
+#include "sandbox/stored_files.h"
 
 namespace thaw {
 namespace {
@@ -37,6 +40,17 @@ std::int64_t bytes_in_memory(std::span<const int> files) {
     if (jail::lies_in_memory(file) && ::fstat(file, &status) == 0) bytes += status.st_blocks * S_BLKSIZE;
   }
   return bytes;
+}
+
+// Its filter lets it neither copy a descriptor nor map a file, so it could keep one only in its table or in a request
+// that it has not read. Some hosts do not show the table.
+bool has_let_go_of(std::span<const int> files, pid_t pid, int control) {
+  if (int unread = 0; ::ioctl(control, SIOCOUTQ, &unread) == 0 && unread != 0) return false;
+  const auto table = concat("/proc/", pid, "/fd/");
+  if (::access(table.c_str(), R_OK) != 0) return true;
+  return std::ranges::none_of(list_folder(table), [&](const std::string& fd) {
+    return std::ranges::any_of(files, [&](int file) { return leads_to(table + fd, file); });
+  });
 }
 
 }  // namespace
@@ -101,6 +115,10 @@ void Monitor::snapshot(int state_file, int changes_file, int memory_file) {
     throw;
   }
   settle();
+  const std::lock_guard held{mutex_};
+  if (has_let_go_of(files, pid(), control_.ours.get())) return;
+  stopped_ = {.reason = "the monitor kept a snapshot's files, with which it could change the copies", .console = {}};
+  throw std::runtime_error{finish().reason};
 }
 
 void Monitor::connect(int socket) {

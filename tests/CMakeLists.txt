@@ -30,7 +30,7 @@ add_executable(native-tests
   fuzz/seeded_test.cpp
   project/layers_test.cpp
   sandbox/crash_test.cpp sandbox/files_test.cpp sandbox/formats_test.cpp sandbox/library_test.cpp sandbox/mishaps.cpp
-  sandbox/privacy_test.cpp sandbox/reports_test.cpp sandbox/runs_test.cpp sandbox/session_test.cpp sandbox/store_test.cpp
+  sandbox/monitor_test.cpp sandbox/privacy_test.cpp sandbox/reports_test.cpp sandbox/runs_test.cpp sandbox/session_test.cpp sandbox/store_test.cpp
   sandbox/verify_test.cpp
   vmm/changes_test.cpp vmm/formats_test.cpp vmm/intel_test.cpp vmm/snapshot_test.cpp vmm/x86_test.cpp)
 target_link_libraries(native-tests PRIVATE test_support thaw_monitor thaw_bench_results libthaw nlohmann_json::nlohmann_json)

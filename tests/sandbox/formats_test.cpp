@@ -61,6 +61,13 @@ TEST_F(Version1Home, Manifest) {
   EXPECT_EQ(manifest.created, 1'700'000'000s);
   EXPECT_THAT(manifest.expiry, FieldsAre(8s, 9s));
   EXPECT_EQ(manifest.lived, 10s);
+  EXPECT_FALSE(options.require_jail);
+}
+
+TEST(Version2, Manifest) {
+  const auto manifest = read_manifest(open_file(checked_out("tests/fixtures/v2/manifest"), O_RDONLY).get());
+  EXPECT_EQ(manifest.lived, 10s);
+  EXPECT_TRUE(manifest.options.require_jail);
 }
 
 TEST_F(Version1Home, ASandboxWithoutSumsOutlivesTheCollectorAndIsNotCalledIntact) {
