@@ -6,6 +6,7 @@
 
 #include "base/child_process.h"
 #include "base/jail/cgroup_tree.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "sandbox/host_memory.h"
 #include "tests/support/files.h"

@@ -61,7 +61,10 @@ std::vector<Rule> monitor_rules() {
 
   // The heap, and an ending thread's stack.
   allow.calls({SCMP_SYS(brk), SCMP_SYS(mremap), SCMP_SYS(munmap)});
-  allow.rules.push_back({SCMP_SYS(mmap), {has_only(2, PROT_READ | PROT_WRITE), is(3, MAP_PRIVATE | MAP_ANONYMOUS)}});
+  for (const int flags : {MAP_PRIVATE | MAP_ANONYMOUS, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE}) {
+    allow.rules.push_back(
+        {SCMP_SYS(mmap), {has_only(2, PROT_READ | PROT_WRITE), is(3, static_cast<std::uint32_t>(flags))}});
+  }
   allow.call_with(SCMP_SYS(madvise), 2, {MADV_DONTNEED});
 
   // Threads: those that are still starting, their locks, and the signal that stops a vCPU or aborts.
