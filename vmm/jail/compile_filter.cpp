@@ -85,7 +85,8 @@ std::string compile(const std::vector<Rule>& rules) {
   require(::seccomp_api_set(5));  // For the kernels that we run on, rather than for the build machine's.
   auto* filter = ::seccomp_init(SCMP_ACT_KILL_PROCESS);
   require(::seccomp_attr_set(filter, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS));
-  require(::seccomp_syscall_priority(filter, SCMP_SYS(ioctl), 255));
+  // As a binary tree, since the kernel tries the filter on every call's number when it is installed.
+  require(::seccomp_attr_set(filter, SCMP_FLTATR_CTL_OPTIMIZE, 2));
   for (const auto& [call, conditions] : rules) {
     const auto count = static_cast<unsigned>(conditions.size());
     require(::seccomp_rule_add_exact_array(filter, SCMP_ACT_ALLOW, call, count, conditions.data()));
