@@ -82,7 +82,7 @@ class Disk {
 
   std::uint32_t any_size() {
     const auto blocks = in_.rarely() ? in_.below(80) : in_.below(4);
-    return in_.spoil(blocks * shape_.block_size()) % (80 * kPageSize);
+    return in_.spoil(blocks * shape_.block_size()) % std::uint32_t{80 * kPageSize};
   }
 
   bool fits(std::uint64_t sector, std::uint64_t size) const {

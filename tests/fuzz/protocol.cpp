@@ -65,7 +65,7 @@ unsigned round_trip(Input& in) {
 
 template <typename... Messages>
 unsigned round_trip_of_any(Input& in) {
-  return in.pick({&round_trip<Messages>...})(in);
+  return in.pick<unsigned (*)(Input&)>({&round_trip<Messages>...})(in);
 }
 
 }  // namespace
