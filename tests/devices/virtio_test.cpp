@@ -98,8 +98,8 @@ TEST_F(Virtio, ABadChainNeedsResetAndAResetMendsIt) {
   driver_.memory().store(looped_table, Descriptor{kScratch, 1, kNext, 0});
   driver_.memory().store(nested_table, Descriptor{nested_table, 16, kIndirect, 0});
   const auto long_table = kScratch + 0x3000;
-  std::array<Descriptor, Virtqueue::kMaxSize + 1> overlong{};
-  for (std::uint16_t i = 1; i < overlong.size(); ++i) overlong.at(i - 1) = {kScratch, 1, kNext, i};
+  std::array<Descriptor, FakeDriver::kQueueSize + 1> overlong{};
+  for (std::uint16_t i = 1; i <= FakeDriver::kQueueSize; ++i) overlong.at(i - 1) = {kScratch, 1, kNext, i};
   driver_.memory().store(long_table, overlong);
   std::vector<Descriptor> over_4_gib;
   for (std::uint16_t i = 1; i < 200; ++i) over_4_gib.push_back({GuestAddr{0}, FakeDriver::kRamSize, kNext, i});

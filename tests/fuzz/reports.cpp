@@ -17,6 +17,7 @@ std::string any_string(Input& in) {
     text += in.rarely()
                 ? in.text(4)
                 : in.pick({"a", kSecret, "hunter\\u0032", "\\ud83d", "\\ude00", "\\u0000", "\\\\", "\\\"", "[", "é"});
+    if (in.rarely()) text += R"(\ud8"x)";  // Where the string ends depends on how the escape is read.
     // Cutting a piece short makes every kind of broken escape.
     if (in.rarely()) text.resize(text.size() - in.below(std::min<std::size_t>(text.size(), 4) + 1));
   }

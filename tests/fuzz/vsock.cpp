@@ -247,8 +247,11 @@ class Ends {
     links_.clear();
     auto restored = make_device(state);
     if (state.channel) {
-      links_[kChannel] = {
-          std::move(links_[kChannel].host), {}, {}, old.delivered, old.buffer_size, old.forwarded, false, true};
+      links_[kChannel] = {.host = std::move(links_[kChannel].host),
+                          .delivered = old.delivered,
+                          .buffer_size = old.buffer_size,
+                          .forwarded = old.forwarded,
+                          .open = true};
     }
     driver_.restore_onto(*restored, driver_.transport().state());
     device_ = std::move(restored);
