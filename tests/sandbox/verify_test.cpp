@@ -49,7 +49,7 @@ TEST(Sum, FollowsTheContentsAndNotTheHoles) {
 TEST_F(Verify, NamesEachFileThatIsAlteredTruncatedOrMissingAndKeepsTheSandbox) {
   const std::vector<std::function<void(const std::string&)>> kinds_of_damage{
       [](const auto& path) { overwrite(path, fs::file_size(path) - 1, "?"); },
-      [](const auto& path) { overwrite(path, fs::file_size(path), {"", 1}); }, truncate,
+      [](const auto& path) { overwrite(path, fs::file_size(path), std::string(1, '\0')); }, truncate,
       [](const auto& path) { fs::remove(path); },
       [](const auto& path) { ASSERT_TRUE(fs::remove(path) && ::mkfifo(path.c_str(), 0600) == 0); }};
   for (const std::string file : {"manifest", "state", "changes", "memory", "image"}) {
