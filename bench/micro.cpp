@@ -57,7 +57,10 @@ BENCHMARK(vsock_round_trip)->Arg(64)->Arg(4096);
 
 MachineState typical_state() {
   const VcpuState vcpu{.xsave = std::string(sizeof(kvm_xsave), 'x'), .msrs = std::vector<kvm_msr_entry>(64)};
-  return {.memory_bytes = 512 * kMiB, .extents = PageRuns(4), .cpuid = Cpuid(48), .vcpus = {vcpu}};
+  return {.memory_bytes = 512 * kMiB,
+          .extents = PageRuns{{0, 512}, {4096, 512}, {8192, 512}, {16384, 512}},
+          .cpuid = Cpuid(48),
+          .vcpus = {vcpu}};
 }
 
 void state_write(benchmark::State& state) {

@@ -127,6 +127,7 @@ TEST(BadInput, DoctorListsAllThatIsMissing) {
 TEST(BadInput, ToTheMonitor) {
   const TempFolder folder;
   const auto file = folder.add("state", "no snapshot, though long enough for one");
+  folder.add("memory", "");
   ::mkfifo((folder / "pipe").c_str(), 0600);
   expect_refusals({built("bin/thaw-vmm")}, {
                                                {{}, "--kernel"},
