@@ -14,6 +14,8 @@
 #include "base/error.h"
 #include "base/io.h"
 #include "base/units.h"
+#include "sandbox/images/image_store.h"
+#include "sandbox/images/settings.h"
 
 namespace thaw {
 namespace {
@@ -97,8 +99,12 @@ Asset Installation::shared(const std::string& name, std::string_view what) const
 }
 
 Asset Installation::image(const std::string& name) const {
-  if (name != "default") throw BadInput{"--image: there is no image ", quote(name), "; use 'default'"};
-  return shared("default.erofs", "the default image");
+  const auto installed = [this] { return shared("default.erofs", "the default image"); };
+  if (name == images::kDefaultName) return installed();
+  if (name.starts_with("sha256:")) {
+    if (auto asset = installed(); images::stands_for(name, asset.digest)) return asset;
+  }
+  return images::ImageStore{*this}.open(name);
 }
 
 std::string Installation::make_state_folder(const std::string& name) const {

@@ -22,9 +22,10 @@ class Installation {
 
   std::string monitor() const { return program("thaw-vmm", "the monitor"); }
   std::string keeper() const { return program("thaw-keeper", "the keeper"); }
+  std::string packer() const { return program("thaw-packer", "the packer"); }
   Asset kernel() const { return shared("vmlinux", "the guest kernel"); }
   Asset initrd() const { return shared("initrd", "the guest's init"); }
-  Asset image(const std::string& name) const;
+  Asset image(const std::string& name) const;  // Or by its digest.
 
   const std::string& home() const { return home_; }
   Locations locations() const { return {prefix_, home_}; }  // Both absolute.

@@ -1,4 +1,7 @@
+#include <algorithm>
+
 #include "base/io.h"
+#include "sandbox/images/image_store.h"
 #include "sandbox/live/protocol.h"
 #include "sandbox/runs/cache.h"
 #include "sandbox/store.h"
@@ -7,11 +10,20 @@
 namespace thaw {
 namespace {
 
+std::vector<std::string> current_generations(const Installation& installation) {
+  const auto kernel = installation.kernel(), initrd = installation.initrd();
+  const HostCpu cpu;
+  std::vector generations{template_generation(kernel, initrd, installation.image("default"), cpu)};
+  for (const auto& digest : images::ImageStore{installation}.digests()) {
+    generations.push_back(template_generation(kernel, initrd, {.digest = digest}, cpu));
+  }
+  return generations;
+}
+
 // A template's lock and drafts have its name, up to a dot. The lock of one that is still in use stays, since a builder
 // may be waiting for it.
 std::uint64_t remove_templates(const Installation& installation, bool all) {
-  const auto current =
-      template_generation(installation.kernel(), installation.initrd(), installation.image("default"), HostCpu{});
+  const auto current = current_generations(installation);
   const auto folder = installation.make_state_folder("templates") + '/';
   std::uint64_t freed = 0;
   for (const auto& name : list_folder(folder)) {
@@ -19,7 +31,8 @@ std::uint64_t remove_templates(const Installation& installation, bool all) {
     const auto lock_path = concat(folder, stem, ".lock");
     if (::access(lock_path.c_str(), F_OK) < 0) continue;
     const auto lock = lock_file(lock_path, Lock::kIfFree);
-    const bool is_current = name.starts_with(current), is_draft = name.starts_with(stem + ".draft");
+    const bool is_current = std::ranges::any_of(current, [&](const auto& start) { return name.starts_with(start); });
+    const bool is_draft = name.starts_with(stem + ".draft");
     if (lock && (!is_current || is_draft || (all && name == stem))) freed += remove_tree(folder + name);
   }
   return freed;
@@ -38,7 +51,8 @@ void remove_markers_of_killed_keepers(const Installation& installation) {
 std::uint64_t LiveSandboxes::collect_garbage(bool all_templates) const {
   const Installation installation{locations_};
   remove_markers_of_killed_keepers(installation);
-  const auto freed = remove_templates(installation, all_templates) + remove_expired_results(installation.home());
+  auto freed = images::ImageStore{installation}.collect_garbage();  // First, so that their templates go too.
+  freed += remove_templates(installation, all_templates) + remove_expired_results(installation.home());
   return freed + Store{locations_}.collect_garbage();
 }
 

@@ -23,13 +23,17 @@ const std::vector<std::pair<std::string_view, Prefixes>> kLayers{
     {"guest/protocol.h", {"base/"}},
     {"guest/", {"base/", "guest/"}},
     {"sandbox/include/", {"thaw/"}},
+    {"sandbox/images/packer/",
+     {"base/", "sandbox/images/", "sandbox/runs/bytes.h", "thaw/", "nlohmann/", "archive.h", "archive_entry.h",
+      "zlib.h"}},
     {"sandbox/",
      {"base/", "sandbox/", "thaw/", "guest/protocol.h", "vmm/protocol.h", "asio/", "nlohmann/", "xxhash.h"}},
     {"apps/", {"base/", "apps/", "thaw/", "asio/", "boost/"}},
 };
 
-const Prefixes kGoverned{"base/",  "devices/", "vmm/",  "guest/", "sandbox/",  "thaw/",    "apps/",      "bench/",
-                         "tests/", "../",      "asio/", "boost/", "nlohmann/", "xxhash.h", "linux/kvm.h"};
+const Prefixes kGoverned{"base/",     "devices/", "vmm/",        "guest/",  "sandbox/", "thaw/",
+                         "apps/",     "bench/",   "tests/",      "../",     "asio/",    "boost/",
+                         "nlohmann/", "xxhash.h", "linux/kvm.h", "archive", "zlib.h"};
 
 bool starts_with_any(std::string_view text, const Prefixes& prefixes) {
   return std::ranges::any_of(prefixes, [&](auto prefix) { return text.starts_with(prefix); });
@@ -70,6 +74,7 @@ TEST(Layers, TheCheckSeesABreach) {
   EXPECT_EQ(violations("devices/a.cpp", "#include <linux/kvm.h>\n#include <vector>").size(), 1U);
   EXPECT_EQ(violations("sandbox/a.cpp", "#include \"vmm/machine.h\"\n#include \"vmm/protocol.h\"").size(), 1U);
   EXPECT_EQ(violations("apps/a.cpp", "#include \"sandbox/guest.h\"\n#include \"sibling.h\"").size(), 2U);
+  EXPECT_EQ(violations("sandbox/images/a.cpp", "#include <archive.h>\n#include <zlib.h>").size(), 2U);
   EXPECT_EQ(violations("vmm/a.cpp", "::ioctl(fd, 0);").size(), 1U);
 }
 

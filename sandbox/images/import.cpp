@@ -1,0 +1,100 @@
+#include "sandbox/images/import.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/codec.h"
+#include "base/io.h"
+#include "base/units.h"
+#include "sandbox/child_process.h"
+#include "sandbox/images/job.h"
+
+namespace thaw::images {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::array kRemoteTransports{"docker://"sv, "docker-daemon:"sv, "containers-storage:"sv};
+// We read these ourselves: skopeo would unpack some of them on the host, and follow the links in others.
+constexpr std::array kLocalTransports{"oci:"sv, "oci-archive:"sv, "docker-archive:"sv, "dir:"sv};
+
+bool starts_with_any(std::string_view text, const auto& prefixes) {
+  return std::ranges::any_of(prefixes, [&](auto prefix) { return text.starts_with(prefix); });
+}
+
+UniqueFd open_path(const std::string& path, std::string_view hint) {
+  if (path == "-" && ::isatty(STDIN_FILENO) != 0) throw BadInput{"standard input is a terminal; pipe an archive in"};
+  if (path == "-") return duplicate(STDIN_FILENO);
+  UniqueFd file{::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY)};
+  if (!file) throw BadInput{describe_errno(errno), errno == ENOENT ? hint : ""};
+  return file;
+}
+
+// Fills in what kind of source it is, and opens one that is on this host. A mistyped path never reaches a registry.
+UniqueFd locate(const std::string& source, Job& job) {
+  if (source.find('\0') != std::string::npos) throw BadInput{"a source cannot hold a NUL character"};
+  if (starts_with_any(source, kRemoteTransports)) {
+    job.kind = Job::Kind::kRemote;
+    job.reference = source;
+    for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) job.environment.emplace_back(*entry);
+    return {};
+  }
+  if (!starts_with_any(source, kLocalTransports)) {
+    return open_path(source, "; for an image in a registry, put docker:// in front");
+  }
+  job.kind = Job::Kind::kContainer;
+  const auto rest = source.substr(source.find(':') + 1);
+  const auto colon = source.starts_with("dir:") ? std::string::npos : rest.find(':');
+  if (colon != std::string::npos) job.reference = rest.substr(colon + 1);
+  return open_path(rest.substr(0, colon), "");
+}
+
+// Nothing, once the packer has ended.
+std::string next_report(int pipe, std::string& received) {
+  std::array<char, 4 * kKiB> buffer{};
+  while (received.find('\n') == std::string::npos) {
+    const auto count = read_some(pipe, buffer);
+    if (count == 0) return {};
+    received.append(buffer.data(), count);
+  }
+  auto line = received.substr(0, received.find('\n'));
+  received.erase(0, line.size() + 1);
+  return line;
+}
+
+}  // namespace
+
+std::string pack(const Installation& installation, const std::string& source, const ImportOptions& options,
+                 const std::string& work_folder, int image) {
+  const auto failure = [&](std::string_view cause) { return BadInput{"cannot import ", quote(source), ": ", cause}; };
+  Job job{.size_limit = options.size_limit,
+          .patience = options.patience,
+          .insecure = options.insecure,
+          .work_folder = work_folder};
+  UniqueFd input;
+  try {
+    input = locate(source, job);
+  } catch (const BadInput& error) {
+    throw failure(error.what());
+  }
+  const auto order = memory_file();
+  const auto encoded = encode(job);
+  write_at(order.get(), std::as_bytes(std::span{encoded}), 0);
+
+  Pipe reports;
+  std::vector<Argument> arguments{{"", order.get()}, {"", image}, {"", reports.write_end.get()}};
+  if (input) arguments.push_back({"", input.get()});
+  const ChildProcess packer{installation.packer(), std::move(arguments)};
+  reports.write_end.reset();
+  for (std::string received;;) {
+    const auto line = next_report(reports.read_end.get(), received);
+    if (line.empty()) throw failure("the packer " + packer.describe_end());
+    if (line.front() == kDigest) return line.substr(1);
+    if (line.front() == kFailure) throw failure(line.substr(1));
+    if (options.progress) options.progress(line.substr(1));
+  }
+}
+
+}  // namespace thaw::images

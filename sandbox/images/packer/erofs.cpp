@@ -1,0 +1,191 @@
+#include "sandbox/images/packer/erofs.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/codec.h"
+#include "base/units.h"
+
+// The structures are those of the kernel's fs/erofs/erofs_fs.h. The first block has the superblock; then come all the
+// inodes, each with the tail of its contents, and then the contents' whole blocks.
+namespace thaw::images {
+namespace {
+
+constexpr std::uint8_t kBlockBits = 12;
+constexpr std::uint64_t kBlock = 1 << kBlockBits;
+constexpr std::uint64_t kSuperblockPosition = 1024;
+constexpr std::uint64_t kSlot = 32;  // An inode's number is its position in these.
+// A tail cannot cross a block's end, so longer ones would waste about as much as they save.
+constexpr std::uint64_t kMaxTail = kBlock / 2;
+
+struct Superblock {
+  std::uint32_t magic = 0xe0f5e1e2, checksum = 0, compatible_features = 0;
+  std::uint8_t block_bits = kBlockBits, extra_slots = 0;
+  std::uint16_t root = 0;
+  std::uint64_t inodes = 0, build_seconds = 0;
+  std::uint32_t build_nanoseconds = 0, blocks = 0;
+  std::array<char, 88> unused{};
+};
+static_assert(sizeof(Superblock) == 128);
+
+constexpr std::uint16_t kExtendedInode = 1, kHasTail = 2 << 1;
+struct DiskInode {
+  std::uint16_t format = 0, attribute_count = 0, mode = 0, reserved = 0;
+  std::uint64_t size = 0;
+  std::uint32_t first_block = 0, serial = 0, uid = 0, gid = 0;
+  std::int64_t seconds = 0;
+  std::uint32_t nanoseconds = 0, links = 0;
+  std::array<char, 16> unused{};
+};
+static_assert(sizeof(DiskInode) == 64);
+
+struct [[gnu::packed]] DiskEntry {
+  std::uint64_t inode;
+  std::uint16_t name_offset;
+  std::uint8_t type, reserved;
+};
+
+// Zero for what is left out.
+std::uint8_t entry_type(const Node& node) {
+  return node.is(S_IFREG) ? 1 : node.is(S_IFDIR) ? 2 : node.is(S_IFIFO) ? 5 : node.is(S_IFLNK) ? 7 : 0;
+}
+
+}  // namespace
+
+// Gathers small writes.
+class Erofs::Output {
+ public:
+  explicit Output(const Sink& sink) : sink_{sink} {}
+
+  void add(std::string_view bytes) {
+    waiting_ += bytes;
+    if (waiting_.size() >= kChunk) flush();
+  }
+  void add(const Stream& stream) {
+    while (const auto count = stream(buffer_)) add({buffer_.data(), count});
+  }
+  void skip_to(std::uint64_t position) { waiting_.resize(position - written_); }
+  void flush() {
+    sink_(waiting_);
+    written_ += waiting_.size();
+    waiting_.clear();
+  }
+
+ private:
+  const Sink& sink_;
+  std::uint64_t written_ = 0;
+  std::string waiting_;
+  std::vector<char> buffer_ = std::vector<char>(kChunk);
+};
+
+Erofs::Erofs(const Tree& tree) : tree_{tree} {
+  gather();
+  place();
+}
+
+std::uint64_t Erofs::size() const { return size_; }
+
+// Level by level, so that the root comes first and a folder's inodes lie together.
+void Erofs::gather() {
+  const auto* root = &tree_.root();
+  inodes_.push_back({.node = root, .parent = root, .links = 2});
+  indexes_[root] = 0;
+  for (std::size_t next = 0; next < inodes_.size(); ++next) {
+    const auto* folder = inodes_[next].node;
+    for (const auto& [name, child] : folder->children) {
+      if (entry_type(*child.node) == 0) continue;
+      const auto [found, is_new] = indexes_.try_emplace(child.node, inodes_.size());
+      if (is_new) inodes_.push_back({.node = child.node, .parent = folder});
+      const bool is_folder = child.node->is(S_IFDIR);
+      inodes_[found->second].links += is_folder ? 2 : 1;
+      inodes_[next].links += is_folder ? 1 : 0;
+    }
+  }
+}
+
+void Erofs::place() {
+  auto end = kBlock;
+  for (auto& inode : inodes_) {
+    inode.size = inode.node->is(S_IFDIR) ? listing(inode).size() : inode.node->size;
+    inode.tail = inode.size % kBlock <= kMaxTail ? inode.size % kBlock : 0;
+    const auto room = round_up(sizeof(DiskInode) + inode.tail, kSlot);
+    inode.position = end % kBlock + room > kBlock ? round_up(end, kBlock) : end;
+    end = inode.position + room;
+  }
+  end = round_up(end, kBlock);
+  for (auto& inode : inodes_) {
+    inode.data_position = end;
+    end += round_up(inode.size - inode.tail, kBlock);
+  }
+  if (end / kBlock > UINT32_MAX) throw BadInput{"it is larger than a file system can be"};
+  size_ = end;
+}
+
+// Each block has its entries, and then their names. The kernel searches by halves, so even the dots are in order.
+std::string Erofs::listing(const Inode& folder) const {
+  std::vector<std::pair<std::string_view, const Node*>> entries{{".", folder.node}, {"..", folder.parent}};
+  for (const auto& [name, child] : folder.node->children) {
+    if (entry_type(*child.node) != 0) entries.emplace_back(name, child.node);
+  }
+  std::ranges::sort(entries);
+  std::string bytes;
+  for (auto rest = std::span{entries}; !rest.empty();) {
+    std::size_t count = 0;
+    for (std::size_t used = 0; count < rest.size(); ++count) {
+      used += sizeof(DiskEntry) + rest[count].first.size();
+      if (used > kBlock) break;
+    }
+    bytes.resize(round_up(bytes.size(), kBlock));
+    std::string names;
+    for (const auto& [name, node] : rest.first(count)) {
+      bytes += encode(DiskEntry{.inode = inodes_[indexes_.at(node)].position / kSlot,
+                                .name_offset = static_cast<std::uint16_t>(count * sizeof(DiskEntry) + names.size()),
+                                .type = entry_type(*node),
+                                .reserved = 0});
+      names += name;
+    }
+    bytes += names;
+    rest = rest.subspan(count);
+  }
+  return bytes;
+}
+
+void Erofs::write_contents(Output& output, const Inode& inode, std::uint64_t from, std::uint64_t size) const {
+  if (size == 0) return;
+  if (inode.node->is(S_IFDIR)) return output.add(listing(inode).substr(from, size));
+  output.add(tree_.open({.offset = inode.node->offset + from, .size = size}));
+}
+
+void Erofs::write(const Sink& sink) const {
+  Output output{sink};
+  output.skip_to(kSuperblockPosition);
+  output.add(encode(Superblock{.root = static_cast<std::uint16_t>(inodes_.front().position / kSlot),
+                               .inodes = inodes_.size(),
+                               .blocks = static_cast<std::uint32_t>(size_ / kBlock)}));
+  std::uint32_t serial = 0;
+  for (const auto& inode : inodes_) {
+    const auto& attributes = inode.node->attributes;
+    const bool has_blocks = inode.size > inode.tail;
+    output.skip_to(inode.position);
+    output.add(
+        encode(DiskInode{.format = inode.tail == 0 ? kExtendedInode : std::uint16_t{kExtendedInode | kHasTail},
+                         .mode = static_cast<std::uint16_t>(attributes.mode),
+                         .size = inode.size,
+                         .first_block = has_blocks ? static_cast<std::uint32_t>(inode.data_position / kBlock) : 0,
+                         .serial = ++serial,
+                         .uid = attributes.uid,
+                         .gid = attributes.gid,
+                         .seconds = attributes.seconds,
+                         .nanoseconds = attributes.nanoseconds,
+                         .links = inode.links}));
+    write_contents(output, inode, inode.size - inode.tail, inode.tail);
+  }
+  for (const auto& inode : inodes_) {
+    output.skip_to(inode.data_position);
+    write_contents(output, inode, 0, inode.size - inode.tail);
+  }
+  output.skip_to(size_);
+  output.flush();
+}
+
+}  // namespace thaw::images

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "sandbox/images/packer/tree.h"
+
+// What makes a tree a guest's root. Settling it here keeps it out of the boot, and out of every command.
+namespace thaw::images {
+
+// Throws BadInput if it has programs in the usual places, and none of them is for x86-64.
+void check_architecture(Tree& tree);
+
+// The folders that the init mounts on, and homes and accounts for root and for uid 1000.
+void add_fittings(Tree& tree);
+
+}  // namespace thaw::images

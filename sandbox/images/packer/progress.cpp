@@ -1,0 +1,40 @@
+#include "sandbox/images/packer/progress.h"
+
+#include "base/io.h"
+#include "base/text.h"
+#include "base/units.h"
+#include "sandbox/images/job.h"
+
+namespace thaw::images {
+namespace {
+
+constexpr std::chrono::seconds kInterval{2};
+constexpr std::size_t kMaxReport = 2000;  // An image chooses the names that a message quotes.
+
+}  // namespace
+
+void Progress::begin(std::string step, std::uint64_t total_bytes) {
+  step_ = std::move(step);
+  done_ = 0;
+  total_ = total_bytes;
+  due_ = std::chrono::steady_clock::now() + kInterval;
+  report(kProgress, step_);
+}
+
+void Progress::reach(std::uint64_t bytes) {
+  done_ = bytes;
+  const auto now = std::chrono::steady_clock::now();
+  if (now < due_) return;
+  due_ = now + kInterval;
+  const auto whole = total_ == 0 ? "" : concat(" of ", round_up(total_, kMiB) / kMiB);
+  report(kProgress, concat(step_, ": ", done_ / kMiB, whole, " MiB"));
+}
+
+void Progress::report(char kind, std::string_view text) const {
+  const auto shown = text.size() <= kMaxReport
+                         ? std::string{text}
+                         : concat(text.substr(0, kMaxReport / 2), "...", text.substr(text.size() - kMaxReport / 2));
+  write_all(pipe_, concat(kind, printable(shown), '\n'));
+}
+
+}  // namespace thaw::images

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "base/unique_fd.h"
+#include "sandbox/images/job.h"
+#include "sandbox/images/packer/progress.h"
+
+namespace thaw::images {
+
+// Has skopeo copy the job's image into the work folder, still packed. Returns the folder of that OCI layout.
+UniqueFd download(const Job& job, Progress& progress);
+
+}  // namespace thaw::images

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+struct archive;
+struct archive_entry;
+
+namespace thaw::images {
+
+// Fills some of the buffer, and returns how much: nothing only at the end. Copies share their place.
+using Stream = std::function<std::size_t(std::span<char>)>;
+using Sink = std::function<void(std::string_view)>;
+
+constexpr std::size_t kChunk = 128 * 1024UL;
+
+Stream stream_of(int fd);
+Stream stream_of(std::string text);
+
+// Shows `watcher` what passes.
+Stream watched(Stream stream, Sink watcher);
+
+// Undoes gzip, zstd, xz or bzip2, and checks their checksums. Anything else passes as it is.
+Stream decompressed(Stream stream);
+
+void drain(const Stream& stream);
+std::string read_all(const Stream& stream, std::size_t limit, std::string_view what);
+
+// The bytes that an import may still take in.
+class Allowance {
+ public:
+  explicit Allowance(std::uint64_t limit) : limit_{limit}, left_{limit} {}
+  void spend(std::uint64_t bytes);  // Throws BadInput.
+
+ private:
+  std::uint64_t limit_, left_;
+};
+
+// libarchive, reading from a stream.
+class ArchiveReader {
+ public:
+  // `enable` chooses the formats and filters.
+  ArchiveReader(Stream stream, void (*enable)(archive*));
+  ArchiveReader(const ArchiveReader&) = delete;
+  ArchiveReader& operator=(const ArchiveReader&) = delete;
+  ~ArchiveReader() = default;
+
+  archive* get() const { return archive_.get(); }
+
+  // Both throw what the stream threw, or else BadInput with libarchive's complaint.
+  archive_entry* next() const;                     // Null at the end.
+  std::size_t read(std::span<char> buffer) const;  // From the current entry.
+
+ private:
+  std::string_view complaint() const;
+  [[noreturn]] void fail() const;
+
+  Stream stream_;
+  std::vector<char> buffer_ = std::vector<char>(kChunk);
+  std::exception_ptr thrown_;
+  std::unique_ptr<archive, int (*)(archive*)> archive_;
+};
+
+}  // namespace thaw::images

@@ -1,0 +1,215 @@
+#include "sandbox/images/packer/tree.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/io.h"
+
+namespace thaw::images {
+namespace {
+
+constexpr std::size_t kMaxNames = 2'000'000;  // Each takes some 250 bytes of memory.
+constexpr int kMaxLinks = 40;                 // As in the kernel.
+
+std::vector<std::string> split(std::string_view path) {
+  std::vector<std::string> parts;
+  while (!path.empty()) {
+    const auto part = path.substr(0, path.find('/'));
+    path.remove_prefix(std::min(part.size() + 1, path.size()));
+    if (!part.empty() && part != ".") parts.emplace_back(part);
+  }
+  return parts;
+}
+
+// An entry's own `..` is taken by its spelling, as container engines do.
+std::vector<std::string> parts_of(std::string_view path) {
+  if (path.size() >= PATH_MAX) throw BadInput{"the path ", quote(path), " is too long"};
+  std::vector<std::string> parts;
+  for (auto& part : split(path)) {
+    if (part == ".." && parts.empty()) throw BadInput{"the path ", quote(path), " escapes from the image's root"};
+    part == ".." ? parts.pop_back() : parts.push_back(std::move(part));
+  }
+  return parts;
+}
+
+std::string take_last(std::vector<std::string>& parts) {
+  auto last = std::move(parts.back());
+  parts.pop_back();
+  return last;
+}
+
+const std::string& checked_name(const std::string& name) {
+  if (name.size() > NAME_MAX) throw BadInput{"the name ", quote(name), " is too long"};
+  return name;
+}
+
+UniqueFd make_spool(const std::string& folder) {
+  auto path = folder + "/spool-XXXXXX";
+  UniqueFd file{check(::mkostemp(path.data(), O_CLOEXEC), "cannot write in ", quote(folder))};
+  ::unlink(path.c_str());
+  return file;
+}
+
+}  // namespace
+
+Tree::Tree(const std::string& work_folder, std::uint64_t size_limit)
+    : spool_{make_spool(work_folder)}, allowance_{size_limit} {}
+
+void Tree::count_name() {
+  if (++names_ > kMaxNames) throw BadInput{"it has more than the limit of ", kMaxNames, " files"};
+}
+
+Node& Tree::make(const Attributes& attributes) {
+  count_name();
+  return nodes_.emplace_back(Node{.attributes = attributes});
+}
+
+Node* Tree::step(Node& folder, const std::string& name, Missing missing) {
+  if (missing == Missing::kStop) {
+    const auto found = folder.children.find(name);
+    return found == folder.children.end() ? nullptr : found->second.node;
+  }
+  auto& child = folder.children[checked_name(name)];
+  if (child.node == nullptr) child.node = &make({});
+  if (child.node->is(S_IFDIR)) child.layer = layer_;
+  return child.node;
+}
+
+// With kMake, it ends at a folder or throws.
+Node* Tree::walk(Parts parts, Missing missing, std::string_view path) {
+  const auto refuse = [&](std::string_view why) -> Node* {
+    if (missing == Missing::kMake) throw BadInput{"the path ", quote(path), ' ', why};
+    return nullptr;
+  };
+  std::ranges::reverse(parts);
+  std::vector trail{&root()};
+  for (int links = 0; !parts.empty();) {
+    const auto name = take_last(parts);
+    if (name == "..") {
+      if (trail.size() == 1 && missing == Missing::kMake) return refuse("escapes from the image's root through a link");
+      if (trail.size() > 1) trail.pop_back();
+      continue;
+    }
+    auto* node = step(*trail.back(), name, missing);
+    if (node == nullptr) return nullptr;
+    if (node->is(S_IFDIR)) {
+      trail.push_back(node);
+    } else if (node->is(S_IFLNK)) {
+      if (++links > kMaxLinks) return refuse("leads through a loop of links");
+      const auto target = target_of(*node);
+      if (target.starts_with('/')) trail.resize(1);
+      const auto more = split(target);
+      parts.insert(parts.end(), more.rbegin(), more.rend());
+    } else {
+      return parts.empty() && missing == Missing::kStop ? node : refuse("leads through a file that is no folder");
+    }
+  }
+  return trail.back();
+}
+
+Node* Tree::find(std::string_view path) { return walk(parts_of(path), Missing::kStop, path); }
+
+Node* Tree::find_unfollowed(std::string_view path) {
+  auto parts = parts_of(path);
+  if (parts.empty()) return &root();
+  const auto name = take_last(parts);
+  auto* folder = walk(std::move(parts), Missing::kStop, path);
+  return folder == nullptr ? nullptr : step(*folder, name, Missing::kStop);
+}
+
+Node& Tree::add(std::string_view path, const Attributes& attributes, std::uint64_t size, const Stream& contents) {
+  const bool is_folder = S_ISDIR(attributes.mode);
+  if (S_ISLNK(attributes.mode) && (size == 0 || size >= PATH_MAX)) {
+    throw BadInput{"the link ", quote(path), " has a target that is empty or too long"};
+  }
+  auto parts = parts_of(path);
+  if (parts.empty() && !is_folder) throw BadInput{"the image's root is no folder"};
+  Node* node = &root();
+  if (!parts.empty()) {
+    const auto name = take_last(parts);
+    auto& child = walk(std::move(parts), Missing::kMake, path)->children[checked_name(name)];
+    const bool merges = is_folder && child.node != nullptr && child.node->is(S_IFDIR);
+    child = {.node = merges ? child.node : &make(attributes), .layer = layer_};
+    node = child.node;
+  }
+  node->attributes = attributes;
+  node->size = size;
+  store(*node, contents);
+  return *node;
+}
+
+void Tree::store(Node& node, const Stream& contents) {
+  allowance_.spend(node.size);
+  node.offset = spool_size_;
+  for (const auto end = spool_size_ + node.size; spool_size_ < end;) {
+    auto part = std::span{buffer_}.first(std::min<std::uint64_t>(buffer_.size(), end - spool_size_));
+    if (const auto count = contents(part); count != 0) {
+      part = part.first(count);
+    } else {
+      std::ranges::fill(part, '\0');
+    }
+    write_at(spool_.get(), std::as_bytes(part), spool_size_);
+    spool_size_ += part.size();
+  }
+}
+
+void Tree::add_hard_link(std::string_view path, std::string_view target) {
+  auto parts = parts_of(path);
+  auto* node = find_unfollowed(target);
+  if (parts.empty() || node == nullptr || node->is(S_IFDIR)) {
+    throw BadInput{"the hard link ", quote(path), " leads to ", quote(target), ", which is no file of the image"};
+  }
+  count_name();
+  const auto name = take_last(parts);
+  walk(std::move(parts), Missing::kMake, path)->children[checked_name(name)] = {.node = node, .layer = layer_};
+}
+
+void Tree::white_out(std::string_view path) {
+  auto parts = parts_of(path);
+  if (parts.empty()) throw BadInput{"a whiteout cannot hide the image's root"};
+  const auto name = take_last(parts);
+  auto* folder = walk(std::move(parts), Missing::kStop, path);
+  if (folder == nullptr) return;
+  const auto found = folder->children.find(name);
+  if (found == folder->children.end()) return;
+  if (found->second.layer < layer_) {
+    folder->children.erase(found);
+  } else {
+    hide_lower_layers(*found->second.node);
+  }
+}
+
+void Tree::make_opaque(std::string_view folder) { hide_lower_layers(*walk(parts_of(folder), Missing::kMake, folder)); }
+
+// Without recursion, since links let an image nest folders to any depth. Each folder is searched once in a layer.
+void Tree::hide_lower_layers(Node& top) const {
+  for (std::vector waiting{&top}; !waiting.empty();) {
+    auto& node = *waiting.back();
+    waiting.pop_back();
+    if (std::exchange(node.opaque_in, layer_) == layer_) continue;
+    std::erase_if(node.children, [&](const auto& entry) { return entry.second.layer < layer_; });
+    for (const auto& [name, child] : node.children) waiting.push_back(child.node);
+  }
+}
+
+Stream Tree::open(const Node& node) const {
+  return [spool = spool_.get(), at = std::make_shared<std::uint64_t>(node.offset),
+          end = node.offset + node.size](std::span<char> buffer) {
+    const auto part = buffer.first(std::min<std::uint64_t>(buffer.size(), end - *at));
+    read_at(spool, std::as_writable_bytes(part), *at);
+    *at += part.size();
+    return part.size();
+  };
+}
+
+std::string Tree::target_of(const Node& link) const {
+  std::string target(link.size, '\0');
+  read_at(spool_.get(), std::as_writable_bytes(std::span{target}), link.offset);
+  return target;
+}
+
+}  // namespace thaw::images

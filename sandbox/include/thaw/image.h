@@ -1,0 +1,62 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "thaw/sandbox.h"
+
+namespace thaw {
+
+// What an image says about running it. Its digest covers these.
+struct ImageSettings {
+  Variables env;              // Over the preset variables, and under a sandbox's and a command's own.
+  std::string user, workdir;  // As the image spells them. Commands do not take them as defaults.
+};
+
+struct Image {
+  std::string name;  // Empty if its name has gone to another. It then lasts until garbage is collected.
+  std::string digest;
+  std::uint64_t size_bytes = 0;
+  ImageSettings settings;
+  std::string problem;  // Why it cannot be used, if so.
+
+  // One line, without its end.
+  std::string json() const;
+};
+
+struct ImportOptions {
+  // For the download, and again for all layers together once they are decompressed.
+  std::uint64_t size_limit = std::uint64_t{16} << 30;
+  // How long a registry may send nothing.
+  std::chrono::milliseconds patience = std::chrono::minutes{2};
+  // Allows plain HTTP and any certificate, as is always done for a registry on loopback.
+  bool insecure = false;
+  // Told of each step, and every two seconds of how far that has come. What it throws ends the import.
+  std::function<void(std::string_view)> progress;
+};
+
+// The images of one home. `SandboxOptions::image` takes a name or a digest. Any thread may use this.
+class Images {
+ public:
+  explicit Images(Locations locations = {}) : locations_{std::move(locations)} {}
+
+  // `source` is as skopeo spells it (`docker://`, `oci:`, `oci-archive:`, `docker-archive:` and so on), or the path of
+  // a tar file or a folder, or "-" for standard input. The image appears whole or not at all, and takes over the name.
+  Image import(const std::string& source, const std::string& name, const ImportOptions& options = {}) const;
+
+  // The default image, one entry for each name, and then those that have none.
+  std::vector<Image> list() const;
+
+  // Removes a name, and the image with its last one; or, given a digest, the image with all its names.
+  // Running, paused and saved sandboxes keep theirs.
+  void remove(const std::string& name) const;
+
+ private:
+  Locations locations_;
+};
+
+}  // namespace thaw

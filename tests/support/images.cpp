@@ -1,0 +1,162 @@
+#include "tests/support/images.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "sandbox/runs/bytes.h"
+
+namespace thaw::test {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr std::size_t kTarBlock = 512;
+
+std::string digits_of(const std::string& digest) { return digest.substr(digest.find(':') + 1); }
+
+std::string header_of(const Member& member, std::size_t size) {
+  std::string header(kTarBlock, '\0');
+  const auto put_text = [&](std::size_t at, std::string_view text) { header.replace(at, text.size(), text); };
+  const auto put_number = [&](std::size_t at, std::size_t digits, std::uint64_t number) {
+    for (; digits > 0; number /= 8) header[at + --digits] = static_cast<char>('0' + number % 8);
+  };
+  put_text(0, member.path);
+  put_number(100, 7, member.mode);
+  put_number(108, 7, member.uid);
+  put_number(116, 7, member.gid);
+  put_number(124, 11, size);
+  put_number(136, 11, kMemberTime);
+  put_text(148, "        ");
+  header[156] = member.type;
+  if (member.type != Member::kFile) put_text(157, member.contents);
+  put_text(257, "ustar");
+  put_text(263, "00");
+  put_number(148, 6, std::accumulate(header.begin(), header.end(), 0U, [](unsigned sum, char byte) {
+               return sum + static_cast<unsigned char>(byte);
+             }));
+  return header;
+}
+
+}  // namespace
+
+std::string tar_of(const std::vector<Member>& members) {
+  std::string tar;
+  for (const auto& member : members) {
+    const auto contents = member.type == Member::kFile ? member.contents : "";
+    tar += header_of(member, contents.size()) + contents;
+    tar.resize(round_up(tar.size(), kTarBlock));
+  }
+  return tar + std::string(2 * kTarBlock, '\0');
+}
+
+std::string printed_by(const Argv& argv, std::string_view input) {
+  auto ran = run_program(argv, input);
+  if (ran.code != 0) throw std::logic_error{concat(argv.front(), " failed: ", ran.err)};
+  return std::move(ran.out);
+}
+
+Layout::Layout(const std::vector<ImageRecipe>& images) {
+  const auto store = [&](const char* type, const std::string& bytes) {
+    const auto digest = digest_of(bytes);
+    add("blobs/sha256/" + digits_of(digest), bytes);
+    return Json{{"mediaType", concat("application/vnd.oci.image.", type)}, {"digest", digest}, {"size", bytes.size()}};
+  };
+  auto manifests = Json::array();
+  for (const auto& image : images) {
+    auto layers = Json::array(), digests = Json::array();
+    for (const auto& tar : image.layers) {
+      layers.push_back(store("layer.v1.tar", tar));
+      digests.push_back(layers.back()["digest"]);
+    }
+    const Json config{{"architecture", image.architecture},
+                      {"os", "linux"},
+                      {"config", {{"Env", image.env}, {"User", image.user}, {"WorkingDir", image.workdir}}},
+                      {"rootfs", {{"type", "layers"}, {"diff_ids", digests}}}};
+    const Json manifest{{"schemaVersion", 2}, {"config", store("config.v1+json", config.dump())}, {"layers", layers}};
+    auto entry = store("manifest.v1+json", manifest.dump());
+    entry["annotations"]["org.opencontainers.image.ref.name"] = image.tag;
+    entry["platform"] = {{"architecture", image.architecture}, {"os", "linux"}};
+    manifests.push_back(entry);
+  }
+  add("index.json", Json{{"schemaVersion", 2}, {"manifests", manifests}}.dump());
+  add("oci-layout", R"({"imageLayoutVersion": "1.0.0"})");
+}
+
+std::string Layout::path_of_layer(const std::string& tar) const {
+  return *this / ("blobs/sha256/" + digits_of(digest_of(tar)));
+}
+
+SilentServer::SilentServer() : socket_{check(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket")} {
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  check(::bind(socket_.get(), reinterpret_cast<sockaddr*>(&address), size), "bind");
+  check(::listen(socket_.get(), SOMAXCONN), "listen");
+  check(::getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&address), &size), "getsockname");
+  address_ = concat("127.0.0.1:", ntohs(address.sin_port));
+}
+
+Registry::Registry() {
+  const Json settings{{"version", "0.1"},
+                      {"log", {{"accesslog", {{"disabled", true}}}}},
+                      {"storage", {{"filesystem", {{"rootdirectory", folder_ / "data"}}}}},
+                      {"http", {{"addr", address_}}}};
+  const auto log = folder_.add("log", "");
+  server_ = std::make_unique<Program>(Argv{"sh", "-c", R"(exec docker-registry serve "$1" >"$2" 2>&1)", "sh",
+                                           folder_.add("settings.yml", settings.dump()), log});
+  if (!eventually([&] { return read_file(log, kMiB).find("listening on") != std::string::npos; })) {
+    throw std::logic_error{"the registry did not start: " + read_file(log, kMiB)};
+  }
+}
+
+std::string Registry::push(const Layout& layout, const std::string& name, const std::string& format) const {
+  printed_by(
+      {"skopeo", "copy", "--dest-tls-verify=false", "--format=" + format, "oci:" + layout.path(), reference(name)});
+  return reference(name);
+}
+
+Image ImageTest::import_layers(const std::vector<std::vector<Member>>& layers) const {
+  ImageRecipe recipe;
+  for (const auto& members : layers) recipe.layers.push_back(tar_of(members));
+  return import(Layout{{recipe}}.path());
+}
+
+std::string ImageTest::file_of(const Image& image) const {
+  return home_ / ("images/sha256/" + digits_of(image.digest));
+}
+
+std::unique_ptr<TempFolder> ImageTest::unpack(const Image& image) const {
+  auto root = std::make_unique<TempFolder>();
+  printed_by({"fsck.erofs", "--extract=" + root->path(), "--no-preserve", "--overwrite", file_of(image)});
+  return root;
+}
+
+std::string ImageTest::inode_of(const Image& image, const std::string& path) const {
+  return printed_by({"env", "TZ=UTC", "dump.erofs", "--path=" + path, file_of(image)});
+}
+
+std::string ImageTest::refusal_of(const std::string& source, const ImportOptions& options) const {
+  const auto stored = [&] { return list_folder(home_ / "images/sha256"); };
+  const auto before = stored();
+  auto error = error_of([&] { images_.import(source, "refused", options); });
+  EXPECT_EQ(stored(), before) << error;
+  EXPECT_THAT(list_folder(home_ / "images/names"), Not(::testing::Contains("refused")));
+  EXPECT_THAT(list_folder(home_ / "images/drafts"), ::testing::IsEmpty());
+  return error;
+}
+
+std::string ImageTest::refusal_of_layer(const std::vector<Member>& members) const {
+  return refusal_of(Layout{{{.layers = {tar_of(members)}}}}.path());
+}
+
+Argv ImageTest::thaw(const Argv& words) const {
+  Argv argv{"env", "THAW_HOME=" + home_.path(), built("bin/thaw")};
+  argv.insert(argv.end(), words.begin(), words.end());
+  return argv;
+}
+
+}  // namespace thaw::test
