@@ -19,6 +19,15 @@ using ::testing::UnorderedElementsAre;
 
 class StoredImages : public ImageTest {
  protected:
+  // The guest's files are only ever named here, so stand-ins will do.
+  StoredImages() {
+    for (const char* name : {"vmlinux", "initrd", "default.erofs"}) prefix_.add(concat("share/thaw/", name), name);
+    prefix_.add("share/thaw/default.erofs.sha256", std::string(64, 'a'));
+    fs::create_directory_symlink(built("bin"), prefix_ / "bin");
+    locations_.prefix = prefix_.path();
+    images_ = Images{locations_};
+  }
+
   Image add(const std::string& name, const std::string& contents) const {
     return images_.import(files_.add("root.tar", tar_of({{"file", contents}})), name);
   }
@@ -30,6 +39,9 @@ class StoredImages : public ImageTest {
     for (const auto& image : images_.list()) found.push_back(image.name);
     return found;
   }
+
+ private:
+  TempFolder prefix_;
 };
 
 TEST_F(StoredImages, ADigestOutlastsItsNameUntilGarbageIsCollected) {

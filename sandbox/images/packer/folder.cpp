@@ -16,8 +16,7 @@ namespace {
 struct Held {
   Held(int folder, const std::string& name, std::string whole_path)
       : path{std::move(whole_path)}, fd{::openat(folder, name.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC)} {
-    if (!fd && errno == ENOENT) return;
-    check(fd ? ::fstat(fd.get(), &status) : -1, "cannot read ", quote(path));
+    if (fd ? ::fstat(fd.get(), &status) < 0 : errno != ENOENT) throw_errno("cannot read ", quote(path));
   }
 
   std::string alias() const { return concat("/proc/self/fd/", fd.get()); }
@@ -85,6 +84,7 @@ class Copier {
 
 void add_folder(Tree& tree, int folder, Progress& progress) {
   const Held top{folder, ".", "."};
+  if (!top.fd) throw BadInput{"the folder has been removed"};
   Copier{tree, top.status.st_dev, progress}.add(top);
 }
 

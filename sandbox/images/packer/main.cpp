@@ -34,10 +34,10 @@ Contents from_container(const Job& job, const Container& container, const std::s
   return {std::move(tree), std::move(settings)};
 }
 
+// Without a source on this host, it is skopeo's to fetch.
 // An archive is read whole before it is known what it holds, so that a pipe will do.
 Contents read_source(const Job& job, int source, Progress& progress) {
-  if (job.kind == Job::Kind::kRemote)
-    return from_container(job, container_in(download(job, progress).get()), "", progress);
+  if (source < 0) return from_container(job, container_in(download(job, progress).get()), "", progress);
   struct stat status{};
   check(::fstat(source, &status), "fstat");
   const bool is_folder = S_ISDIR(status.st_mode);

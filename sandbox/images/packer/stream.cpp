@@ -122,7 +122,8 @@ void drain(const Stream& stream) {
 std::string read_all(const Stream& stream, std::size_t limit, std::string_view what) {
   std::string text;
   drain(watched(stream, [&](std::string_view part) {
-    if ((text += part).size() > limit) throw BadInput{what, " is larger than ", format_size(limit)};
+    text += part;
+    if (text.size() > limit) throw BadInput{what, " is larger than ", format_size(limit)};
   }));
   return text;
 }

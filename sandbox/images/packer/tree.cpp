@@ -42,7 +42,7 @@ std::string take_last(std::vector<std::string>& parts) {
   return last;
 }
 
-const std::string& checked_name(const std::string& name) {
+std::string checked_name(std::string name) {
   if (name.size() > NAME_MAX) throw BadInput{"the name ", quote(name), " is too long"};
   return name;
 }
@@ -81,8 +81,9 @@ Node* Tree::step(Node& folder, const std::string& name, Missing missing) {
 
 // With kMake, it ends at a folder or throws.
 Node* Tree::walk(Parts parts, Missing missing, std::string_view path) {
+  const bool must_arrive = missing == Missing::kMake;
   const auto refuse = [&](std::string_view why) -> Node* {
-    if (missing == Missing::kMake) throw BadInput{"the path ", quote(path), ' ', why};
+    if (must_arrive) throw BadInput{"the path ", quote(path), ' ', why};
     return nullptr;
   };
   std::ranges::reverse(parts);
@@ -90,8 +91,8 @@ Node* Tree::walk(Parts parts, Missing missing, std::string_view path) {
   for (int links = 0; !parts.empty();) {
     const auto name = take_last(parts);
     if (name == "..") {
-      if (trail.size() == 1 && missing == Missing::kMake) return refuse("escapes from the image's root through a link");
-      if (trail.size() > 1) trail.pop_back();
+      trail.pop_back();
+      if (trail.empty()) return refuse("escapes from the image's root through a link");
       continue;
     }
     auto* node = step(*trail.back(), name, missing);
@@ -105,7 +106,7 @@ Node* Tree::walk(Parts parts, Missing missing, std::string_view path) {
       const auto more = split(target);
       parts.insert(parts.end(), more.rbegin(), more.rend());
     } else {
-      return parts.empty() && missing == Missing::kStop ? node : refuse("leads through a file that is no folder");
+      return parts.empty() && !must_arrive ? node : refuse("leads through a file that is no folder");
     }
   }
   return trail.back();

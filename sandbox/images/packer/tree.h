@@ -38,7 +38,8 @@ struct Node {
 // A file system in the making. Its names are only ever in memory, and its contents in one file without a name. So no
 // path or link of an image reaches the host's kernel, and owners need no privilege.
 //
-// Paths start at the root, with or without a slash. Links on the way are followed within the tree, as in the guest.
+// Paths start at the root, with or without a slash. Links on the way are followed within the tree, and one that
+// climbs out of it leads nowhere.
 // Whatever cannot be done throws BadInput.
 class Tree {
  public:
