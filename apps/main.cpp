@@ -11,8 +11,9 @@
 namespace thaw::cli {
 namespace {
 
-constexpr std::array kSubcommands{&kRun,    &kBatch, &kReplay, &kCreate, &kExec, &kShell,   &kEval,   &kCopy,  &kList,
-                                  &kRemove, &kPause, &kResume, &kFork,   &kSave, &kCollect, &kVerify, &kDoctor};
+constexpr std::array kSubcommands{&kRun,  &kBatch, &kReplay, &kCreate,  &kExec,   &kShell,
+                                  &kEval, &kCopy,  &kList,   &kRemove,  &kPause,  &kResume,
+                                  &kFork, &kSave,  &kImage,  &kCollect, &kVerify, &kDoctor};
 
 std::string usage() {
   constexpr std::size_t kNameWidth = 10;

@@ -5,6 +5,7 @@
 #include "base/io.h"
 #include "base/units.h"
 #include "sandbox/host_memory.h"
+#include "sandbox/images/settings.h"
 #include "sandbox/scratch_disk.h"
 
 namespace thaw {
@@ -81,6 +82,7 @@ GuestSpec::GuestSpec(const SandboxOptions& options, std::optional<Asset> own_ima
       image{own_image ? std::move(*own_image) : installation.image(options.image)},
       kernel{installation.kernel()},
       initrd{installation.initrd()},
+      image_env{images::environment_of(options.image, image.file.get())},
       monitor{installation.monitor()},
       kvm{open_kvm(cpu)} {}
 
@@ -149,7 +151,8 @@ struct Guest::Launch : Monitor::Launch {
   std::vector<UniqueFd> files;
 };
 
-Guest::Guest(const Launch& launch, InitClient::Connection connection, Clock::time_point requested)
+Guest::Guest(const GuestSpec& spec, const Launch& launch, InitClient::Connection connection,
+             Clock::time_point requested)
     : monitor_{launch},
       init_{{.socket = monitor_.channel(),
              .kill = [this] { monitor_.stop(); },
@@ -157,17 +160,19 @@ Guest::Guest(const Launch& launch, InitClient::Connection connection, Clock::tim
              .was_held = [this] { return was_held(); },
              .clock = clock_from(monitor_.started().clock)},
             connection},
-      phases_{phases_of(monitor_.started().timeline, requested, spawned_)} {}
+      phases_{phases_of(monitor_.started().timeline, requested, spawned_)} {
+  init_.use_environment(spec.image_env);
+}
 
 Guest::Guest(const GuestSpec& spec, Clock::time_point requested)
-    : Guest{Launch::boot(spec), InitClient::Connection::kNew, requested} {
+    : Guest{spec, Launch::boot(spec), InitClient::Connection::kNew, requested} {
   init_.await_greeting();
   phases_.push_back({"boot", phases_.back().end, Clock::now()});
   init_.wake(requested, new_disk_bytes(spec));
 }
 
 Guest::Guest(const GuestSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested)
-    : Guest{Launch::restore(spec, snapshot, origin), InitClient::Connection::kRestored, requested} {
+    : Guest{spec, Launch::restore(spec, snapshot, origin), InitClient::Connection::kRestored, requested} {
   init_.wake(requested, origin == Origin::kSaved ? 0 : new_disk_bytes(spec));
   if (origin == Origin::kSaved) init_.flush();  // The user's processes are running already.
   restored_from_ = {.memory = std::move(snapshot.memory), .working_set = std::move(snapshot.working_set)};

@@ -29,6 +29,7 @@ struct GuestSpec {
   bool require_jail;
   Installation installation;
   Asset image, kernel, initrd;
+  Variables image_env;
   std::string monitor;
   HostCpu cpu;
   UniqueFd kvm;
@@ -65,7 +66,7 @@ class Guest {
 
  private:
   struct Launch;
-  Guest(const Launch& launch, InitClient::Connection connection, Clock::time_point requested);
+  Guest(const GuestSpec& spec, const Launch& launch, InitClient::Connection connection, Clock::time_point requested);
 
   Clock::time_point spawned_ = Clock::now();
   std::atomic<Clock::time_point> held_until_ = Clock::time_point::min();

@@ -38,6 +38,7 @@ void InitClient::wake(Clock::time_point requested, std::uint64_t new_disk_bytes)
 }
 
 Process InitClient::start(Command command, Surroundings surroundings) {
+  command.env.insert(image_env_.begin(), image_env_.end());
   return Process{std::make_unique<Execution>(session_, with_defaults(std::move(command)), std::move(surroundings),
                                              start_up_.exchange({}))};
 }
@@ -60,7 +61,7 @@ void InitClient::preload(std::vector<std::string> paths) {
 }
 
 bool InitClient::warm_up(Workload workload, std::chrono::milliseconds timeout) {
-  auto request = request_for({.argv = warm_interpreter(workload), .timeout = timeout}, std::nullopt);
+  auto request = request_for({.argv = warm_interpreter(workload), .env = image_env_, .timeout = timeout}, std::nullopt);
   request.has_channel = true;
   request.context = workload == Workload::kPythonData ? kWarmData : kWarmPython;
   const auto outcome = Operation{session_, request}.wait();

@@ -27,6 +27,9 @@ class InitClient {
   void wake(Clock::time_point requested, std::uint64_t new_disk_bytes = 0);
   void flush() { session_->send({}); }
 
+  // The image's variables, which go under those of every command. Call it before any.
+  void use_environment(Variables env) { image_env_ = std::move(env); }
+
   Process start(Command command, Surroundings surroundings = {});
   GuestFiles files(const Command& defaults = {}) { return {session_, Place{defaults}}; }
   bool is_open() { return session_->is_open(); }
@@ -43,6 +46,7 @@ class InitClient {
   std::shared_ptr<OperationState> greeting_;
   std::shared_ptr<Session> session_;
   std::atomic<Clock::duration> start_up_{};
+  Variables image_env_;
 };
 
 }  // namespace thaw

@@ -13,7 +13,7 @@ constexpr std::uint32_t kTemplateRecipe = 5;
 constexpr std::chrono::milliseconds kSettleTime{300};
 
 // Readies a booted guest for its snapshot. A small one gets less.
-void warm_up(InitClient& init, std::uint64_t memory_bytes);
+void warm_up(InitClient& init, std::uint64_t memory_bytes, bool is_imported = false);
 
 // Boots a guest, warms it up, and saves it to an empty folder, with the pages that each workload touches in a clone.
 void build_template(const GuestSpec& spec, const std::string& folder);

@@ -21,6 +21,9 @@ set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
   "THAW_BUILD_DIR=\"${THAW_TESTED_BUILD}\";THAW_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 target_link_libraries(test_support PUBLIC test_fakes GTest::gmock GTest::gtest_main)
 
+add_library(test_images STATIC support/images.cpp)
+target_link_libraries(test_images PUBLIC test_support libthaw nlohmann_json::nlohmann_json)
+
 add_executable(native-tests
   apps/bad_input_test.cpp
   base/base_test.cpp base/jail_test.cpp
@@ -29,11 +32,12 @@ add_executable(native-tests
   devices/virtio_test.cpp devices/vsock_test.cpp
   fuzz/seeded_test.cpp
   project/layers_test.cpp
-  sandbox/crash_test.cpp sandbox/files_test.cpp sandbox/formats_test.cpp sandbox/library_test.cpp sandbox/mishaps.cpp
-  sandbox/monitor_test.cpp sandbox/privacy_test.cpp sandbox/reports_test.cpp sandbox/runs_test.cpp sandbox/session_test.cpp sandbox/store_test.cpp
-  sandbox/verify_test.cpp
+  sandbox/crash_test.cpp sandbox/files_test.cpp sandbox/formats_test.cpp sandbox/image_sources_test.cpp
+  sandbox/image_store_test.cpp sandbox/images_test.cpp sandbox/library_test.cpp sandbox/mishaps.cpp
+  sandbox/monitor_test.cpp sandbox/privacy_test.cpp sandbox/reports_test.cpp sandbox/runs_test.cpp
+  sandbox/session_test.cpp sandbox/store_test.cpp sandbox/verify_test.cpp
   vmm/changes_test.cpp vmm/formats_test.cpp vmm/intel_test.cpp vmm/snapshot_test.cpp vmm/x86_test.cpp)
-target_link_libraries(native-tests PRIVATE test_support thaw_monitor thaw_bench_results libthaw nlohmann_json::nlohmann_json)
+target_link_libraries(native-tests PRIVATE test_images thaw_monitor thaw_bench_results libthaw nlohmann_json::nlohmann_json)
 target_link_libraries(native-tests PRIVATE fuzz_targets)
 gtest_discover_tests(native-tests DISCOVERY_TIMEOUT 60 PROPERTIES LABELS ${native_label} TIMEOUT 120)
 
@@ -50,9 +54,10 @@ gtest_discover_tests(script-tests PROPERTIES LABELS scripts RUN_SERIAL ON TIMEOU
 # One test to ctest, so that the emulated host starts once.
 add_executable(kvm-tests
   kvm/batch_test.cpp kvm/bench_test.cpp kvm/cells_test.cpp kvm/cli_test.cpp kvm/code_test.cpp kvm/embedding_test.cpp
-  kvm/files_test.cpp kvm/guest_test.cpp kvm/hostile_test.cpp kvm/jail_test.cpp kvm/leaks_test.cpp kvm/limits_test.cpp
-  kvm/live_test.cpp kvm/monitor_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/stored_test.cpp sandbox/mishaps.cpp)
-target_link_libraries(kvm-tests PRIVATE test_support libthaw nlohmann_json::nlohmann_json ${SECCOMP_LIBRARY})
+  kvm/files_test.cpp kvm/guest_test.cpp kvm/hostile_test.cpp kvm/images_test.cpp kvm/jail_test.cpp kvm/leaks_test.cpp
+  kvm/limits_test.cpp kvm/live_test.cpp kvm/monitor_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/stored_test.cpp
+  sandbox/mishaps.cpp)
+target_link_libraries(kvm-tests PRIVATE test_images libthaw nlohmann_json::nlohmann_json ${SECCOMP_LIBRARY})
 add_test(NAME kvm-tests COMMAND ${PROJECT_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)
 set_tests_properties(kvm-tests PROPERTIES
   LABELS kvm RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT THAW_HOME=${CMAKE_CURRENT_BINARY_DIR}/home)

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include "base/io.h"
+#include "sandbox/images/settings.h"
 
 namespace thaw::keeper {
 namespace {
@@ -42,6 +43,7 @@ class Attachment final : public Backend {
     manifest_ = read_manifest(std::exchange(base.manifest, {}).get());
     manifest_.options.locations = locations;
     base_ = std::move(base);
+    init_.use_environment(images::environment_of(manifest_.options.image, base_.image.get()));
   }
 
   InitClient& init() override { return init_; }
