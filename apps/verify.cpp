@@ -13,7 +13,7 @@ using Verdict = Inspection::Verdict;
 
 constexpr std::string_view kUsage = R"(usage: thaw verify [--json]
 
-Compares the installed guest files, the templates, and the paused and saved sandboxes with their checksums.
+Compares the installed guest files, the images, the templates, and the paused and saved sandboxes with their checksums.
 Exits with 1 if any is damaged. A damaged template is removed, and built anew on its next use; no sandbox is changed.
 )";
 

@@ -27,13 +27,9 @@ bool is_name(std::string_view name) {
          !name.starts_with('.') && !name.starts_with('-');
 }
 
-// The stored folder's own name, or nothing. What this returns gets removed, and what it misses is taken for garbage.
+// The stored folder's own name, or nothing. What this returns gets removed.
 std::string target_of(const std::string& link) {
-  std::error_code error;
-  auto target = fs::read_symlink(link, error).filename().string();
-  if (error && error != std::errc::no_such_file_or_directory && error != std::errc::invalid_argument) {
-    throw std::system_error{error, concat("cannot read ", quote(link))};
-  }
+  auto target = name_linked_to(link);
   return is_name(target) ? target : "";
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <filesystem>
 #include <vector>
 
 #include "base/io.h"
@@ -69,6 +70,15 @@ FileId identify(int file) {
   struct stat status{};
   check(::fstat(file, &status), "fstat");
   return {status.st_dev, status.st_ino};
+}
+
+std::string name_linked_to(const std::string& link) {
+  std::error_code error;
+  auto name = std::filesystem::read_symlink(link, error).filename().string();
+  if (error && error != std::errc::no_such_file_or_directory && error != std::errc::invalid_argument) {
+    throw std::system_error{error, concat("cannot read ", quote(link))};
+  }
+  return name;
 }
 
 bool leads_to(const std::string& path, int file) {

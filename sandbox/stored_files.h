@@ -13,6 +13,10 @@
 // What templates, sandboxes and records need of the file system that they are kept in.
 namespace thaw {
 
+// The last part of a link's target, or nothing if there is no link. Any other failure is thrown, since a target that is
+// missed would be taken for garbage.
+std::string name_linked_to(const std::string& link);
+
 // Throws BadInput unless the home, and this folder in it, are the user's and closed to others' writes. Whoever can
 // put a snapshot there chooses the guest that gets the user's files and secrets. Either may be missing.
 void require_private(const std::string& home, const std::string& folder);

@@ -6,6 +6,7 @@
 
 #include "base/io.h"
 #include "sandbox/folder_check.h"
+#include "sandbox/images/image_store.h"
 #include "sandbox/store.h"
 #include "sandbox/template_cache.h"
 
@@ -15,7 +16,7 @@ namespace {
 using Kind = Inspection::Kind;
 using Verdict = Inspection::Verdict;
 
-constexpr std::array kKinds{"installed", "template", "paused", "saved"};
+constexpr std::array kKinds{"installed", "template", "paused", "saved", "image"};
 constexpr std::array kVerdicts{"intact", "unchecked", "damaged"};
 
 constexpr const char* kUseNewer = "verify it with the release that stored it";
@@ -42,6 +43,22 @@ std::optional<Inspection> inspect_installed(const std::function<Asset()>& open, 
     found.problem = "it does not match the .sha256 file beside it";
     found.remedy = "install it again (in a checkout, empty $THAW_CACHE and run scripts/setup), then run thaw gc --all";
   }
+  return found;
+}
+
+// None if it has been removed.
+std::optional<Inspection> inspect_image(const images::ImageStore& store, const std::string& digest,
+                                        Readings& readings) {
+  Inspection found{.kind = Kind::kImage, .name = digest};
+  try {
+    if (readings.matches(store.open(digest).file.get(), digest) == true) return found;
+    found.problem = "it does not match its digest";
+  } catch (const BadInput& error) {
+    if (std::ranges::count(store.digests(), digest) == 0) return std::nullopt;
+    found.problem = error.what();
+  }
+  found.verdict = Verdict::kDamaged;
+  found.remedy = "import it again, then run thaw gc --all";
   return found;
 }
 
@@ -156,6 +173,8 @@ std::vector<Inspection> verify(const Locations& locations, const std::function<v
   add(inspect_installed([&] { return installation.kernel(); }, readings));
   add(inspect_installed([&] { return installation.initrd(); }, readings));
   add(inspect_installed([&] { return installation.image("default"); }, readings));
+  const images::ImageStore imported{installation};
+  for (const auto& digest : imported.digests()) add(inspect_image(imported, digest, readings));
   for (const auto& name : list_folder(home + "/templates")) {
     if (is_template(name)) add(inspect_template(home, name, readings));
   }

@@ -10,11 +10,10 @@
 #include "base/io.h"
 #include "sandbox/images/settings.h"
 #include "sandbox/store.h"
+#include "sandbox/stored_files.h"
 
 namespace thaw::images {
 namespace {
-
-namespace fs = std::filesystem;
 
 constexpr std::string_view kAlgorithm = "sha256:";
 constexpr std::size_t kMaxName = 100, kDigits = 64, kFewestDigits = 12;
@@ -38,8 +37,6 @@ std::string checked_name(std::string name) {
   return name;
 }
 
-void flush_folder(const std::string& path) { ::fsync(open_file(path, O_RDONLY | O_DIRECTORY).get()); }
-
 bool is_named(const std::string& digest, const std::map<std::string, std::string>& names) {
   return std::ranges::count(std::views::values(names), digest) != 0;
 }
@@ -48,6 +45,10 @@ bool is_named(const std::string& digest, const std::map<std::string, std::string
 
 bool stands_for(std::string_view text, std::string_view digest) {
   return text.size() >= kAlgorithm.size() + kFewestDigits && digest.starts_with(text);
+}
+
+ImageStore::ImageStore(Installation installation) : installation_{std::move(installation)} {
+  require_private(installation_.home(), "images");
 }
 
 ImageStore::Draft::Draft(const ImageStore& store, std::string name)
@@ -93,8 +94,7 @@ UniqueFd ImageStore::take_turn() const {
 
 // Nothing, if there is no such name.
 std::string ImageStore::target_of(const std::string& name) const {
-  std::error_code absent;
-  const auto digits = is_name(name) ? fs::read_symlink(path("names", name), absent).filename().string() : "";
+  const auto digits = is_name(name) ? name_linked_to(path("names", name)) : "";
   return is_digits(digits) ? concat(kAlgorithm, digits) : "";
 }
 

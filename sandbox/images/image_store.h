@@ -32,7 +32,7 @@ class ImageStore {
     UniqueFd in_use_, image_;
   };
 
-  explicit ImageStore(Installation installation) : installation_{std::move(installation)} {}
+  explicit ImageStore(Installation installation);  // Throws BadInput unless its folder is private.
 
   std::map<std::string, std::string> names() const;  // With their digests.
   std::vector<std::string> digests() const;

@@ -16,7 +16,7 @@ Command sh(const std::string& script) { return {.argv = {"sh", "-c", script}}; }
 
 // Busybox, with no Python, no bash and no user 1000.
 ImageRecipe small_system() {
-  std::vector<Member> base{program("opt/bin/busybox", "/bin/busybox"),
+  std::vector<Member> base{program("opt/bin/busybox", built("tests/tools/busybox")),
                            {"etc/passwd", "root:x:0:0::/root:/bin/sh\n"},
                            {"data/gone", "1"},
                            {"data/private", "root's\n", kFile, 0600},
@@ -74,7 +74,7 @@ TEST_F(ImportedImage, FromARegistryRunsAndItsSavedSandboxesOutliveIt) {
 
 // musl's loader is a program too, and prints its version.
 TEST_F(ImportedImage, OfOneMuslProgramAndNoShellRuns) {
-  import(files_.add("musl.tar", tar_of({program("lib/ld-musl-x86_64.so.1", "/lib/ld-musl-x86_64.so.1"),
+  import(files_.add("musl.tar", tar_of({program("lib/ld-musl-x86_64.so.1", built("tests/tools/libc.so")),
                                         {"script", "#!/lib/ld-musl-x86_64.so.1 --version\n"},
                                         {"run", "/nowhere", kLink}})));
   Sandbox sandbox{{.image = "made", .memory_bytes = 64 * kMiB, .disk_bytes = 8 * kMiB, .locations = locations_}};

@@ -1,5 +1,7 @@
 #include "sandbox/images/image_store.h"
 
+#include <fcntl.h>
+
 #include <filesystem>
 
 #include "base/units.h"
@@ -7,6 +9,7 @@
 #include "sandbox/template_cache.h"
 #include "tests/support/images.h"
 #include "thaw/live.h"
+#include "thaw/verify.h"
 
 // Names, digests, the stored format and its garbage.
 namespace thaw::test {
@@ -158,6 +161,22 @@ TEST_F(StoredImages, TheCommandsImportListAndRemove) {
       {{"run", "--image", "app", "--", "true"}, "there is no image 'app'"}};
   for (const auto& [words, cause] : cases) expect_refusal(run_program(thaw(words)), cause);
   expect_refusal(run_program({built("bin/thaw-packer")}), "by hand");
+}
+
+TEST_F(StoredImages, VerifyFindsAChangedByteThatAnImportMends) {
+  const auto image = add("one", "contents");
+  EXPECT_EQ(verify(locations_).back().text(), "intact     image      " + image.digest);
+  fs::permissions(file_of(image), fs::perms::owner_write, fs::perm_options::add);
+  write_all(open_file(file_of(image), O_WRONLY).get(), "x");
+  EXPECT_EQ(verify(locations_).back().verdict, Inspection::Verdict::kDamaged);
+  add("one", "contents");
+  EXPECT_EQ(verify(locations_).back().verdict, Inspection::Verdict::kIntact);
+}
+
+TEST_F(StoredImages, AFolderThatOthersCanWriteIsRefused) {
+  add("one", "contents");
+  fs::permissions(home_ / "images", fs::perms::all);
+  EXPECT_THAT(error_of([&] { digest_for("one"); }), HasSubstr("chmod"));
 }
 
 }  // namespace

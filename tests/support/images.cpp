@@ -106,7 +106,8 @@ Registry::Registry() {
                       {"storage", {{"filesystem", {{"rootdirectory", folder_ / "data"}}}}},
                       {"http", {{"addr", address_}}}};
   const auto log = folder_.add("log", "");
-  server_ = std::make_unique<Program>(Argv{"sh", "-c", R"(exec docker-registry serve "$1" >"$2" 2>&1)", "sh",
+  server_ = std::make_unique<Program>(Argv{"sh", "-c", R"(exec "$0" serve "$1" >"$2" 2>&1)",
+                                           built("tests/tools/docker-registry"),
                                            folder_.add("settings.yml", settings.dump()), log});
   if (!eventually([&] { return read_file(log, kMiB).find("listening on") != std::string::npos; })) {
     throw std::logic_error{"the registry did not start: " + read_file(log, kMiB)};

@@ -10,12 +10,13 @@ namespace thaw {
 
 // What `verify` found of one stored thing.
 struct Inspection {
-  enum class Kind { kInstalled, kTemplate, kPaused, kSaved };
+  enum class Kind { kInstalled, kTemplate, kPaused, kSaved, kImage };
   // Unchecked: no damage was found, but some of it could not be compared with a checksum.
   enum class Verdict { kIntact, kUnchecked, kDamaged };
 
   Kind kind = Kind::kInstalled;
-  std::string name;  // A file's path, a template's folder, a paused sandbox's id, or the name that one was saved under.
+  // A file's path, a template's folder, a paused sandbox's id, the name that one was saved under, or an image's digest.
+  std::string name;
   Verdict verdict = Verdict::kIntact;
   std::string problem, remedy;  // Empty if it is intact.
 
@@ -24,8 +25,9 @@ struct Inspection {
   std::string json() const;
 };
 
-// Reads the installed guest files, the templates, and the paused and saved sandboxes with their images, and compares
-// them with their checksums. `on_each` is told of each as it is done. Sandboxes may be in use meanwhile.
+// Reads the installed guest files, the imported images, the templates, and the paused and saved sandboxes with their
+// images, and compares them with their checksums. `on_each` is told of each as it is done. Sandboxes may be in use
+// meanwhile.
 //
 // A damaged template is removed, so that its next use builds it anew. No sandbox is ever changed or removed.
 std::vector<Inspection> verify(const Locations& locations = {},
