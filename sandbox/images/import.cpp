@@ -36,7 +36,6 @@ UniqueFd open_path(const std::string& path, std::string_view hint) {
 UniqueFd locate(const std::string& source, Job& job) {
   if (source.find('\0') != std::string::npos) throw BadInput{"a source cannot hold a NUL character"};
   if (starts_with_any(source, kRemoteTransports)) {
-    job.kind = Job::Kind::kRemote;
     job.reference = source;
     for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) job.environment.emplace_back(*entry);
     return {};
@@ -44,7 +43,7 @@ UniqueFd locate(const std::string& source, Job& job) {
   if (!starts_with_any(source, kLocalTransports)) {
     return open_path(source, "; for an image in a registry, put docker:// in front");
   }
-  job.kind = Job::Kind::kContainer;
+  job.has_layers = true;
   const auto rest = source.substr(source.find(':') + 1);
   const auto colon = source.starts_with("dir:") ? std::string::npos : rest.find(':');
   if (colon != std::string::npos) job.reference = rest.substr(colon + 1);

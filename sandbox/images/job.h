@@ -10,16 +10,10 @@
 namespace thaw::images {
 
 struct Job {
-  enum class Kind : std::uint8_t {
-    kRemote,     // For skopeo to fetch.
-    kContainer,  // Layers and their manifests, in a folder or an archive.
-    kAny,        // That, or else the root itself.
-  };
+  void fields(auto& codec) { codec(has_layers, reference, size_limit, patience, insecure, work_folder, environment); }
 
-  void fields(auto& codec) { codec(kind, reference, size_limit, patience, insecure, work_folder, environment); }
-
-  Kind kind = Kind::kAny;
-  std::string reference;  // For skopeo; or else the tag of one of a container's images, if any.
+  bool has_layers = false;  // Or else the source may also be the root itself.
+  std::string reference;    // For skopeo; or else the tag of one of a container's images, if any.
   std::uint64_t size_limit = 0;
   std::chrono::milliseconds patience{};
   bool insecure = false;

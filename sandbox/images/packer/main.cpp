@@ -49,7 +49,7 @@ Contents read_source(const Job& job, int source, Progress& progress) {
             TarKind::kPlain, allowance);
   }
   const auto container = is_folder ? container_in(source) : container_in(*files);
-  if (job.kind == Job::Kind::kContainer || holds_images(container)) {
+  if (job.has_layers || holds_images(container)) {
     return from_container(job, container, job.reference, progress);
   }
   if (is_folder) {
