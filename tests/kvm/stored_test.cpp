@@ -9,6 +9,7 @@
 
 #include "base/units.h"
 #include "sandbox/live/protocol.h"
+#include "sandbox/template_cache.h"
 #include "tests/kvm/support.h"
 #include "tests/sandbox/mishaps.h"
 #include "thaw/live.h"
@@ -145,29 +146,32 @@ TEST_F(Stored, ADamagedSandboxIsRefusedByNameAndLeftAsItIs) {
   EXPECT_EQ(live_.attach(id).read_file("note"), "kept");
 }
 
-// One test, since each build takes seconds in the emulated host.
-TEST(StoredTemplate, IsPrivateAndIsBuiltAgainAfterAKillOrDamage) {
+// One test, which starts from a copy of the suite's template, since each build takes seconds in the emulated host.
+TEST(StoredTemplate, IsBuiltAgainAfterDamageAndAKillAndIsPrivate) {
   const TempFolder root;
-  const auto home = root / "home";
-  const auto run = thaw_run({"--memory", "96M", "--disk", "16M", "--", "true"}, home);
-  const auto has_draft = [&] { return list_folder(home + "/templates").size() > 1; };
+  const auto& home = root.path();
+  const Sandbox of_the_suite{small_options()};
+  const fs::path original = template_folder(GuestSpec{small_options()});
+  const auto templates = root / "templates", name = original.filename().string();
+  fs::create_directory(templates, home);
+  fs::copy(original, fs::path{templates} / name);
+  EXPECT_THAT(verdicts_in(home), ElementsAre("intact     template"));
+  flip_byte(concat(templates, '/', name, "/memory"), 20 * kMiB);
+  EXPECT_THAT(verdicts_in(home), ElementsAre("damaged    template"));
+
+  const auto run = thaw_run({"--memory", "128M", "--", "true"}, home);
+  const auto has_draft = [&] { return list_folder(templates).size() > 1; };
   EXPECT_TRUE(killed_when(has_draft, run));
   EXPECT_THAT(verdicts_in(home), IsEmpty());
 
   const auto usual = ::umask(0);
   EXPECT_EQ(run_program(run).code, 0);
   ::umask(usual);
-  for (const auto& entry : fs::recursive_directory_iterator{root.path()}) {
+  EXPECT_THAT(list_folder(templates), ElementsAre(name, name + ".lock"));
+  EXPECT_THAT(verdicts_in(home), ElementsAre("intact     template"));
+  for (const auto& entry : fs::recursive_directory_iterator{home}) {
     EXPECT_EQ(entry.status().permissions() & ~fs::perms::owner_all, fs::perms::none) << entry;
   }
-  const auto names = list_folder(home + "/templates");
-  ASSERT_THAT(names, ElementsAre(::testing::EndsWith("96M"), ::testing::EndsWith(".lock")));
-  EXPECT_THAT(verdicts_in(home), ElementsAre("intact     template"));
-
-  flip_byte(concat(home, "/templates/", names[0], "/memory"), 20 * kMiB);
-  EXPECT_THAT(verdicts_in(home), ElementsAre("damaged    template"));
-  EXPECT_EQ(run_program(run).code, 0);
-  EXPECT_THAT(verdicts_in(home), ElementsAre("intact     template"));
 
   fs::permissions(home, fs::perms::all);
   expect_refusal(run_program(run), "others can write");
