@@ -36,6 +36,8 @@ class Init {
     }
     // Last, because a damaged frame would swallow a marker.
     say(in_.damage(any_frames()));
+    console_ = in_.pick({"", "thaw-init: ", "Kernel panic"});
+    console_ += in_.text(16);
     ::shutdown(sockets_.theirs.get(), SHUT_WR);
     while (session_->is_open()) std::this_thread::yield();
     return finish();
@@ -132,6 +134,8 @@ class Init {
   unsigned finish() {
     const auto ending = Operation{session_, exec::Exec{}}.wait();
     require(killed_ == ending.failure.starts_with("the guest broke the protocol"), "just a breach ends the VM");
+    require(std::ranges::none_of(describe_failure(ending), [](unsigned char byte) { return byte < ' '; }),
+            "the guest's last words cannot steer a terminal");
     unsigned exits = 0;
     for (auto& said : said_) {
       std::size_t kept = 0;
@@ -151,11 +155,12 @@ class Init {
     const auto clock = [](std::uint64_t tsc) { return Clock::time_point{Clock::duration{tsc >> 2}}; };
     return {.socket = sockets_.ours.get(),
             .kill = [this] { killed_ = true; },
-            .last_words = [] { return monitor::Stopped{"the guest reset"}; },
+            .last_words = [this] { return monitor::Stopped{"the guest reset", console_}; },
             .clock = in_.flag() ? GuestClock{clock} : GuestClock{}};
   }
 
   Input& in_;
+  std::string console_;
   SocketPair sockets_{SOCK_STREAM};
   std::atomic<bool> killed_ = false;
   std::shared_ptr<Session> session_ = std::make_shared<Session>(peer(), nullptr);
