@@ -16,6 +16,7 @@
 #include "base/units.h"
 #include "sandbox/images/image_store.h"
 #include "sandbox/images/settings.h"
+#include "sandbox/stored_files.h"
 
 namespace thaw {
 namespace {
@@ -110,6 +111,7 @@ Asset Installation::image(const std::string& name) const {
 }
 
 std::string Installation::make_state_folder(const std::string& name) const {
+  require_private(home_, name);
   auto path = concat(home_, '/', name);
   const auto is_usable = [&] { return ::access((path + "/.").c_str(), W_OK | X_OK) == 0; };
   if (is_usable()) return path;

@@ -11,7 +11,6 @@
 #include "base/units.h"
 #include "sandbox/installation.h"
 #include "sandbox/runs/bytes.h"
-#include "sandbox/stored_files.h"
 #include "thaw/request.h"
 
 namespace thaw {
@@ -48,11 +47,6 @@ std::string checksum_of(const std::string& request, std::string_view json) {
   return digest.finish();
 }
 
-std::string make_folder(const Installation& installation) {
-  require_private(installation.home(), "cache");
-  return installation.make_state_folder("cache");
-}
-
 bool is_wanted(const std::filesystem::path& path, const struct stat& status) {
   if (path.filename().string().starts_with('.')) return now_ms() - status.st_mtime * 1000 < kDraftLifeMs;
   try {
@@ -69,7 +63,7 @@ bool is_wanted(const std::filesystem::path& path, const struct stat& status) {
 }  // namespace
 
 ResultCache::ResultCache(const Locations& locations, std::chrono::milliseconds time_to_live)
-    : folder_{make_folder(Installation{locations})}, time_to_live_{time_to_live} {}
+    : folder_{Installation{locations}.make_state_folder("cache")}, time_to_live_{time_to_live} {}
 
 std::string ResultCache::path_of(const std::string& request) const {
   return concat(folder_, '/', request.substr(request.find(':') + 1));

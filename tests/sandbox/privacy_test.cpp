@@ -20,6 +20,7 @@ class Privacy : public StoredHome {
     EXPECT_THAT(error_of([&] { Sandbox{{.from = "a", .locations = locations}}; }), refusal);
     EXPECT_THAT(error_of([&] { ResultCache(locations, std::chrono::hours{1}); }), refusal);
     EXPECT_THAT(error_of([&] { verify(locations); }), refusal);
+    EXPECT_THAT(error_of([&] { LiveSandboxes{locations}.collect_garbage(); }), refusal);
     EXPECT_EQ(list_folder(home), before);
   }
 };
