@@ -75,7 +75,7 @@ bool Block::holds(std::uint64_t sector, std::uint64_t size) const {
   return size <= shape_.bytes - offset && offset % shape_.block_size() == 0 && size % shape_.block_size() == 0;
 }
 
-BlockStatus Block::discard(Request& request) {
+BlockStatus Block::discard(VirtioRequest& request) {
   if (shape_.kind != DiskKind::kScratch) return BlockStatus::kUnsupported;
   if (request.reader.size() != sizeof(DiscardRange) || request.writer.size() > 0) return BlockStatus::kIoError;
   const auto range = request.reader.read<DiscardRange>();
@@ -87,7 +87,7 @@ BlockStatus Block::discard(Request& request) {
   return BlockStatus::kOk;
 }
 
-BlockStatus Block::execute(Request& request, std::uint64_t features) {
+BlockStatus Block::execute(VirtioRequest& request, std::uint64_t features) {
   auto& [head, reader, writer] = request;
   const auto header = reader.read<BlockHeader>();
   switch (header.type) {

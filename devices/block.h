@@ -45,8 +45,8 @@ class Block final : public VirtioDevice {
   void reset() override {}
 
  private:
-  BlockStatus execute(Request& request, std::uint64_t features);
-  BlockStatus discard(Request& request);
+  BlockStatus execute(VirtioRequest& request, std::uint64_t features);
+  BlockStatus discard(VirtioRequest& request);
   bool flush();
   bool holds(std::uint64_t sector, std::uint64_t size) const;
 

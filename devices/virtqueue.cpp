@@ -52,7 +52,7 @@ std::uint16_t Virtqueue::pending() const {
   return count;
 }
 
-std::optional<Request> Virtqueue::peek() {
+std::optional<VirtioRequest> Virtqueue::peek() {
   if (pending() == 0) {
     if (!event_index_) return std::nullopt;
     // Writing the same value again would still copy the page in a clone.
@@ -64,7 +64,7 @@ std::optional<Request> Virtqueue::peek() {
   return read_chain(memory_.load<std::uint16_t>(layout_.available + kEntries + 2ULL * (next_ % layout_.size)));
 }
 
-Request Virtqueue::read_chain(std::uint16_t head) {
+VirtioRequest Virtqueue::read_chain(std::uint16_t head) {
   pieces_.clear();
   std::size_t readable_pieces = 0, readable_bytes = 0, writable_bytes = 0;
   GuestAddr table = layout_.descriptors;
@@ -108,7 +108,7 @@ Request Virtqueue::read_chain(std::uint16_t head) {
   throw GuestFault{"a descriptor chain never ends"};
 }
 
-void Virtqueue::complete(const Request& request, std::size_t bytes_written) {
+void Virtqueue::complete(const VirtioRequest& request, std::size_t bytes_written) {
   memory_.store(layout_.used + kEntries + sizeof(UsedElement) * (next_ % layout_.size),
                 UsedElement{.head = request.head, .length = static_cast<std::uint32_t>(bytes_written)});
   shared_word(memory_, layout_.used + kIndex).store(++next_);

@@ -24,7 +24,7 @@ struct QueueState {
 };
 
 // A descriptor chain that has been checked whole. It is valid until the queue's next `peek`.
-struct Request {
+struct VirtioRequest {
   std::uint16_t head = 0;
   Reader reader;
   Writer writer;
@@ -39,15 +39,15 @@ class Virtqueue {
   QueueState state() const { return {.layout = layout_, .ready = true, .next = next_}; }
 
   // The oldest request, which stays in the queue until it is completed. If there is none, asks the driver for a kick.
-  std::optional<Request> peek();
-  void complete(const Request& request, std::size_t bytes_written);
+  std::optional<VirtioRequest> peek();
+  void complete(const VirtioRequest& request, std::size_t bytes_written);
 
   // Whether the driver wants to hear of what was completed since the last call.
   bool take_interrupt();
 
  private:
   std::uint16_t pending() const;
-  Request read_chain(std::uint16_t head);
+  VirtioRequest read_chain(std::uint16_t head);
 
   GuestMemory memory_;
   QueueLayout layout_;

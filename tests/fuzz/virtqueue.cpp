@@ -78,7 +78,7 @@ class Checker final : public VirtioDevice {
   bool serve_one(Virtqueue& queue, std::uint64_t features) {
     const auto memory = driver->memory();
     const auto [layout, ready, next] = queue.state();
-    std::optional<Request> request;
+    std::optional<VirtioRequest> request;
     bool refused = false;
     try {
       request = queue.peek();
