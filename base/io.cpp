@@ -122,7 +122,9 @@ UniqueFd duplicate(int fd) {
 
 UniqueFd reopen_read_only(int fd) { return fd < 0 ? UniqueFd{} : open_file(concat("/proc/self/fd/", fd), O_RDONLY); }
 
-UniqueFd memory_file() { return UniqueFd{check(::memfd_create("thaw", MFD_CLOEXEC), "making a file in memory")}; }
+UniqueFd memory_file() {
+  return UniqueFd{check(::memfd_create("thaw", MFD_CLOEXEC | MFD_ALLOW_SEALING), "making a file in memory")};
+}
 
 void grow_descriptor_table(int count) { const UniqueFd highest{::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, count)}; }
 

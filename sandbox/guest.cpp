@@ -124,6 +124,9 @@ struct Guest::Launch : Monitor::Launch {
   static Launch restore(const GuestSpec& spec, const SnapshotFiles& snapshot, Origin origin) {
     Launch launch{spec};
     auto& words = launch.arguments;
+    words.insert(words.end(), {{concat("--most-cpus=", spec.cpus)},
+                               {"--most-memory=" + format_size(spec.memory_bytes)},
+                               {"--most-scratch=" + format_size(scratch_disk_bytes(spec.disk_bytes))}});
     const auto share = [&](const char* option, const UniqueFd& file) {
       if (!file) return;
       if (origin != Origin::kTemplate) return launch.give(option, reopen_read_only(file.get()));

@@ -12,6 +12,7 @@
 namespace thaw {
 namespace {
 
+using jail::number_after;
 using jail::read_if_there;
 
 constexpr auto kUnknown = std::numeric_limits<std::uint64_t>::max() / kKiB;
@@ -22,14 +23,6 @@ struct CgroupFiles {
 constexpr std::array kCgroupVersions{
     CgroupFiles{"", "/memory.max", "/memory.current", ""},
     CgroupFiles{"memory", "/memory.limit_in_bytes", "/memory.usage_in_bytes", "total_"}};
-
-// The number on the line that begins with `label`.
-std::optional<std::uint64_t> number_after(const std::string& text, const std::string& label = "") {
-  const auto line = ('\n' + text).find('\n' + label);
-  if (line == std::string::npos) return std::nullopt;
-  const auto start = std::min(text.find_first_not_of(' ', line + label.size()), text.size());
-  return parse_number(text.substr(start, text.find_first_of(" \n", start) - start));
-}
 
 void heed_limit(HostMemory& memory, const std::string& group, const CgroupFiles& files) {
   const auto limit = number_after(read_if_there(group + files.limit));

@@ -1,10 +1,10 @@
 #include "sandbox/monitor.h"
 
+#include <fcntl.h>
 #include <linux/sockios.h>
 #include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 
 #include <array>
 
@@ -31,15 +31,6 @@ std::vector<Argument> with_sockets(std::vector<Argument> arguments, int control,
   arguments.push_back({concat("--channel=", exec::kPort, "=fd:"), channel});
   arguments.push_back({"--report-jail"});
   return arguments;
-}
-
-std::int64_t bytes_in_memory(std::span<const int> files) {
-  std::int64_t bytes = 0;
-  for (const int file : files) {
-    struct stat status{};
-    if (jail::lies_in_memory(file) && ::fstat(file, &status) == 0) bytes += status.st_blocks * S_BLKSIZE;
-  }
-  return bytes;
 }
 
 // Its filter lets it neither copy a descriptor nor map a file, so it could keep one only in its table or in a request
@@ -99,22 +90,14 @@ void Monitor::request(const std::string& message, std::span<const int> fds, std:
   monitor::unpack<monitor::Done>(await_answer(patience));
 }
 
-// A file in memory stays on the account of the cgroup that wrote it.
 void Monitor::snapshot(int state_file, int changes_file, int memory_file) {
   const bool is_whole = memory_file >= 0;
   const auto files =
       is_whole ? std::vector{state_file, memory_file, changes_file} : std::vector{state_file, changes_file};
-  const auto most = std::ranges::any_of(files, jail::lies_in_memory) ? static_cast<std::int64_t>(snapshot_bytes_) : 0;
-  const auto settle = [&] { jailed_.add_memory(std::min(bytes_in_memory(files), most) - most); };
-  jailed_.add_memory(most);
-  try {
-    request(is_whole ? monitor::pack(monitor::Snapshot{}) : monitor::pack(monitor::SaveChanges{}), files,
-            kDiskPatience);
-  } catch (...) {
-    settle();
-    throw;
-  }
-  settle();
+  if (std::ranges::any_of(files, jail::lies_in_memory)) jailed_.make_room_for_files(snapshot_bytes_);
+  request(is_whole ? monitor::pack(monitor::Snapshot{}) : monitor::pack(monitor::SaveChanges{}), files, kDiskPatience);
+  // Only a fork's files take seals, which hold even against a descriptor that is kept.
+  for (const int file : files) ::fcntl(file, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK);
   const std::lock_guard held{mutex_};
   if (has_let_go_of(files, pid(), control_.ours.get())) return;
   stopped_ = {.reason = "the monitor kept a snapshot's files, with which it could change the copies", .console = {}};

@@ -53,6 +53,18 @@ Attachments attach(const MonitorOptions& options, MonitorFiles& files, StoredBlo
   return attachments;
 }
 
+// The resource limits follow from these.
+void check_bounds(const MachineState& state, const MonitorOptions& options) {
+  const auto require = [](std::uint64_t asked, std::optional<std::uint64_t> most, const char* what) {
+    if (most && asked > *most) throw BadInput{"the snapshot asks for ", asked, what, ", and may have ", *most};
+  };
+  require(state.vcpus.size(), options.most_cpus, " CPUs");
+  require(state.memory_bytes, options.most_memory_bytes, " bytes of memory");
+  for (const auto& disk : state.board.disks) {
+    if (disk.shape.kind == DiskKind::kScratch) require(disk.shape.bytes, options.most_scratch_bytes, " bytes of disk");
+  }
+}
+
 // Both close every file that the machine does not keep.
 std::unique_ptr<Machine> boot(const MonitorOptions& options, MonitorFiles& files, KvmDevice& kvm) {
   BootSource source{std::move(files.kernel), std::move(files.initrd), options.command_line};
@@ -64,6 +76,7 @@ std::unique_ptr<Machine> boot(const MonitorOptions& options, MonitorFiles& files
 std::unique_ptr<Machine> restore(const MonitorOptions& options, MonitorFiles& files, KvmDevice& kvm) {
   const auto state = read_state(std::exchange(files.state, {}).get());
   const auto memory = std::move(files.memory), changes = std::move(files.changes);
+  check_bounds(state, options);
   check_changes(state, changes.get());
   const auto pages = files.working_set ? read_working_set(std::exchange(files.working_set, {}).get()) : WorkingSet{};
   auto attachments = attach(options, files, saved_scratch_blocks(state, changes.get()));

@@ -28,6 +28,8 @@ Restoring:
   --restore FOLDER     a snapshot; give the same disks again
   --working-set FILE   pages to map ahead of their first use
   --eager              map all of the snapshot ahead
+  --most-cpus N, --most-memory SIZE, --most-scratch SIZE
+                       refuse a snapshot that asks for more
   --probe              map each page singly, to record an exact working set
 
 Techniques, which --without NAME switches off:
@@ -126,6 +128,12 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"memory-file", Flag::kAlways, store<&Options::memory_file>},
     {"changes", Flag::kAlways, store<&Options::changes>},
     {"working-set", Flag::kAlways, store<&Options::working_set>},
+    {"most-cpus", Flag::kAlways, [](Options& o, const std::string& v) { o.most_cpus = parse_count("--most-cpus", v); },
+     kSetting},
+    {"most-memory", Flag::kAlways,
+     [](Options& o, const std::string& v) { o.most_memory_bytes = parse_size("--most-memory", v); }, kSetting},
+    {"most-scratch", Flag::kAlways,
+     [](Options& o, const std::string& v) { o.most_scratch_bytes = parse_size("--most-scratch", v); }, kSetting},
     {"eager", Flag::kSwitch, [](Options& o, const std::string&) { o.techniques.eager = true; }, kSetting},
     {"probe", Flag::kSwitch, [](Options& o, const std::string&) { o.techniques.probe = true; }, kSetting},
     {"without", Flag::kAlways, switch_off, kSetting},

@@ -30,6 +30,9 @@ struct MonitorOptions {
 
   std::string state, memory_file, changes, working_set;
 
+  // The most that a snapshot may ask for. Its owner knows better than the monitor that wrote it.
+  std::optional<std::uint64_t> most_cpus, most_memory_bytes, most_scratch_bytes;
+
   Techniques techniques;
 
   std::vector<Disk> disks;

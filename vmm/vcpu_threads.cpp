@@ -76,9 +76,10 @@ void VcpuThreads::run(Vcpu& vcpu) {
     const auto exit = run_once(vcpu);
     go_on = exit.kind == VcpuExit::Kind::kInterrupted ? obey() : handler_(exit);
   }
-  const std::lock_guard held{mutex_};
+  std::unique_lock held{mutex_};
   ++resting_;
   changed_.notify_all();
+  changed_.wait(held, [this] { return order_ == Order::kEnd; });  // In the jail, no thread may end by itself.
 }
 
 bool VcpuThreads::obey() {

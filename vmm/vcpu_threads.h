@@ -14,7 +14,7 @@ namespace thaw {
 // Runs each vCPU on a thread of its own. One other thread pauses and resumes them.
 class VcpuThreads {
  public:
-  // Called on a vCPU's thread for each exit. Returning false ends that thread.
+  // Called on a vCPU's thread for each exit. Returning false stops that vCPU for good.
   using Handler = std::function<bool(const VcpuExit&)>;
 
   // They wait for `resume`. The first vCPU's thread calls `begin` before it runs.

@@ -28,12 +28,17 @@ class Cgroup {
 
   UniqueFd open() const;
   bool ran_out_of_memory() const;
-  void add_memory(std::int64_t bytes);
+
+  // A file in memory stays on the account of the cgroup that wrote it. This allows for those that are left, and more.
+  void make_room_for_files(std::uint64_t bytes);
 
  private:
+  void make(const std::string& prefix, const Bounds& bounds);
+
   std::string path_;
+  std::uint64_t memory_bytes_;
   std::mutex mutex_;
-  std::int64_t memory_bytes_ = 0;
+  std::uint64_t file_bytes_ = 0;
 };
 
 }  // namespace thaw::jail

@@ -46,6 +46,13 @@ std::string read_if_there(const std::string& path) {
   return file ? read_to_end(file.get(), kMiB) : "";
 }
 
+std::optional<std::uint64_t> number_after(const std::string& text, const std::string& label) {
+  const auto line = ('\n' + text).find('\n' + label);
+  if (line == std::string::npos) return std::nullopt;
+  const auto start = std::min(text.find_first_not_of(' ', line + label.size()), text.size());
+  return parse_number(text.substr(start, text.find_first_of(" \n", start) - start));
+}
+
 std::string cgroup_membership(const std::string& root) { return read_if_there(root + "/proc/self/cgroup"); }
 
 std::vector<std::string> own_cgroups(const std::string& membership, const std::string& root,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -9,6 +11,9 @@ namespace thaw::jail {
 
 // Nothing if the file cannot be had, unless that is for a shortage.
 std::string read_if_there(const std::string& path);
+
+// The number on the line of such a file that begins with `label`.
+std::optional<std::uint64_t> number_after(const std::string& text, const std::string& label = "");
 
 std::string cgroup_membership(const std::string& root);
 

@@ -18,9 +18,6 @@ constexpr std::uint64_t kMonitorBytes = 192 * kMiB;
 // The main thread, the devices', and KVM's own workers.
 constexpr std::uint32_t kOtherTasks = 4;
 
-// The errors by which clone3 objects to a cgroup rather than to a namespace.
-bool blames_cgroup(int error) { return error != EPERM && error != EINVAL && error != ENOSPC && error != EUSERS; }
-
 std::string why_no_namespaces(const std::error_code& error) {
   const auto refusal = concat("this host refuses them (", error.message(), "); ");
   if (::geteuid() == 0) return refusal + "give this container CAP_SYS_ADMIN";
@@ -52,23 +49,28 @@ JailedProcess::JailedProcess(const std::string& program, const std::vector<Argum
   } catch (const BadInput& refusal) {
     gaps.emplace(kCgroup, refusal.what());
   }
-  std::uint64_t namespaces = CLONE_NEWPID | (::geteuid() == 0 ? 0 : CLONE_NEWUSER);
-  while (!process_) {
+  const auto folder = cgroup_ ? cgroup_->open() : UniqueFd{};
+  const std::uint64_t namespaces = CLONE_NEWPID | (::geteuid() == 0 ? 0 : CLONE_NEWUSER);
+
+  // A refusal does not say which of the two it is for, so each is left out in turn.
+  std::error_code refusal;
+  for (const auto& [in_namespaces, in_cgroup] : {std::pair{true, true}, {true, false}, {false, true}, {false, false}}) {
+    if (in_cgroup && !folder) continue;
+    auto lacking = gaps;
+    if (!in_namespaces) lacking.emplace(kNamespaces, why_no_namespaces(refusal));
+    if (!in_cgroup) lacking.emplace(kCgroup, "this host lets no process start in one; allow clone3");
     auto words = arguments;
     words.push_back({"--launched"});
-    for (const auto& [layer, reason] : gaps) words.push_back({concat("--lacking=", layer, '=', reason)});
-    const auto folder = cgroup_ ? cgroup_->open() : UniqueFd{};
+    for (const auto& [layer, reason] : lacking) words.push_back({concat("--lacking=", layer, '=', reason)});
     try {
-      process_.emplace(program, std::move(words), Placement{.namespaces = namespaces, .cgroup = folder.get()});
-    } catch (const PlacementRefused& refusal) {
-      if (cgroup_ && (namespaces == 0 || blames_cgroup(refusal.code().value()))) {
-        gaps.emplace(kCgroup, concat("no process can be started in one (clone3: ", refusal.code().message(), ')'));
-        cgroup_.reset();
-      } else if (std::exchange(namespaces, 0) != 0) {
-        gaps.emplace(kNamespaces, why_no_namespaces(refusal.code()));
-      } else {
-        throw;
-      }
+      process_.emplace(
+          program, std::move(words),
+          Placement{.namespaces = in_namespaces ? namespaces : 0, .cgroup = in_cgroup ? folder.get() : -1});
+      if (!in_cgroup) cgroup_.reset();
+      return;
+    } catch (const PlacementRefused& error) {
+      if (!in_namespaces && !in_cgroup) throw;
+      if (in_namespaces) refusal = error.code();
     }
   }
 }
@@ -82,8 +84,8 @@ std::string JailedProcess::describe_end() const {
   return text;
 }
 
-void JailedProcess::add_memory(std::int64_t bytes) {
-  if (cgroup_ && bytes != 0) cgroup_->add_memory(bytes);
+void JailedProcess::make_room_for_files(std::uint64_t bytes) {
+  if (cgroup_) cgroup_->make_room_for_files(bytes);
 }
 
 }  // namespace thaw::jail

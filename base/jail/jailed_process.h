@@ -24,7 +24,7 @@ class JailedProcess {
   std::string describe_end() const;  // Waits for it.
 
   // For files that it is asked to fill.
-  void add_memory(std::int64_t bytes);
+  void make_room_for_files(std::uint64_t bytes);
 
  private:
   std::optional<Cgroup> cgroup_;

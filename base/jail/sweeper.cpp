@@ -2,7 +2,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include <array>
+#include <csignal>
 #include <cstdio>
 #include <cstring>
 #include <ctime>
@@ -60,6 +60,8 @@ int main(int argc, char** argv) {
     std::fputs("thaw-sweeper: this removes a program's cgroups after its end, and cannot be run by hand\n", stderr);
     return kFailed;
   }
+  // A service that is stopped gets these in all its processes at once, but not in its monitors.
+  for (const int number : {SIGTERM, SIGHUP, SIGINT}) std::signal(number, SIG_IGN);
   *slash = '\0';
   char byte = 0;
   if (::chdir(argv[1]) != 0 || ::read(kLifeline, &byte, 1) != 0) return kFailed;

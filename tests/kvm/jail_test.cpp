@@ -125,6 +125,18 @@ TEST(Jail, HoldsARestoredMonitorAndItsFork) {
   expect_only_its_own_descriptors(original);
 }
 
+TEST(Jail, ForksThatHaveEndedLeaveItsMemoryBoundAsItWas) {
+  Sandbox sandbox{small_options()};
+  const auto limit = cgroup_of(monitor_of(::getpid())) + "/memory.max";
+  const auto bound_after_a_fork = [&] {
+    EXPECT_EQ(output_in(sandbox.fork(1).front(), {.argv = {"true"}}), "");
+    return sandbox.jail_gaps().contains("cgroup") ? 0 : std::stod(read_file(limit, kKiB)) / kMiB;
+  };
+  const auto first = bound_after_a_fork();
+  bound_after_a_fork();
+  EXPECT_NEAR(bound_after_a_fork(), first, 32);
+}
+
 // The checkout may be closed to others, so that user gets copies of the programs, and the guest's files by descriptor.
 TEST(Jail, HoldsForAnOrdinaryUser) {
   const TempFolder prefix;
@@ -197,7 +209,10 @@ TEST(Jail, ALayerThatTheHostForbidsIsReportedOrRefused) {
     EXPECT_THAT(sandbox.jail_gaps(), ElementsAre(Key("cgroup"), Key("empty_root"), Key("namespaces")));
     expect_walls(monitor_of(::getpid()), sandbox.jail_gaps());
 
-    EXPECT_EQ(gaps_in(run_program(thaw_run({"--memory=128M", "--json", "--", "true"})).out).size(), 3U);
+    EXPECT_EQ(field_in(proc_file(monitor_of(::getpid()), "status"), "Seccomp_filters:"),
+              concat(std::stoi(field_in(read_file("/proc/thread-self/status", kMiB), "Seccomp_filters:")) + 2));
+
+    EXPECT_EQ(gaps_in(run_program(thaw_run({"--memory=128M", "--cold", "--json", "--", "true"})).out).size(), 3U);
     expect_refusal(run_program(thaw_run({"--memory=128M", "--require-jail", "--", "true"})), "layer `namespaces`");
     EXPECT_EQ(run_program(thaw_run({"--from=jailed", "--", "true"})).code, required.require_jail ? 125 : 0);
     EXPECT_EQ(std::ranges::count_if(examine_host(small_options()),
@@ -236,6 +251,7 @@ TEST(Jail, AForbiddenCallKillsTheMonitor) {
            {"make a socket", {SYS_socket, AF_UNIX, SOCK_STREAM}},
            {"execute", {SYS_execve}},
            {"fork", {SYS_clone, SIGCHLD}},
+           {"end its first thread", {SYS_exit}},
            {"map code", {SYS_mmap, 0, kPageSize, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS}},
            {"map a file", {SYS_mmap, 0, kPageSize, PROT_READ, MAP_SHARED}},
            {"remap the guest", {SYS_ioctl, 0, KVM_SET_USER_MEMORY_REGION}},

@@ -3,11 +3,13 @@
 
 #include <csignal>
 
+#include "base/child_process.h"
 #include "base/socket.h"
 #include "base/units.h"
 #include "guest/protocol.h"
 #include "sandbox/operation.h"
 #include "tests/kvm/support.h"
+#include "tests/support/processes.h"
 
 // `thaw-vmm` by itself, as a researcher uses it.
 namespace thaw::test {
@@ -35,6 +37,7 @@ TEST(Monitor, BootsToAShellThatSurvivesASnapshot) {
   EXPECT_EQ(first.finish().code, 0);
 
   expect_refusal(run_program(monitor({"--restore", snapshot})), "2 disks");
+  expect_refusal(run_program(monitor({"--restore", snapshot, "--most-memory=32M"})), "67108864 bytes of memory");
   expect_refusal(run_program(monitor({"--restore", snapshot, "--ro-disk", disk})), "was writable");
   expect_refusal(run_program(monitor({"--restore", snapshot, "--disk", disk, "--snapshot", snapshot})), "exists");
 
@@ -84,6 +87,35 @@ TEST(Monitor, JoinsVsockToUnixSocketsInBothDirections) {
   ::kill(second.pid(), SIGTERM);
   EXPECT_EQ(second.finish().code, 128 + SIGTERM);
   EXPECT_NE(::access(path.c_str(), F_OK), 0);
+}
+
+TEST(Monitor, AnswersAProgramThatOwnsIt) {
+  SocketPair control{SOCK_SEQPACKET};
+  const auto disk = memory_file(std::string(kMiB, '\0'));
+  const ChildProcess outer{built("bin/thaw-vmm"),
+                           {{"--kernel=" + built("share/thaw/vmlinux")},
+                            {"--memory=64M"},
+                            {"--cmdline=rootwait root=/dev/none"},
+                            {"--ro-disk=fd:", disk.get()},
+                            {"--control=fd:", control.theirs.get()}}};
+  control.theirs.reset();
+  const auto answer = [&] { return monitor::type_of(receive_datagram(control.ours.get()).value().data); };
+  ASSERT_EQ(answer(), monitor::Type::kStarted);
+
+  const auto inner = children_named(outer.pid(), "thaw-vmm").at(0);
+  std::vector<int> modes;
+  for (const auto& fd : list_folder(concat("/proc/", inner, "/fd"))) {
+    if (!proc_link(inner, "fd/" + fd).starts_with("/memfd:")) continue;
+    modes.push_back(std::stoi(field_in(proc_file(inner, "fdinfo/" + fd), "flags:"), nullptr, 8) & O_ACCMODE);
+  }
+  EXPECT_THAT(modes, ::testing::ElementsAre(O_RDONLY));
+
+  const auto state = memory_file(), memory = memory_file();
+  send_datagram(control.ours.get(), monitor::pack(monitor::Snapshot{}), std::array{state.get(), memory.get()});
+  EXPECT_EQ(answer(), monitor::Type::kDone);
+  EXPECT_EQ(file_size(memory.get()), 64 * kMiB);
+  control.ours.reset();
+  EXPECT_FALSE(outer.failed());
 }
 
 TEST(Monitor, RefusesWhatIsNoKernel) {

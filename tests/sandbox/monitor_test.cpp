@@ -44,7 +44,13 @@ TEST_F(FalseMonitor, KeepingASnapshotsFileEndsIt) {
   EXPECT_THAT(snapshot_with(R"(os.close(take()[0]); control.send(b"\2"))"), HasSubstr("kept a snapshot's files"));
 }
 
-TEST_F(FalseMonitor, SoDoesLeavingThemInAnUnreadRequest) {
+TEST_F(FalseMonitor, AForksFilesAreSealed) {
+  const auto state = memory_file(), changes = memory_file();
+  start(R"([os.close(fd) for fd in take()]; control.send(b"\2"))").snapshot(state.get(), changes.get(), -1);
+  EXPECT_THAT(error_of([&] { write_all(changes.get(), "x"); }), HasSubstr("not permitted"));
+}
+
+TEST_F(FalseMonitor, LeavingThemInAnUnreadRequestEndsIt) {
   EXPECT_THAT(snapshot_with(R"(control.send(b"\2"))"), HasSubstr("kept a snapshot's files"));
 }
 

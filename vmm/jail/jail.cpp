@@ -80,8 +80,8 @@ std::size_t thread_stack_bytes() {
   return bytes;
 }
 
-void install_filter() {
-  std::vector program(kFilter.begin(), kFilter.end());
+void install(std::span<const sock_filter> compiled) {
+  std::vector program(compiled.begin(), compiled.end());
   for (auto& instruction : program) {
     if (instruction.k == kOwnProcess) instruction.k = static_cast<std::uint32_t>(::getpid());
   }
@@ -105,6 +105,7 @@ Jail::Jail(jail::Gaps launchers_gaps, bool is_required) : gaps_{std::move(launch
   attempt(jail::kUnprivileged, leave_root);
   check(set_capabilities(0, 0, 0), "dropping capabilities");
   check(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "setting no_new_privs");
+  if (gaps_.contains(std::string{jail::kEmptyRoot})) attempt(jail::kSeccomp, [] { install(kSetUpFilter); });
   insist();
 }
 
@@ -113,7 +114,7 @@ void Jail::seal(const Needs& needs) {
   limit(RLIMIT_FSIZE, needs.memory_bytes + needs.disk_bytes + 16 * kMiB);
   limit(RLIMIT_NOFILE, kMostDescriptors);
   for (const int resource : {RLIMIT_CORE, RLIMIT_MEMLOCK, RLIMIT_MSGQUEUE}) limit(resource, 0);
-  attempt(jail::kSeccomp, install_filter);
+  attempt(jail::kSeccomp, [] { install(kFilter); });
   insist();
 }
 

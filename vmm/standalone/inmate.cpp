@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <filesystem>
+#include <limits>
 #include <thread>
 
 #include "base/io.h"
@@ -35,6 +36,18 @@ std::vector<Argument> arguments_for(const MonitorOptions& options, const Monitor
   return arguments;
 }
 
+// An owner may hand over descriptors that allow more than the monitor needs.
+void forbid_writing(MonitorFiles& files) {
+  std::vector read_only{&files.kernel, &files.initrd,  &files.scratch_image, &files.state,
+                        &files.memory, &files.changes, &files.working_set};
+  for (auto& [file, kind] : files.disks) {
+    if (kind == DiskKind::kReadOnly) read_only.push_back(&file);
+  }
+  for (auto* file : read_only) {
+    if (*file && (::fcntl(file->get(), F_GETFL) & O_ACCMODE) != O_RDONLY) *file = reopen_read_only(file->get());
+  }
+}
+
 // The monitor waits for each answer under its devices' lock, so no request of ours may be in the way.
 UniqueFd start_dialer(const std::string& path) {
   SocketPair pair{SOCK_SEQPACKET};
@@ -51,6 +64,7 @@ UniqueFd start_dialer(const std::string& path) {
 
 Inmate::Inmate(const MonitorOptions& options, UniqueFd control) {
   MonitorFiles files{options};
+  forbid_writing(files);
   if (!options.vsock.empty()) files.dialer = start_dialer(options.vsock);
   if (options.console) {
     SocketPair pair{SOCK_STREAM};
@@ -65,23 +79,25 @@ Inmate::Inmate(const MonitorOptions& options, UniqueFd control) {
 
   // A snapshot's state is not read outside the jail, so its CPUs and its scratch disk count as the most there can be.
   const auto guest_bytes = files.memory ? file_size(files.memory.get()) : options.memory_bytes;
-  auto bounds = jail::bounds_for(files.memory ? monitor::kMaxCpus : options.cpus, guest_bytes);
+  auto bounds = jail::bounds_for(
+      files.memory ? static_cast<std::uint32_t>(options.most_cpus.value_or(monitor::kMaxCpus)) : options.cpus,
+      guest_bytes);
   if (jail::lies_in_memory(files.memory.get())) bounds.memory_bytes += guest_bytes;
   snapshot_bytes_ = guest_bytes;
   for (const auto& [file, kind] : files.disks) {
     if (kind == DiskKind::kReadOnly) continue;
     const auto& sized = kind == DiskKind::kScratch ? files.scratch_image : file;
-    const auto bytes = sized ? file_size(sized.get()) : 1024 * kGiB;
+    const auto bytes = sized ? file_size(sized.get()) : options.most_scratch_bytes.value_or(StoredBlocks::kMaxBytes);
     if (jail::lies_in_memory(file.get())) bounds.memory_bytes += bytes;
     if (kind == DiskKind::kScratch) snapshot_bytes_ += bytes;
   }
-  // We do not see where another owner has its snapshots written.
-  if (!options.control.empty()) bounds.memory_bytes += snapshot_bytes_;
+  // Nor do we see how many snapshots another owner has it write to memory, so only its address space bounds it then.
+  if (!options.control.empty()) bounds.memory_bytes = std::numeric_limits<std::int64_t>::max();
   jailed_.emplace(std::filesystem::read_symlink("/proc/self/exe"), arguments, bounds);
 }
 
 void Inmate::make_room_in(int file) {
-  if (jailed_ && jail::lies_in_memory(file)) jailed_->add_memory(static_cast<std::int64_t>(snapshot_bytes_));
+  if (jailed_ && jail::lies_in_memory(file)) jailed_->make_room_for_files(snapshot_bytes_);
 }
 
 }  // namespace thaw

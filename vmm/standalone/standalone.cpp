@@ -23,12 +23,12 @@ constexpr int kFailed = 125, kSignalExit = 128;
 void say(const std::string& message) { write_all(STDERR_FILENO, concat("thaw-vmm: ", message, '\n')); }
 
 // Threads that start later inherit the mask.
-UniqueFd take_signals() {
+UniqueFd take_signals(std::initializer_list<int> numbers) {
   sigset_t signals;
   ::sigemptyset(&signals);
-  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) ::sigaddset(&signals, number);
+  for (const int number : numbers) ::sigaddset(&signals, number);
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  return UniqueFd{check(::signalfd(-1, &signals, SFD_CLOEXEC), "signalfd")};
+  return UniqueFd{check(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd")};
 }
 
 // A snapshot is never written over: clones may have its memory mapped.
@@ -36,37 +36,42 @@ void require_unused(const std::string& folder) {
   if (::access(folder.c_str(), F_OK) == 0) throw BadInput{"--snapshot: ", quote(folder), " exists; name a new folder"};
 }
 
-// Its end can come in place of any answer.
-class GuestEnded : public std::exception {};
+// The guest's end, or a signal, can come in place of any answer.
+struct Ended : std::exception {
+  explicit Ended(int exit_code) : code{exit_code} {}
+  int code;
+};
+
+std::optional<int> next_signal(int signals) {
+  signalfd_siginfo signal{};
+  return ::read(signals, &signal, sizeof signal) > 0 ? std::optional{static_cast<int>(signal.ssi_signo)} : std::nullopt;
+}
 
 // Owns the jailed monitor, on the event loop's one thread.
 class Supervisor {
  public:
   Supervisor(const MonitorOptions& options, SocketPair control)
       : options_{options},
-        signals_{loop_, take_signals()},
+        ending_signals_{loop_, take_signals({SIGINT, SIGTERM, SIGHUP})},
+        saving_signal_{loop_, take_signals({SIGUSR1})},
         control_{loop_, std::move(control.ours)},
         inmate_{options, std::move(control.theirs)} {}
 
-  int run() {
+  // Throws Ended.
+  void run() {
     monitor::unpack<monitor::Started>(await_answer());
     std::optional<VsockListener> listener;
     if (!options_.vsock.empty()) listener.emplace(loop_, std::bind_front(&Supervisor::connect, this), options_.vsock);
-    watch_signals();
-    watch_monitor();
+    watch();
     loop_.run();
-    return code_;
   }
 
  private:
-  void end(int code) {
-    code_ = code;
-    loop_.stop();
-  }
-
   bool has_message(int wait_ms) const {
-    pollfd wait{.fd = control_.fd(), .events = POLLIN, .revents = 0};
-    return retry_interrupted([&] { return ::poll(&wait, 1, wait_ms); }) > 0;
+    std::array waits{pollfd{control_.fd(), POLLIN, 0}, pollfd{ending_signals_.fd(), POLLIN, 0}};
+    retry_interrupted([&] { return ::poll(waits.data(), waits.size(), wait_ms); });
+    if (const auto number = next_signal(ending_signals_.fd())) throw Ended{kSignalExit + *number};
+    return waits.front().revents != 0;
   }
 
   std::string await_answer() {
@@ -80,7 +85,7 @@ class Supervisor {
     if (type == monitor::Type::kFailed) monitor::unpack<monitor::Failed>(answer->data).raise();
     if (type != monitor::Type::kStopped) return answer->data;
     const auto reason = monitor::unpack<monitor::Stopped>(answer->data).reason;
-    if (reason == monitor::kGuestReset) throw GuestEnded{};
+    if (reason == monitor::kGuestReset) throw Ended{0};
     throw std::runtime_error{printable(reason)};
   }
 
@@ -96,18 +101,15 @@ class Supervisor {
     }
   }
 
-  // It speaks unasked only at its end.
-  void watch_monitor() {
+  // The monitor speaks unasked only at its end.
+  void watch() {
     if (has_message(0)) await_answer();
-    control_.wait(Watched::Until::kReadable, [this] { watch_monitor(); });
-  }
-
-  void watch_signals() {
-    for (signalfd_siginfo signal{}; ::read(signals_.fd(), &signal, sizeof signal) > 0;) {
-      if (signal.ssi_signo != SIGUSR1) return end(kSignalExit + static_cast<int>(signal.ssi_signo));
-      if (try_snapshot(options_.snapshot_folder)) return end(0);
+    while (next_signal(saving_signal_.fd())) {
+      if (try_snapshot(options_.snapshot_folder)) throw Ended{0};
     }
-    signals_.wait(Watched::Until::kReadable, [this] { watch_signals(); });
+    for (auto* source : {&control_, &ending_signals_, &saving_signal_}) {
+      source->wait(Watched::Until::kReadable, [this] { watch(); });
+    }
   }
 
   // The guest stays paused after a success, so that its disks remain as the snapshot knows them.
@@ -152,9 +154,8 @@ class Supervisor {
 
   const MonitorOptions& options_;
   EventLoop loop_;
-  Watched signals_, control_;
+  Watched ending_signals_, saving_signal_, control_;
   Inmate inmate_;
-  int code_ = 0;
 };
 
 }  // namespace
@@ -162,10 +163,11 @@ class Supervisor {
 int run_standalone(const MonitorOptions& options) {
   if (!options.snapshot_folder.empty()) require_unused(options.snapshot_folder);
   try {
-    return Supervisor{options, SocketPair{SOCK_SEQPACKET}}.run();
-  } catch (const GuestEnded&) {
-    return 0;
+    Supervisor{options, SocketPair{SOCK_SEQPACKET}}.run();
+  } catch (const Ended& ended) {
+    return ended.code;
   }
+  return kFailed;
 }
 
 int run_for_owner(const MonitorOptions& options, int control) {
