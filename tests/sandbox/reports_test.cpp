@@ -1,5 +1,7 @@
 #include "sandbox/reports.h"
 
+#include <ctime>
+
 #include "base/text.h"
 #include "base/units.h"
 #include "tests/support/matchers.h"
@@ -57,9 +59,9 @@ TEST_F(ReportsTest, AWideLineTakesLinearTime) {
   std::string list = "[", formats = R"({"result":{)";
   for (int i = 0; i < 500'000; ++i) list += "{},";
   for (int i = 0; i < 100'000; ++i) formats += concat('"', i, R"(":"",)");
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = std::clock();
   push(list + "{}]\n" + formats + "\"\":\"\"}}\n");
-  EXPECT_LT(std::chrono::steady_clock::now() - start, std::chrono::seconds{20});
+  EXPECT_LT(std::clock() - start, 40 * CLOCKS_PER_SEC);  // Of CPU time, with room for the sanitizers.
   const auto found = outcome();
   EXPECT_EQ(found.results.value().at(0).size(), 64U);
   EXPECT_TRUE(found.results_truncated);
