@@ -1,15 +1,15 @@
 #include "guest/init/spawn.h"
 
 #include <fcntl.h>
-#include <linux/sched.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
-#include <sys/syscall.h>
 #include <sys/uio.h>
 
 #include <array>
 #include <csignal>
 #include <cstring>
+
+#include "base/clone.h"
 
 namespace thaw::init {
 namespace {
@@ -67,31 +67,13 @@ void require(long result, std::string_view subject) {
   give_up(kNotFound, plan->shown_program, searched ? "command not found" : ::strerrordesc_np(errno));
 }
 
-// Only clone3 starts a process inside a cgroup; moving it there afterwards would wait for a grace period. The C
-// library has no wrapper for it.
-//
-// A vfork spares copying our pages: the child runs on our stack, below the red zone, while we stand still. Any other
-// process could hold us there by stopping or starving the child, so it is only for a guest in which nothing of the
-// user's runs.
+// A vfork spares copying our pages. Any other process could hold us in it by stopping or starving the child, so it is
+// only for a guest in which nothing of the user's runs.
 long fork_into(const Cgroup& cgroup, const Plan& plan, bool alone) {
-  clone_args arguments{};
-  arguments.flags = CLONE_INTO_CGROUP | (alone ? CLONE_VM | CLONE_VFORK : 0);
-  arguments.exit_signal = SIGCHLD;
-  arguments.cgroup = static_cast<std::uint64_t>(cgroup.fd());
-  long result = SYS_clone3;
-  asm volatile(
-      "syscall\n"
-      "test %%rax, %%rax\n"
-      "jnz 1f\n"
-      "sub $128, %%rsp\n"
-      "and $-16, %%rsp\n"
-      "mov %[plan], %%rdi\n"
-      "call *%[child]\n"
-      "1:"
-      : "+a"(result)
-      : "D"(&arguments), "S"(sizeof arguments), [plan] "d"(&plan), [child] "b"(&become)
-      : "rcx", "r11", "cc", "memory");
-  return result;
+  const clone_args arguments{.flags = CLONE_INTO_CGROUP | (alone ? CLONE_VM | CLONE_VFORK : 0),
+                             .exit_signal = SIGCHLD,
+                             .cgroup = static_cast<std::uint64_t>(cgroup.fd())};
+  return clone_and_call(arguments, become, &plan);
 }
 
 }  // namespace
