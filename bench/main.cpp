@@ -80,6 +80,17 @@ std::vector<Scenario> chosen_scenarios(const CommandLine& line, const SandboxOpt
   return scenarios;
 }
 
+Systems chosen_systems(const CommandLine& line, const SandboxOptions& options) {
+  Systems systems;
+  systems.push_back(make_thaw());
+  if (const auto path = line.value("firecracker")) systems.push_back(make_firecracker(*path, "", options));
+  if (const auto path = line.value("jailer")) {
+    systems.push_back(make_firecracker(line.value("firecracker").value_or(""), *path, options));
+  }
+  if (const auto path = line.value("qemu")) systems.push_back(make_qemu(*path, options));
+  return systems;
+}
+
 std::string huge_page_mode() {
   constexpr const char* kSetting = "/sys/kernel/mm/transparent_hugepage/enabled";
   const auto modes = ::access(kSetting, R_OK) == 0 ? read_file(kSetting, kPageSize) : "[never]";
@@ -154,13 +165,7 @@ int bench(cli::Words words) {
   // Everybody's snapshots are made afresh, on the storage that holds the user's templates.
   const WorkFolder work{usable.installation.make_state_folder("templates")};
   options.locations.home = work.path();
-  Systems systems;
-  systems.push_back(make_thaw());
-  if (const auto path = line.value("firecracker")) systems.push_back(make_firecracker(*path, "", options));
-  if (const auto path = line.value("jailer")) {
-    systems.push_back(make_firecracker(line.value("firecracker").value_or(""), *path, options));
-  }
-  if (const auto path = line.value("qemu")) systems.push_back(make_qemu(*path, options));
+  const auto systems = chosen_systems(line, options);
 
   auto report = describe_run(line, options, systems);
   std::string failure;

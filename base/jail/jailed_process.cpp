@@ -27,6 +27,12 @@ std::string why_no_namespaces(const std::error_code& error) {
   return refusal + "allow user namespaces, by the sysctl user.max_user_namespaces or the container's seccomp profile";
 }
 
+std::vector<Argument> as_launched(std::vector<Argument> words, const Gaps& gaps) {
+  words.push_back({"--launched"});
+  for (const auto& [layer, reason] : gaps) words.push_back({concat("--lacking=", layer, '=', reason)});
+  return words;
+}
+
 }  // namespace
 
 // Two sets of page tables take 1/256 of the guest's memory, and KVM's reverse maps as much again.
@@ -59,12 +65,9 @@ JailedProcess::JailedProcess(const std::string& program, const std::vector<Argum
     auto lacking = gaps;
     if (!in_namespaces) lacking.emplace(kNamespaces, why_no_namespaces(refusal));
     if (!in_cgroup) lacking.emplace(kCgroup, "this host lets no process start in one; allow clone3");
-    auto words = arguments;
-    words.push_back({"--launched"});
-    for (const auto& [layer, reason] : lacking) words.push_back({concat("--lacking=", layer, '=', reason)});
     try {
       process_.emplace(
-          program, std::move(words),
+          program, as_launched(arguments, lacking),
           Placement{.namespaces = in_namespaces ? namespaces : 0, .cgroup = in_cgroup ? folder.get() : -1});
       if (!in_cgroup) cgroup_.reset();
       return;

@@ -22,18 +22,19 @@ constexpr int kMostPauses = 60'000;
 constexpr std::time_t kAbandonedSeconds = 60;
 
 // Returns false while it has a process.
-bool remove_group(int parent, const char* name) {
-  if (::unlinkat(parent, name, AT_REMOVEDIR) == 0 || errno != EBUSY) return true;
-  const thaw::UniqueFd group{::openat(parent, name, O_PATH | O_DIRECTORY)};
+bool remove_group(const char* name) {
+  if (::rmdir(name) == 0 || errno != EBUSY) return true;
+  const thaw::UniqueFd group{::open(name, O_PATH | O_DIRECTORY)};
+  if (!group) return false;
   const thaw::UniqueFd trigger{::openat(group.get(), "cgroup.kill", O_WRONLY)};
-  [[maybe_unused]] const auto written = ::write(trigger.get(), "1", 1);
+  [[maybe_unused]] const bool is_killed = trigger && ::write(trigger.get(), "1", 1) == 1;
   return false;
 }
 
-void remove_if_abandoned(int parent, const char* name) {
+void remove_if_abandoned(const char* name) {
   struct stat status{};
-  if (::fstatat(parent, name, &status, 0) == 0 && status.st_mtime + kAbandonedSeconds < std::time(nullptr)) {
-    ::unlinkat(parent, name, AT_REMOVEDIR);
+  if (::stat(name, &status) == 0 && status.st_mtime + kAbandonedSeconds < std::time(nullptr)) {
+    ::rmdir(name);
   }
 }
 
@@ -44,9 +45,9 @@ bool sweep(DIR* parent, std::string_view ours, bool is_first) {
   while (const auto* entry = ::readdir(parent)) {  // NOLINT(concurrency-mt-unsafe): there is one thread.
     const char* name = static_cast<const char*>(entry->d_name);
     if (std::string_view{name}.starts_with(ours)) {
-      is_clean = remove_group(::dirfd(parent), name) && is_clean;
+      is_clean = remove_group(name) && is_clean;
     } else if (is_first && std::string_view{name}.starts_with(thaw::jail::kCgroupPrefix)) {
-      remove_if_abandoned(::dirfd(parent), name);
+      remove_if_abandoned(name);
     }
   }
   return is_clean;
