@@ -1,5 +1,6 @@
 #include "tests/sandbox/mishaps.h"
 
+#include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sched.h>
 #include <sys/mount.h>
@@ -8,6 +9,8 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdio>
 #include <filesystem>
@@ -65,6 +68,16 @@ bool trace(const std::function<void()>& work, const std::function<bool(pid_t, co
   return false;
 }
 
+// How often these come varies from run to run, with the allocator's state and with random names.
+bool changes_no_file(const Call& call) {
+  constexpr std::array kHarmless{SYS_mmap,       SYS_munmap,     SYS_mremap,        SYS_mprotect, SYS_madvise,
+                                 SYS_brk,        SYS_getrandom,  SYS_clock_gettime, SYS_futex,    SYS_read,
+                                 SYS_pread64,    SYS_lseek,      SYS_close,         SYS_fcntl,    SYS_fstat,
+                                 SYS_newfstatat, SYS_getdents64, SYS_readlink};
+  if (call.entry.nr == SYS_openat) return (call.entry.args[2] & (O_CREAT | O_TRUNC)) == 0;
+  return std::ranges::count(kHarmless, static_cast<int>(call.entry.nr)) != 0;
+}
+
 void leave_the_shared_mounts() {
   if (::unshare(CLONE_NEWNS) < 0) {
     const auto user = ::geteuid(), group = ::getegid();
@@ -85,7 +98,7 @@ struct statvfs usage_of(const std::string& path) {
 }  // namespace
 
 bool killed_before_call(unsigned nth, const std::function<void()>& work) {
-  return trace(work, [&](pid_t, const Call&) { return nth-- > 0; });
+  return trace(work, [&](pid_t, const Call& call) { return changes_no_file(call) || nth-- > 0; });
 }
 
 bool killed_when(const std::function<bool()>& condition, const std::vector<std::string>& argv) {

@@ -8,7 +8,8 @@
 // What can befall a process that stores something.
 namespace thaw::test {
 
-// Runs `work` in a child, which is killed before its system call number `nth`, from 0. Returns false if it ended first.
+// Runs `work` in a child, which is killed before call number `nth`, from 0, of those that might change a file.
+// Returns false if it ended first.
 bool killed_before_call(unsigned nth, const std::function<void()>& work);
 
 // Runs a program, which is killed before the first call of its main thread at which `condition` holds.
