@@ -2,21 +2,18 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <xxhash.h>
 
 #include <array>
 #include <climits>
 #include <cstdlib>
 #include <filesystem>
-#include <memory>
-#include <vector>
 
 #include "base/error.h"
 #include "base/io.h"
-#include "base/units.h"
 #include "sandbox/images/image_store.h"
 #include "sandbox/images/settings.h"
 #include "sandbox/stored_files.h"
+#include "sandbox/sums.h"
 
 namespace thaw {
 namespace {
@@ -51,19 +48,6 @@ struct stat status_of(int fd) {
   return status;
 }
 
-std::string hash_contents(int file) {
-  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state{XXH3_createState(), XXH3_freeState};
-  XXH3_128bits_reset(state.get());
-  std::vector<std::byte> buffer(kMiB);
-  for (std::uint64_t offset = 0, size = file_size(file); offset < size; offset += buffer.size()) {
-    const auto part = std::span{buffer}.first(std::min<std::uint64_t>(buffer.size(), size - offset));
-    read_at(file, part, offset);
-    XXH3_128bits_update(state.get(), part.data(), part.size());
-  }
-  const auto hash = XXH3_128bits_digest(state.get());
-  return concat("xxh3:", hex(hash.high64), '-', hex(hash.low64));
-}
-
 std::string digest_of(const std::string& path, const UniqueFd& file) {
   const UniqueFd stated{::open((path + ".sha256").c_str(), O_RDONLY | O_CLOEXEC)};
   if (!stated && is_shortage(errno)) throw_errno("cannot open the digest of ", quote(path));
@@ -71,7 +55,7 @@ std::string digest_of(const std::string& path, const UniqueFd& file) {
     std::array<char, kSha256Digits> digits{};
     if (read_some(stated.get(), digits) == digits.size()) return "sha256:" + std::string{digits.data(), digits.size()};
   }
-  return hash_contents(file.get());
+  return digest_of_contents(file.get());
 }
 
 std::string absolute(std::string path) {

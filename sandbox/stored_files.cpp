@@ -3,12 +3,12 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <cstring>
 #include <filesystem>
 #include <vector>
 
 #include "base/io.h"
 #include "base/units.h"
+#include "base/zeros.h"
 
 namespace thaw {
 namespace {
@@ -17,10 +17,6 @@ namespace {
 bool others_can_write(const struct stat& status) {
   const bool has_own_group = status.st_gid == ::getegid() && status.st_gid == status.st_uid;
   return (status.st_mode & (has_own_group ? S_IWOTH : S_IWOTH | S_IWGRP)) != 0;
-}
-
-bool is_zero(std::span<const std::byte> page) {
-  return page.front() == std::byte{0} && std::memcmp(page.data(), page.data() + 1, page.size() - 1) == 0;
 }
 
 // Where the pages from `at` on stop being zeros, or start to.

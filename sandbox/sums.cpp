@@ -85,6 +85,13 @@ void write_sums(const std::string& folder, const Sums& sums) {
 
 Sums read_sums(int file) { return decode<Sums>(read_sealed(file, kFormat)); }
 
+std::string digest_of_contents(int file) {
+  Xxh3 hash;
+  visit_all(file, [&](std::span<const char> part) { hash.add(std::as_bytes(part)); });
+  const auto [low, high] = hash.finish();
+  return concat("xxh3:", hex(high), '-', hex(low));
+}
+
 std::optional<bool> has_digest(int file, const std::string& digest) {
   if (digest.starts_with("sha256:")) {
     Digest sha256;
@@ -92,10 +99,7 @@ std::optional<bool> has_digest(int file, const std::string& digest) {
     return sha256.finish() == digest;
   }
   if (!digest.starts_with("xxh3:")) return std::nullopt;
-  Xxh3 hash;
-  visit_all(file, [&](std::span<const char> part) { hash.add(std::as_bytes(part)); });
-  const auto [low, high] = hash.finish();
-  return concat("xxh3:", hex(high), '-', hex(low)) == digest;
+  return digest_of_contents(file) == digest;
 }
 
 }  // namespace thaw

@@ -31,6 +31,9 @@ void write_sums(const std::string& folder, const Sums& sums);  // And flushes th
 // Throws BadInput.
 Sums read_sums(int file);
 
+// What names an installed file that has no SHA-256 stated beside it.
+std::string digest_of_contents(int file);
+
 // Whether an image has the digest that `Asset` names it by. None for a kind of digest that is unknown.
 std::optional<bool> has_digest(int file, const std::string& digest);
 

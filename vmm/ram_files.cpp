@@ -1,9 +1,9 @@
 #include "vmm/ram_files.h"
 
-#include <cstring>
 #include <utility>
 
 #include "base/io.h"
+#include "base/zeros.h"
 #include "vmm/pagemap.h"
 
 namespace thaw {
@@ -13,10 +13,6 @@ namespace {
 // nothing, but one between changes is written out: a mapping takes about as long as writing two pages.
 constexpr std::uint32_t kExtentGap = 8 * kMiB / kPageSize;
 constexpr std::uint32_t kChangeGap = 2;
-
-bool is_zero(std::span<const std::byte> page) {
-  return page.front() == std::byte{0} && std::memcmp(page.data(), page.data() + 1, page.size() - 1) == 0;
-}
 
 PageRuns pages_with_data(const Ram& ram) {
   PageRuns data;
