@@ -1,10 +1,25 @@
 #include "base/text.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <charconv>
 
+#include "base/error.h"
+
 namespace thaw {
+namespace {
+
+std::uint32_t base64_digit(char digit) {
+  if (digit >= 'A' && digit <= 'Z') return static_cast<std::uint32_t>(digit - 'A');
+  if (digit >= 'a' && digit <= 'z') return static_cast<std::uint32_t>(digit - 'a' + 26);
+  if (digit >= '0' && digit <= '9') return static_cast<std::uint32_t>(digit - '0' + 52);
+  if (digit == '+') return 62;
+  if (digit == '/') return 63;
+  throw BadInput{"some data is not base64"};
+}
+
+}  // namespace
 
 std::string hex(std::uint64_t number) {
   std::array<char, 16> digits{};
@@ -62,6 +77,38 @@ std::string base64(std::string_view bytes) {
     for (std::size_t i = 0; i < 4; ++i) text += i <= group.size() ? kDigits[bits >> (18 - 6 * i) & 0x3f] : '=';
   }
   return text;
+}
+
+std::string from_base64(std::string_view text) {
+  if (text.size() % 4 != 0) throw BadInput{"some base64 data is cut short"};
+  for (int pads = 0; pads < 2 && text.ends_with('='); ++pads) text.remove_suffix(1);
+  std::string bytes;
+  bytes.reserve(text.size() / 4 * 3 + 2);
+  std::uint32_t bits = 0, count = 0;
+  for (const char digit : text) {
+    bits = bits << 6 | base64_digit(digit);
+    count += 6;
+    if (count < 8) continue;
+    count -= 8;
+    bytes += static_cast<char>(bits >> count);
+  }
+  return bytes;
+}
+
+std::string lower_case(std::string_view text) {
+  std::string lowered{text};
+  for (auto& c : lowered) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return lowered;
+}
+
+std::vector<std::string> split_at(std::string_view text, std::string_view separators) {
+  std::vector<std::string> parts;
+  while (!text.empty()) {
+    const auto part = text.substr(0, text.find_first_of(separators));
+    text.remove_prefix(std::min(part.size() + 1, text.size()));
+    if (!part.empty()) parts.emplace_back(part);
+  }
+  return parts;
 }
 
 std::vector<char*> pointers_to(const std::vector<std::string>& strings) {

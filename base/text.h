@@ -36,6 +36,12 @@ std::string quote(std::string_view text);
 bool is_utf8(std::string_view text);
 
 std::string base64(std::string_view bytes);
+std::string from_base64(std::string_view text);  // Throws BadInput.
+
+std::string lower_case(std::string_view text);  // Of its ASCII letters.
+
+// The parts between the separators, without the empty ones.
+std::vector<std::string> split_at(std::string_view text, std::string_view separators);
 
 // As `execve` takes them, with a null at the end.
 std::vector<char*> pointers_to(const std::vector<std::string>& strings);

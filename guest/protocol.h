@@ -53,6 +53,18 @@ enum class Type : std::uint8_t {
   kStock = 8,
   kFreeze = 9,
   kUnfreeze = 10,
+  // Those of guest/protocol/files.h:
+  kInspect = 11,
+  kRemove = 12,
+  kRename = 13,
+  kGive = 14,
+  kWatch = 15,
+  kMeasure = 16,
+  kMount = 17,
+  kExport = 18,
+  // Those of guest/protocol/tunnel.h:
+  kListen = 19,
+  kTunnel = 20,
   // Within an operation:
   kInput = 32,  // Raw bytes.
   kInputEnd = 33,

@@ -5,7 +5,7 @@
 #include "base/units.h"
 #include "guest/protocol.h"
 #include "sandbox/masker.h"
-#include "sandbox/runs/json.h"
+#include "base/json.h"
 
 namespace thaw {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "sandbox/runs/bytes.h"
-#include "sandbox/runs/json.h"
+#include "sandbox/result_json.h"
 
 namespace thaw {
 namespace {

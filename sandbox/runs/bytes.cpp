@@ -15,15 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::uint32_t base64_digit(char digit) {
-  if (digit >= 'A' && digit <= 'Z') return static_cast<std::uint32_t>(digit - 'A');
-  if (digit >= 'a' && digit <= 'z') return static_cast<std::uint32_t>(digit - 'a' + 26);
-  if (digit >= '0' && digit <= '9') return static_cast<std::uint32_t>(digit - '0' + 52);
-  if (digit == '+') return 62;
-  if (digit == '/') return 63;
-  throw BadInput{"some data is not base64"};
-}
-
 // A file beside its target, which is removed unless it takes the target's place.
 class Draft {
  public:
@@ -64,22 +55,6 @@ void naming_errors(const std::string& path, const auto& work) {
 }
 
 }  // namespace
-
-std::string from_base64(std::string_view text) {
-  if (text.size() % 4 != 0) throw BadInput{"some base64 data is cut short"};
-  for (int pads = 0; pads < 2 && text.ends_with('='); ++pads) text.remove_suffix(1);
-  std::string bytes;
-  bytes.reserve(text.size() / 4 * 3 + 2);
-  std::uint32_t bits = 0, count = 0;
-  for (const char digit : text) {
-    bits = bits << 6 | base64_digit(digit);
-    count += 6;
-    if (count < 8) continue;
-    count -= 8;
-    bytes += static_cast<char>(bits >> count);
-  }
-  return bytes;
-}
 
 Digest::Digest(const Variables& secrets) : masker_{secrets} { SHA256Init(&context_); }
 

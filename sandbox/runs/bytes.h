@@ -11,9 +11,6 @@
 
 namespace thaw {
 
-// Throws BadInput.
-std::string from_base64(std::string_view text);
-
 // The SHA-256 of a stream with its secrets masked, so that no digest lets anyone test a guess at one.
 class Digest {
  public:

@@ -6,7 +6,7 @@
 #include "base/io.h"
 #include "base/units.h"
 #include "sandbox/runs/bytes.h"
-#include "sandbox/runs/json.h"
+#include "sandbox/result_json.h"
 #include "thaw/record.h"
 
 namespace thaw {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/units.h"
-#include "sandbox/runs/json.h"
+#include "sandbox/result_json.h"
 
 namespace thaw {
 namespace {

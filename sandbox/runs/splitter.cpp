@@ -15,19 +15,6 @@ bool is_blank(char next) { return next == ' ' || next == '\t' || ends_line(next)
 
 }  // namespace
 
-void Nesting::step(char next) {
-  if (in_string_) {
-    in_string_ = escaped_ || next != '"';
-    escaped_ = !escaped_ && next == '\\';
-  } else if (next == '"') {
-    in_string_ = true;
-  } else if (next == '{' || next == '[') {
-    ++depth_;
-  } else if ((next == '}' || next == ']') && depth_ > 0) {
-    --depth_;
-  }
-}
-
 void Splitter::feed(std::string_view data) {
   for (const char next : data) {
     if (++offset_ == 2 && ((last_ == '\xff' && next == '\xfe') || (last_ == '\xfe' && next == '\xff'))) {

@@ -6,19 +6,9 @@
 #include <string>
 #include <string_view>
 
+#include "base/json_nesting.h"
+
 namespace thaw {
-
-// Follows the brackets and strings of JSON, without judging it.
-class Nesting {
- public:
-  void step(char next);
-  std::size_t depth() const { return depth_; }
-  bool at_top() const { return depth_ == 0 && !in_string_; }
-
- private:
-  std::size_t depth_ = 0;
-  bool in_string_ = false, escaped_ = false;
-};
 
 // Cuts a stream into requests: its lines, or the elements of an array of objects. Each is given out as soon as it ends.
 class Splitter {

@@ -15,20 +15,22 @@ using Prefixes = std::vector<std::string_view>;
 // The first folder that holds a file decides what it may include, beside the standard library and the system's headers.
 const std::vector<std::pair<std::string_view, Prefixes>> kLayers{
     {"base/sealed_file.cpp", {"base/", "xxhash.h"}},
+    {"base/json.h", {"base/", "nlohmann/"}},
     {"base/", {"base/"}},
     {"devices/", {"base/", "devices/", "asio/"}},
     {"vmm/protocol.h", {"base/"}},
     {"vmm/kvm/api.h", {"linux/kvm.h"}},
     {"vmm/", {"base/", "devices/", "vmm/", "asio/"}},
-    {"guest/protocol.h", {"base/"}},
+    {"guest/protocol", {"base/", "guest/protocol.h"}},
     {"guest/", {"base/", "guest/"}},
     {"sandbox/include/", {"thaw/"}},
     {"sandbox/images/packer/",
-     {"base/", "sandbox/images/", "sandbox/runs/bytes.h", "thaw/", "nlohmann/", "archive.h", "archive_entry.h",
-      "zlib.h"}},
+     {"base/", "sandbox/images/", "sandbox/runs/bytes.h", "guest/protocol", "thaw/", "nlohmann/", "archive.h",
+      "archive_entry.h", "zlib.h"}},
+    {"sandbox/network/proxy/", {"base/", "sandbox/network/", "guest/protocol", "thaw/", "boost/"}},
     {"sandbox/",
-     {"base/", "sandbox/", "thaw/", "guest/protocol.h", "vmm/protocol.h", "asio/", "nlohmann/", "xxhash.h"}},
-    {"apps/", {"base/", "apps/", "thaw/", "asio/", "boost/"}},
+     {"base/", "sandbox/", "thaw/", "guest/protocol", "vmm/protocol.h", "asio/", "nlohmann/", "xxhash.h"}},
+    {"apps/", {"base/", "apps/", "thaw/", "asio/", "boost/", "zlib.h"}},
 };
 
 const Prefixes kGoverned{"base/",     "devices/", "vmm/",        "guest/",  "sandbox/", "thaw/",

@@ -16,12 +16,8 @@ constexpr std::size_t kMaxNames = 2'000'000;  // Each takes some 250 bytes of me
 constexpr int kMaxLinks = 40;                 // As in the kernel.
 
 std::vector<std::string> split(std::string_view path) {
-  std::vector<std::string> parts;
-  while (!path.empty()) {
-    const auto part = path.substr(0, path.find('/'));
-    path.remove_prefix(std::min(part.size() + 1, path.size()));
-    if (!part.empty() && part != ".") parts.emplace_back(part);
-  }
+  auto parts = split_at(path, "/");
+  std::erase(parts, ".");
   return parts;
 }
 

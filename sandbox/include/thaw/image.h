@@ -11,10 +11,18 @@
 
 namespace thaw {
 
+// What an image's template has running. Both are shell commands, run as the image's user in its working folder.
+struct WarmUp {
+  std::string command;
+  // Is tried until it succeeds, while `command` goes on. Without one, `command` has to exit, and its children stay.
+  std::string ready;
+};
+
 // What an image says about running it. Its digest covers these.
 struct ImageSettings {
   Variables env;              // Over the preset variables, and under a sandbox's and a command's own.
-  std::string user, workdir;  // As the image spells them. Commands do not take them as defaults.
+  std::string user, workdir;  // As the image spells them, for builds and the warm-up. Commands have their own.
+  WarmUp warm_up;
 };
 
 struct Image {
@@ -37,6 +45,19 @@ struct ImportOptions {
   bool insecure = false;
   // Told of each step, and every two seconds of how far that has come. What it throws ends the import.
   std::function<void(std::string_view)> progress;
+  WarmUp warm_up;
+};
+
+struct BuildOptions {
+  std::string dockerfile;  // By default `Dockerfile` in the context.
+  Variables arguments;     // For ARG.
+  Variables secrets;       // Variables of each RUN step, masked in its output, and no part of the image or the cache.
+  bool use_cache = true;
+  // The shape and the network of the steps' sandboxes. A step's output tells of each refused connection.
+  SandboxOptions sandbox{.memory_bytes = std::uint64_t{1} << 30, .disk_bytes = std::uint64_t{16} << 30};
+  std::chrono::milliseconds timeout = std::chrono::hours{1};  // For each step.
+  ImportOptions import;  // For a base that is fetched, and for the result. Without a warm-up, it keeps the base's.
+  OutputHandler on_output;
 };
 
 // The images of one home. `SandboxOptions::image` takes a name or a digest. Any thread may use this.
@@ -47,6 +68,9 @@ class Images {
   // `source` is as skopeo spells it (`docker://`, `oci:`, `oci-archive:`, `docker-archive:` and so on), or the path of
   // a tar file or a folder, or "-" for standard input. The image appears whole or not at all, and takes over the name.
   Image import(const std::string& source, const std::string& name, const ImportOptions& options = {}) const;
+
+  // Runs a Dockerfile, whose COPY steps read the folder `context`. The image appears as an imported one does.
+  Image build(const std::string& context, const std::string& name, const BuildOptions& options = {}) const;
 
   // The default image, one entry for each name, and then those that have none.
   std::vector<Image> list() const;

@@ -24,6 +24,7 @@ struct Listing {
   std::uint32_t cpus = 0;
   std::chrono::system_clock::time_point created;
   std::string problem;  // Why it cannot be read, if so. Then only the name and the state are known.
+  std::vector<PublishedPort> ports;
 
   // One line, without its end.
   std::string json() const;

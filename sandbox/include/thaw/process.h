@@ -38,6 +38,9 @@ class Process {
   // To its process group. SIGKILL reaches all that it has started.
   void signal(int number);
 
+  // In the guest. Waits until the command has started, and throws if it could not be.
+  int pid();
+
   // Waits for output, and returns none once the command is over. A command whose output is not read stalls.
   std::optional<Output> read();
 

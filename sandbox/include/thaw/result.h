@@ -46,6 +46,16 @@ struct Artifact {
   bool skipped = false;  // Over the limit, or unreadable, and so not copied.
 };
 
+// One that the guest asked the proxy for.
+struct Connection {
+  std::string host;
+  std::uint16_t port = 0;
+  bool allowed = false;
+  std::string address;  // The one that was checked and connected to. An upstream proxy may have chosen its own.
+  std::string problem;  // Why it was refused, or failed, or was cut.
+  std::uint64_t sent_bytes = 0, received_bytes = 0;
+};
+
 // One value of a cell, from MIME type to data, as in Jupyter. Binary data is in base64.
 using Display = std::map<std::string, std::string>;
 
@@ -82,6 +92,10 @@ struct Outcome {
   std::optional<std::vector<Display>> results;  // Of a cell.
   bool results_truncated = false;
   bool context_lost = false;  // The cell's interpreter has ended, and the next cell starts a new one.
+
+  // With a proxy: all of the sandbox's that were open at some time while the command ran, up to the last 10,000.
+  std::optional<std::vector<Connection>> connections;
+  bool connections_truncated = false;
 
   // The exit code of `thaw run`: the command's own, 128 plus a signal, 124 for a timeout, or 125.
   int shell_code() const;

@@ -4,10 +4,13 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "thaw/files.h"
+#include "thaw/network.h"
 #include "thaw/process.h"
 
 // Bad arguments and the host's failures throw std::runtime_error, whose text is one line with the cause.
@@ -34,6 +37,16 @@ struct Tuning {
 enum class Workload { kCommand, kPython, kPythonData };
 Workload workload_of(const Command& command);
 
+// A host folder, shown read-only as it is when the sandbox starts.
+struct Mount {
+  std::string host_path;
+  std::string guest_path;  // A relative one starts at the default working folder.
+  std::string digest;      // Of its contents. It is not asked for, but `Sandbox::options` has it.
+};
+
+// HOST:GUEST.
+Mount parse_mount(std::string_view text);
+
 struct SandboxOptions {
   std::string image = "default";
   std::uint64_t memory_bytes = 512 << 20;
@@ -51,6 +64,18 @@ struct SandboxOptions {
   std::function<void(std::string_view)> progress;
   // Refuses to run if the host forbids a layer of the monitor's jail. It holds for saved and forked copies too.
   bool require_jail = false;
+  std::vector<Mount> mounts;  // Beside those of a saved sandbox. There can be eight in all.
+  // Without one there is none; but a saved sandbox keeps its own, with free ports of the host's in place of those.
+  std::optional<Network> network;
+  // The host's own `http_proxy`, `https_proxy` and `no_proxy`, for allowed connections. By default this process's.
+  std::optional<Variables> upstream;
+};
+
+// By the guest's own account.
+struct Usage {
+  double cpu_ms = 0;  // It only grows, and does not start at zero.
+  std::uint64_t memory_used_bytes = 0, memory_bytes = 0;
+  std::uint64_t disk_used_bytes = 0, disk_bytes = 0;
 };
 
 // Names the image's contents. Throws for options that no sandbox can be made from.
@@ -80,6 +105,23 @@ class Sandbox {
   void make_folder(const std::string& path, std::uint32_t mode = 0755);
   void make_link(const std::string& path, const std::string& target);
   bool is_folder(const std::string& path);
+  Upload upload(const std::string& path, std::uint32_t mode = 0644);
+  void download(const std::string& path, const std::function<bool(std::string_view)>& take);  // Until that is false.
+  FileInfo file_info(const std::string& path);                               // Of a link itself.
+  std::vector<FileInfo> list(const std::string& folder, unsigned depth = 1);  // Sorted; up to 100,000.
+  void remove(const std::string& path);                                      // With all that it holds.
+  void rename(const std::string& from, const std::string& to);
+  Watch watch(const std::string& folder, bool recursive = false);
+
+  // A stream socket to this port on the guest's loopback, which the caller closes. It needs no `network`.
+  // Throws std::system_error if nothing listens there.
+  int connect(std::uint16_t port);
+
+  // As it is now, with the ports that were taken. Replacing it ends the connections that it had.
+  Network network() const;
+  void set_network(const Network& network);
+
+  Usage usage();
 
   // A file or a whole folder, streamed. If `to` is a folder or ends with a slash, the copy goes inside it under its own
   // name; of a `from` that ends with "/.", only the contents do. A link that `from` names is followed, and links

@@ -13,6 +13,8 @@
 //   prefix, home   where thaw is installed, and where it keeps its state
 //   from           the name of a saved sandbox to go on from
 //   require_jail   true to refuse a host that forbids a layer of the jail
+//   mounts         a list of "HOST:GUEST"
+//   allow, publish lists, as the flags; and connection_limit and byte_limit
 //   context        makes `code` a cell of the interpreter with this name
 //   out            a host folder for the artifacts
 //   record, cache  as the flags, for thaw_run and thaw_pool_run

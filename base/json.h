@@ -6,8 +6,7 @@
 #include <string_view>
 
 #include "base/error.h"
-#include "sandbox/runs/splitter.h"
-#include "thaw/request.h"
+#include "base/json_nesting.h"
 
 namespace thaw {
 
@@ -58,8 +57,5 @@ template <typename T>
 std::optional<T> unless_null(const Json& value) {
   return value.is_null() ? std::nullopt : std::optional{value.get<T>()};
 }
-
-Json result_to_json(const Result& result);
-Result result_from_json(const Json& json);  // Throws BadInput or Json::exception.
 
 }  // namespace thaw

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+// A guest's files, by its own account. What it refuses is thrown as std::system_error, with its errno.
+namespace thaw {
+
+struct FileInfo {
+  enum class Kind { kFile, kFolder, kLink, kOther };
+
+  std::string path;  // Absolute.
+  Kind kind = Kind::kFile;
+  std::uint32_t mode = 0, uid = 0, gid = 0;
+  std::uint64_t size = 0;
+  std::chrono::system_clock::time_point modified;
+  std::string target;            // Of a link.
+  bool leads_to_folder = false;  // Whether it is a folder, or a link to one.
+};
+
+struct FileEvent {
+  enum class Kind { kCreated, kWritten, kRemoved, kMovedAway, kAttributes };
+
+  Kind kind = Kind::kCreated;  // What is moved in counts as created.
+  std::string path;            // From the watched folder.
+};
+
+class Operation;
+
+// A file that is being written. One that is not finished keeps what it has been given.
+class Upload {
+ public:
+  Upload(std::unique_ptr<Operation> operation, std::string failure);
+  Upload(Upload&&) noexcept;
+  Upload& operator=(Upload&&) noexcept;
+  ~Upload();
+
+  // Both throw if the file cannot be written, as on a full disk.
+  void write(std::string_view data);
+  void finish();
+
+ private:
+  std::unique_ptr<Operation> operation_;
+  std::string failure_;
+};
+
+// The changes in a folder. One thread reads, and any may stop it.
+class Watch {
+ public:
+  // Returns when the guest has begun to watch.
+  Watch(std::unique_ptr<Operation> operation, std::string failure);
+  Watch(Watch&&) noexcept;
+  Watch& operator=(Watch&&) noexcept;
+  ~Watch();
+
+  // Waits, and returns none after `stop`. Throws if the sandbox ends, or if changes were lost for not being read.
+  std::optional<FileEvent> next();
+  void stop();
+
+ private:
+  std::unique_ptr<Operation> operation_;
+  std::string failure_, received_;
+};
+
+}  // namespace thaw

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "base/json.h"
+#include "thaw/result.h"
+
+namespace thaw {
+
+Json result_to_json(const Result& result);
+Result result_from_json(const Json& json);  // Throws BadInput or Json::exception.
+
+}  // namespace thaw
