@@ -29,6 +29,8 @@ void add_options(AddOption& add) {
   add("lang", takes("NAME"), "python, bash or js; default: python");
   add_setting_options(add);
   add_machine_options(add);
+  add_mount_option(add);
+  add_network_options(add);
   add("json", "changes nothing: the results are always JSON");
 }
 

@@ -14,6 +14,9 @@ namespace {
 void add_create_options(AddOption& add) {
   add_setting_options(add);
   add_machine_options(add);
+  add_mount_option(add);
+  add_network_options(add);
+  add_publish_option(add);
   add("idle", takes("TIME"), "end it when nobody has used it for this long; default: 20m");
   add("lifetime", takes("TIME"), "end it after this long in any case; default: 24h");
 }
@@ -68,13 +71,16 @@ std::vector<std::string> row_of(const Listing& listing) {
   constexpr std::array kStates{"running", "paused", "saved"};
   const auto* state = kStates.at(static_cast<std::size_t>(listing.state));
   if (!listing.problem.empty()) return {listing.name, state, "-", "-", "-", "-", "-", listing.problem};
+  std::string ports;
+  for (const auto& port : listing.ports) ports += concat(ports.empty() ? "" : ",", port.text());
   return {listing.name,
           state,
           listing.image,
           format_size(listing.memory_bytes),
           format_size(listing.disk_bytes),
           concat(listing.cpus),
-          age_of(listing)};
+          age_of(listing),
+          ports.empty() ? "-" : ports};
 }
 
 void print_table(const std::vector<std::vector<std::string>>& rows) {
@@ -91,7 +97,7 @@ void print_table(const std::vector<std::vector<std::string>>& rows) {
 }
 
 int list(const CommandLine& line) {
-  std::vector<std::vector<std::string>> rows{{"ID", "STATE", "IMAGE", "MEMORY", "DISK", "CPUS", "AGE"}};
+  std::vector<std::vector<std::string>> rows{{"ID", "STATE", "IMAGE", "MEMORY", "DISK", "CPUS", "AGE", "PORTS"}};
   for (const auto& listing : LiveSandboxes{}.list()) {
     if (line.has("json")) {
       print_line(listing.json());
@@ -215,8 +221,8 @@ constexpr Subcommand kSave{.name = "save",
 constexpr Subcommand kCollect{
     .name = "gc",
     .summary = "free the state that nothing needs",
-    .usage = "usage: thaw gc [--all]\n\nFrees old templates, expired results and the remains of interrupted work.\n",
-    .options = [](AddOption& add) { add("all", "also free the current templates, so that they are built anew"); },
+    .usage = "usage: thaw gc [--all]\n\nFrees old templates, stale caches and the remains of interrupted work.\n",
+    .options = [](AddOption& add) { add("all", "also free the current templates, packed mounts and build steps"); },
     .run = collect};
 
 }  // namespace thaw::cli

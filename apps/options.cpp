@@ -26,18 +26,6 @@ std::optional<std::string> secret_value(const std::string& word) {
   return value == nullptr ? std::nullopt : std::optional<std::string>{value};
 }
 
-Variables read_variables(const CommandLine& line) {
-  Variables variables;
-  for (const auto& text : line.values("env")) {
-    const auto equals = text.find('=');
-    if (equals == 0 || equals == std::string::npos) {
-      throw BadInput{"--env: ", quote(text), " is not NAME=VALUE; give both"};
-    }
-    variables[text.substr(0, equals)] = text.substr(equals + 1);
-  }
-  return variables;
-}
-
 // Either name may hold colons, so the host's is the longest start that exists.
 InputFile split_file(const std::string& text) {
   for (auto end = text.size(); end != 0 && end != std::string::npos; end = text.rfind(':', end - 1)) {
@@ -46,23 +34,6 @@ InputFile split_file(const std::string& text) {
     return {.host_path = std::move(host), .guest_path = text.substr(std::min(end + 1, text.size()))};
   }
   return {.host_path = text};
-}
-
-SandboxOptions read_machine(const CommandLine& line) {
-  SandboxOptions machine{.cold = line.has("cold"), .progress = show_step, .require_jail = line.has("require-jail")};
-  if (const auto name = line.value("from")) {
-    if (name->empty()) throw BadInput{"--from: the name is empty; thaw ls lists the saved sandboxes"};
-    for (const char* option : {"image", "memory", "disk", "cpus", "cold"}) {
-      if (line.has(option))
-        throw BadInput{"--", option, ": a saved sandbox goes on as it was; leave out this or --from"};
-    }
-    machine.from = *name;
-  }
-  machine.image = line.value("image").value_or(machine.image);
-  machine.memory_bytes = read(line, "memory", parse_size).value_or(machine.memory_bytes);
-  machine.disk_bytes = read(line, "disk", parse_size).value_or(machine.disk_bytes);
-  machine.cpus = read(line, "cpus", parse_count).value_or(machine.cpus);
-  return machine;
 }
 
 }  // namespace
@@ -109,9 +80,43 @@ void add_machine_options(AddOption& add) {
   add("cold", "boot instead of restoring");
 }
 
+void add_mount_option(AddOption& add) { add("mount", takes("HOST:GUEST"), "show a folder read-only, as it is now"); }
+
+void add_network_options(AddOption& add) {
+  add("allow", takes("HOST[:PORT]"), "a name, *.name or address range to reach; default: no network");
+  add("connection-limit", takes("N"), "outgoing, at once; default: 64");
+  add("byte-limit", takes("SIZE"), "of outgoing connections, both ways; default: 16G");
+}
+
+void add_publish_option(AddOption& add) {
+  add("publish", takes("[HOSTPORT:]PORT"),
+      "reach a server inside from this host's loopback, or from ADDRESS: in front");
+}
+
+SandboxOptions read_machine(const CommandLine& line, SandboxOptions machine) {
+  machine.cold = line.has("cold");
+  machine.progress = show_step;
+  machine.require_jail = line.has("require-jail");
+  if (const auto name = line.value("from")) {
+    if (name->empty()) throw BadInput{"--from: the name is empty; thaw ls lists the saved sandboxes"};
+    for (const char* option : {"image", "memory", "disk", "cpus", "cold"}) {
+      if (line.has(option))
+        throw BadInput{"--", option, ": a saved sandbox goes on as it was; leave out this or --from"};
+    }
+    machine.from = *name;
+  }
+  machine.image = line.value("image").value_or(machine.image);
+  machine.memory_bytes = read(line, "memory", parse_size).value_or(machine.memory_bytes);
+  machine.disk_bytes = read(line, "disk", parse_size).value_or(machine.disk_bytes);
+  machine.cpus = read(line, "cpus", parse_count).value_or(machine.cpus);
+  machine.mounts = read_mounts(line);
+  machine.network = read_network(line);
+  return machine;
+}
+
 Request read_request(const CommandLine& line) {
-  Request request{.sandbox = read_machine(line),
-                  .command = {.env = read_variables(line),
+  Request request{.sandbox = read_machine(line, {}),
+                  .command = {.env = read_variables(line, "env"),
                               .secrets = read_secrets(line),
                               .user = line.value("user"),
                               .workdir = line.value("workdir"),
@@ -133,6 +138,39 @@ Sandbox attach_subject(const CommandLine& line) {
   auto sandbox = LiveSandboxes{}.attach(line.subjects().front());
   if (line.has("require-jail")) sandbox.require_jail();
   return sandbox;
+}
+
+Variables read_variables(const CommandLine& line, const char* option) {
+  Variables variables;
+  for (const auto& text : line.values(option)) {
+    const auto equals = text.find('=');
+    if (equals == 0 || equals == std::string::npos) {
+      throw BadInput{"--", option, ": ", quote(text), " is not NAME=VALUE; give both"};
+    }
+    variables[text.substr(0, equals)] = text.substr(equals + 1);
+  }
+  return variables;
+}
+
+std::vector<Mount> read_mounts(const CommandLine& line) {
+  std::vector<Mount> mounts;
+  for (const auto& text : line.values("mount")) mounts.push_back(parse_mount(text));
+  return mounts;
+}
+
+// Rules may also come as one list with commas.
+std::optional<Network> read_network(const CommandLine& line) {
+  Network network;
+  for (const auto& text : line.values("allow")) {
+    const auto rules = split_at(text, ", ");
+    if (rules.empty()) throw BadInput{"--allow: the rule is empty; give HOST[:PORT]"};
+    network.allow.insert(network.allow.end(), rules.begin(), rules.end());
+  }
+  for (const auto& text : line.values("publish")) network.publish.push_back(parse_published_port(text));
+  network.connection_limit = read(line, "connection-limit", parse_count).value_or(network.connection_limit);
+  network.byte_limit = read(line, "byte-limit", parse_size).value_or(network.byte_limit);
+  check_network(network);
+  return network == Network{} ? std::nullopt : std::optional{network};
 }
 
 std::optional<Language> read_language(const CommandLine& line) { return read(line, "lang", parse_language); }

@@ -18,12 +18,19 @@ void add_file_option(AddOption& add);
 void add_limit_options(AddOption& add);
 void add_jail_option(AddOption& add);
 void add_machine_options(AddOption& add);
+void add_mount_option(AddOption& add);
+void add_network_options(AddOption& add);  // --allow, and its limits.
+void add_publish_option(AddOption& add);
 void add_secret_option(AddOption& add);
 
 // From the settings and the machine's options. It has nothing to run yet.
 Request read_request(const CommandLine& line);
 Sandbox attach_subject(const CommandLine& line);
 
+SandboxOptions read_machine(const CommandLine& line, SandboxOptions machine);  // Over these defaults.
+std::vector<Mount> read_mounts(const CommandLine& line);
+std::optional<Network> read_network(const CommandLine& line);
+Variables read_variables(const CommandLine& line, const char* option);
 std::optional<Language> read_language(const CommandLine& line);
 std::optional<std::chrono::milliseconds> read_time(const CommandLine& line, const char* option);
 Variables read_secrets(const CommandLine& line);

@@ -15,6 +15,8 @@ Exits with 0 if there is none, and with 1 if there are some.
 void add_options(AddOption& add) {
   add_secret_option(add);
   add("file", takes("HOST"), "an input that the record does not hold; its digest must match");
+  add_mount_option(add);
+  add_network_options(add);
   add_jail_option(add);
   add("json", "print the differences and the new result as JSON");
 }
@@ -24,7 +26,9 @@ int replay_record(const CommandLine& line) {
                                                          .files = line.values("file"),
                                                          .input_fd = piped_input(),
                                                          .progress = show_step,
-                                                         .require_jail = line.has("require-jail")});
+                                                         .require_jail = line.has("require-jail"),
+                                                         .mounts = read_mounts(line),
+                                                         .network = read_network(line)});
   const bool same = replayed.differences.empty();
   if (line.has("json")) {
     print_line(replayed.json());

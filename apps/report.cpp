@@ -39,6 +39,7 @@ void show_console(std::string_view console) {
 
 void explain(const Result& result) {
   show_console(result.console);
+  for (const auto& line : connection_problems(result)) say(line);
   if (result.out.truncated || result.err.truncated) say("some output was dropped; --output-limit allows more");
   if (const auto first = std::ranges::find_if(result.artifacts, &Artifact::skipped); first != result.artifacts.end()) {
     const auto others = std::ranges::count_if(result.artifacts, &Artifact::skipped) - 1;

@@ -34,6 +34,9 @@ void add_run_options(AddOption& add) {
   add_code_options(add);
   add_setting_options(add);
   add_machine_options(add);
+  add_mount_option(add);
+  add_network_options(add);
+  add_publish_option(add);
   add_result_options(add);
   add("record", takes("FILE"), "keep the run there, for thaw replay");
   add("cache", takes("TIME"), "reuse the result of an equal run that is younger than this");

@@ -23,6 +23,10 @@ class Encoder;
 template <typename T>
 concept HasFields = requires(T value, Encoder& codec) { value.fields(codec); };
 
+// For a public type, which says nothing of its encoding: `void fields(auto& codec, T& value)`.
+template <typename T>
+concept HasOuterFields = requires(T value, Encoder& codec) { fields(codec, value); };
+
 template <typename T>
 concept PlainBytes = std::is_trivially_copyable_v<T> && !HasFields<T> && !std::is_pointer_v<T>;
 
@@ -36,6 +40,11 @@ class Encoder {
   template <HasFields T>
   void put(const T& value) {
     const_cast<T&>(value).fields(*this);
+  }
+
+  template <HasOuterFields T>
+  void put(const T& value) {
+    fields(*this, const_cast<T&>(value));
   }
 
   template <PlainBytes T>
@@ -94,6 +103,11 @@ class Decoder {
   template <HasFields T>
   void get(T& value) {
     value.fields(*this);
+  }
+
+  template <HasOuterFields T>
+  void get(T& value) {
+    fields(*this, value);
   }
 
   template <PlainBytes T>

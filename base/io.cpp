@@ -80,6 +80,14 @@ std::string read_to_end(int fd, std::size_t limit) {
   return data;
 }
 
+std::string read_whole(int file, std::size_t limit) {
+  const auto size = file_size(file);
+  if (size > limit) throw BadInput{"the file is larger than ", format_size(limit)};
+  std::string data(size, '\0');
+  read_at(file, std::as_writable_bytes(std::span{data}), 0);
+  return data;
+}
+
 std::string read_file(const std::string& path, std::size_t limit) {
   return read_to_end(open_file(path, O_RDONLY).get(), limit);
 }
@@ -122,8 +130,10 @@ UniqueFd duplicate(int fd) {
 
 UniqueFd reopen_read_only(int fd) { return fd < 0 ? UniqueFd{} : open_file(concat("/proc/self/fd/", fd), O_RDONLY); }
 
-UniqueFd memory_file() {
-  return UniqueFd{check(::memfd_create("thaw", MFD_CLOEXEC | MFD_ALLOW_SEALING), "making a file in memory")};
+UniqueFd memory_file(std::string_view contents) {
+  UniqueFd file{check(::memfd_create("thaw", MFD_CLOEXEC | MFD_ALLOW_SEALING), "making a file in memory")};
+  write_at(file.get(), std::as_bytes(std::span{contents}), 0);
+  return file;
 }
 
 void grow_descriptor_table(int count) { const UniqueFd highest{::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, count)}; }

@@ -27,6 +27,7 @@ void write_at(int fd, std::span<const std::byte> data, std::uint64_t offset);
 
 // Throw BadInput past `limit`.
 std::string read_to_end(int fd, std::size_t limit);
+std::string read_whole(int file, std::size_t limit);  // Whatever its position.
 std::string read_file(const std::string& path, std::size_t limit);
 void write_file(const std::string& path, std::string_view data, mode_t mode = 0600);
 
@@ -40,7 +41,7 @@ UniqueFd lock_file(const std::string& path, Lock kind);
 UniqueFd duplicate(int fd);  // None, of none.
 // Unlike a duplicate, it shares neither the position nor the right to write. None, of none.
 UniqueFd reopen_read_only(int fd);
-UniqueFd memory_file();
+UniqueFd memory_file(std::string_view contents = {});
 void set_nonblocking(int fd);
 bool has_hung_up(int fd);  // Whether the other end of a pipe or a socket is closed.
 

@@ -26,7 +26,7 @@ struct Config {
 static_assert(sizeof(Config) == 48);
 
 std::uint64_t features_of(DiskKind kind) {
-  if (kind == DiskKind::kReadOnly) return Block::kFeatureReadOnly;
+  if (is_read_only(kind)) return Block::kFeatureReadOnly;
   // A driver that is offered no flush sends none, which spares the guest an exit for each.
   return kind == DiskKind::kScratch ? Block::kFeatureBlockSize | Block::kFeatureDiscard : Block::kFeatureFlush;
 }
@@ -95,7 +95,7 @@ BlockStatus Block::execute(VirtioRequest& request, std::uint64_t features) {
       if (reader.size() > 0 || !holds(header.sector, writer.size())) return BlockStatus::kIoError;
       return status_of(storage_->read(header.sector * kSectorSize, writer));
     case BlockHeader::Type::kWrite:
-      if (shape_.kind == DiskKind::kReadOnly || writer.size() > 0 || !holds(header.sector, reader.size())) {
+      if (is_read_only(shape_.kind) || writer.size() > 0 || !holds(header.sector, reader.size())) {
         return BlockStatus::kIoError;
       }
       if (!storage_->write(header.sector * kSectorSize, reader)) return BlockStatus::kIoError;

@@ -1,5 +1,6 @@
 #include "devices/storage.h"
 
+#include "base/error.h"
 #include "base/io.h"
 #include "base/units.h"
 
@@ -17,5 +18,15 @@ bool FileStorage::read(std::uint64_t offset, Writer& data) const {
 bool FileStorage::write(std::uint64_t offset, Reader& data) { return data.drain_to(file_.get(), offset); }
 
 bool FileStorage::flush() { return shape_.kind == DiskKind::kReadOnly || ::fdatasync(file_.get()) == 0; }
+
+SpareStorage::SpareStorage(std::vector<UniqueFd> files, std::size_t slots, std::uint64_t slot_bytes)
+    : files_{std::move(files)}, slots_{slots}, slot_bytes_{slot_bytes} {
+  if (files_.size() > slots) throw BadInput{"the spare disk takes at most ", slots, " files"};
+}
+
+bool SpareStorage::read(std::uint64_t offset, Writer& data) const {
+  const auto slot = offset / slot_bytes_;
+  return slot < files_.size() && data.fill_from(files_[slot].get(), offset % slot_bytes_, data.size());
+}
 
 }  // namespace thaw

@@ -1,13 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "base/unique_fd.h"
 #include "devices/buffers.h"
 
 namespace thaw {
 
-enum class DiskKind : std::uint8_t { kWritable = 0, kReadOnly = 1, kScratch = 2 };
+enum class DiskKind : std::uint8_t { kWritable = 0, kReadOnly = 1, kScratch = 2, kSpare = 3 };
+
+constexpr bool is_read_only(DiskKind kind) { return kind == DiskKind::kReadOnly || kind == DiskKind::kSpare; }
 
 // What holds a disk's contents. The block device has checked each range: it is whole blocks, within the disk.
 // A result of false is an I/O error for the guest.
@@ -49,6 +52,23 @@ class FileStorage final : public Storage {
  private:
   UniqueFd file_;
   Shape shape_;
+};
+
+// A read-only disk of equal slots, each of which can show a file at its start. Its size does not depend on them, so a
+// clone can be given files that its template never had. The rest of it cannot be read.
+class SpareStorage final : public Storage {
+ public:
+  SpareStorage(std::vector<UniqueFd> files, std::size_t slots, std::uint64_t slot_bytes);
+
+  Shape shape() const override { return {.kind = DiskKind::kSpare, .bytes = slots_ * slot_bytes_}; }
+  bool read(std::uint64_t offset, Writer& data) const override;
+  bool write(std::uint64_t /*offset*/, Reader& /*data*/) override { return false; }
+  bool flush() override { return true; }
+
+ private:
+  std::vector<UniqueFd> files_;
+  std::size_t slots_;
+  std::uint64_t slot_bytes_;
 };
 
 }  // namespace thaw

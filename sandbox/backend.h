@@ -2,13 +2,15 @@
 
 #include <array>
 #include <memory>
+#include <shared_mutex>
 
 #include "sandbox/guest.h"
 #include "sandbox/manifest.h"
+#include "sandbox/network/gateway.h"
 
 namespace thaw {
 
-// All that a sandbox can go on from. `memory` and `image` are shared with its template, and never written.
+// All that a sandbox can go on from. `memory`, `image` and `mounts` are shared with others, and never written.
 struct Likeness {
   struct Part {
     const char* name;
@@ -18,6 +20,7 @@ struct Likeness {
 
   UniqueFd manifest, state, changes, memory, image;
   UniqueFd working_set;  // Optional, and so the last.
+  std::vector<UniqueFd> mounts;
 };
 
 // Where a Sandbox's machine is: in a monitor of our own, or in a keeper's.
@@ -33,13 +36,19 @@ class Backend {
   virtual const std::vector<Phase>& phases() const = 0;
   virtual const jail::Gaps& jail_gaps() const = 0;
 
+  // As it began. Only its network changes.
   const Manifest& manifest() const { return manifest_; }
-  // The image, and unless the guest has booted, the memory and working set that it was restored from.
+  // The image and the mounts, and unless the guest has booted, the memory and working set that it was restored from.
   const Likeness& base() const { return base_; }
 
   // Empty files for what is this sandbox's own, and its base for the rest.
   Likeness blank_likeness(const Manifest& manifest, const MakeFile& make) const;
   virtual void capture(const Likeness& blank) = 0;
+
+  virtual void join_to_init(int socket) = 0;
+  virtual Network network() = 0;
+  virtual void set_network(const Network& network) = 0;
+  virtual net::Traffic traffic_since(Clock::time_point time) = 0;
 
  protected:
   Backend() = default;
@@ -55,11 +64,19 @@ class OwnBackend final : public Backend {
   explicit OwnBackend(const SandboxOptions& options);
   // Of `options`, the shape does not count, and the defaults go in front of the likeness's.
   OwnBackend(const SandboxOptions& options, const Likeness& likeness);
+  // Boots an image that need not be stored, and leaves its warm-up out.
+  OwnBackend(const SandboxOptions& options, Asset image);
+  ~OwnBackend() override;
 
   InitClient& init() override { return guest_->init(); }
   const std::vector<Phase>& phases() const override { return guest_->phases(); }
   const jail::Gaps& jail_gaps() const override { return guest_->monitor().jail_gaps(); }
   void capture(const Likeness& blank) override { capture(blank, {}); }
+
+  void join_to_init(int socket) override { guest_->connect(socket); }
+  Network network() override;
+  void set_network(const Network& network) override;
+  net::Traffic traffic_since(Clock::time_point time) override;
 
   // Calls `then` before the guest goes on.
   void capture(const Likeness& blank, const std::function<void()>& then);
@@ -67,9 +84,13 @@ class OwnBackend final : public Backend {
 
  private:
   void go_on_from(const SandboxOptions& options, const Likeness& likeness, Clock::time_point requested);
-  void keep_base(GuestSpec& spec);
+  void prepare(GuestSpec& spec, const SandboxOptions& options);
+  void furnish(GuestSpec& spec, std::size_t mounted);
 
   std::unique_ptr<Guest> guest_;
+  std::shared_mutex network_mutex_;
+  Network network_;
+  std::unique_ptr<net::Gateway> gateway_;  // If the network needs one.
 };
 
 // In files without a name, for copies that start at once.

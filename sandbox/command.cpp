@@ -47,7 +47,7 @@ std::string tool_names(const Command& command) {
 std::vector<std::string> environment(const Command& command, exec::User user) {
   auto env = command.secrets;
   env.insert(command.env.begin(), command.env.end());
-  env.try_emplace("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
+  env.try_emplace("PATH", kUsualPath);
   env.try_emplace("HOME", user.uid == kUser.uid ? "/home/user" : user.uid == 0 ? "/root" : "/tmp");
   env.try_emplace("USER", user.uid == kUser.uid ? "user" : user.uid == 0 ? "root" : concat(user.uid));
   env.try_emplace("LANG", "C.UTF-8");

@@ -7,6 +7,8 @@
 // From a caller's command to the init's request. Each function throws BadInput for one that cannot be run.
 namespace thaw {
 
+constexpr const char* kUsualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 // As `with_defaults`, but what neither sets stays unset.
 Command lay_over(Command command, const Command& defaults);
 

@@ -86,14 +86,32 @@ Outcome Execution::wait() {
     collect_artifacts(files_, since, artifact_rules_, outcome);
     for (auto& artifact : outcome.artifacts) artifact.path = mask(std::move(artifact.path), surroundings_.masked);
   }
+  if (surroundings_.traffic) add_connections(outcome);
   return outcome_.emplace(std::move(outcome));
+}
+
+// A name has been put in lower case.
+void Execution::add_connections(Outcome& outcome) const {
+  auto secrets = surroundings_.masked;
+  for (const auto& [name, value] : surroundings_.masked) secrets[name + '='] = lower_case(value);
+  auto traffic = surroundings_.traffic(requested_);
+  for (auto& connection : traffic.connections) {
+    for (auto* text : {&connection.host, &connection.problem}) *text = mask(std::move(*text), secrets);
+  }
+  outcome.connections = std::move(traffic.connections);
+  outcome.connections_truncated = traffic.truncated;
+}
+
+int Execution::pid() {
+  if (const auto pid = operation_.await_start()) return *pid;
+  operation_.finish("cannot start the command");
+  throw std::runtime_error{"cannot start the command"};
 }
 
 int Execution::detach() {
   operation_.detach();
   operation_.wait();
-  if (!operation_.state().started) operation_.finish("cannot start the command");
-  return operation_.state().pid;
+  return pid();
 }
 
 }  // namespace thaw

@@ -4,6 +4,7 @@
 
 #include "sandbox/files/artifacts.h"
 #include "sandbox/masker.h"
+#include "sandbox/network/protocol.h"
 #include "sandbox/reports.h"
 #include "thaw/process.h"
 
@@ -13,6 +14,7 @@ namespace thaw {
 struct Surroundings {
   Variables masked;                                 // Secrets, whether or not the command has them as variables.
   std::uint64_t disk_bytes = exec::kBootDiskBytes;  // No more than this is copied out.
+  std::function<net::Traffic(Clock::time_point since)> traffic;  // If it has a proxy.
 };
 
 // What stands behind a Process: a command from its request to its artifacts.
@@ -31,6 +33,7 @@ class Execution {
   std::optional<Output> read();
   Outcome wait();
   bool was_truncated(Output::Stream stream) const { return streams_.at(static_cast<std::size_t>(stream)).truncated; }
+  int pid();
   int detach();
 
  private:
@@ -41,6 +44,7 @@ class Execution {
   };
 
   exec::Exec prepare();
+  void add_connections(Outcome& outcome) const;
   std::optional<Output> pass(Output::Stream which, std::optional<std::string> data);
 
   Clock::time_point requested_ = Clock::now();

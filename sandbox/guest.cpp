@@ -82,7 +82,7 @@ GuestSpec::GuestSpec(const SandboxOptions& options, std::optional<Asset> own_ima
       image{own_image ? std::move(*own_image) : installation.image(options.image)},
       kernel{installation.kernel()},
       initrd{installation.initrd()},
-      image_env{images::environment_of(options.image, image.file.get())},
+      image_settings{images::settings_of(options.image, image.file.get())},
       monitor{installation.monitor()},
       kvm{open_kvm(cpu)} {}
 
@@ -108,10 +108,13 @@ struct Guest::Launch : Monitor::Launch {
     for (const auto& technique : spec.tuning.without) arguments.push_back({"--without=" + technique});
   }
 
-  static Launch boot(const GuestSpec& spec) {
+  // Each disk costs a boot some time, so only a template has the spare one without a use for it.
+  static Launch boot(const GuestSpec& spec, Purpose purpose) {
     Launch launch{spec};
     const bool has_disk = spec.has_scratch_disk();
     if (has_disk) launch.give("--scratch-image=fd:", format_scratch_image(spec.disk_bytes));
+    if (purpose == Purpose::kTemplate || !spec.mounts.empty()) launch.arguments.push_back({"--spare-disk"});
+    if (purpose == Purpose::kUse) launch.give_mounts(spec);
     launch.arguments.insert(launch.arguments.end(),
                             {{"--kernel=fd:", spec.kernel.file.get()},
                              {"--initrd=fd:", spec.initrd.file.get()},
@@ -132,6 +135,7 @@ struct Guest::Launch : Monitor::Launch {
       if (origin != Origin::kTemplate) return launch.give(option, reopen_read_only(file.get()));
       words.push_back({option, file.get()});  // It was opened so, for this clone.
     };
+    if (origin != Origin::kProbe) launch.give_mounts(spec);
     share("--state=fd:", snapshot.state);
     share("--memory-file=fd:", snapshot.memory);
     share("--changes=fd:", snapshot.changes);
@@ -145,6 +149,10 @@ struct Guest::Launch : Monitor::Launch {
       share("--working-set=fd:", snapshot.working_set);
     }
     return launch;
+  }
+
+  void give_mounts(const GuestSpec& spec) {
+    for (const auto& file : spec.mounts) give("--spare-file=fd:", reopen_read_only(file.get()));
   }
 
   void give(std::string option, UniqueFd file) {
@@ -164,11 +172,11 @@ Guest::Guest(const GuestSpec& spec, const Launch& launch, InitClient::Connection
              .clock = clock_from(monitor_.started().clock)},
             connection},
       phases_{phases_of(monitor_.started().timeline, requested, spawned_)} {
-  init_.use_environment(spec.image_env);
+  init_.use_environment(spec.image_settings.env);
 }
 
-Guest::Guest(const GuestSpec& spec, Clock::time_point requested)
-    : Guest{spec, Launch::boot(spec), InitClient::Connection::kNew, requested} {
+Guest::Guest(const GuestSpec& spec, Clock::time_point requested, Purpose purpose)
+    : Guest{spec, Launch::boot(spec, purpose), InitClient::Connection::kNew, requested} {
   init_.await_greeting();
   phases_.push_back({"boot", phases_.back().end, Clock::now()});
   init_.wake(requested, new_disk_bytes(spec));

@@ -6,6 +6,7 @@
 #include "sandbox/init_client.h"
 #include "sandbox/installation.h"
 #include "sandbox/monitor.h"
+#include "thaw/image.h"
 
 namespace thaw {
 
@@ -29,7 +30,8 @@ struct GuestSpec {
   bool require_jail;
   Installation installation;
   Asset image, kernel, initrd;
-  Variables image_env;
+  ImageSettings image_settings;
+  std::vector<UniqueFd> mounts;  // For the spare disk.
   std::string monitor;
   HostCpu cpu;
   UniqueFd kvm;
@@ -46,8 +48,11 @@ class Guest {
   // A probe is a clone of a template to record a working set from.
   enum class Origin { kTemplate, kProbe, kSaved };
 
+  // A template sees none of the mounts of the sandbox that it is first built for.
+  enum class Purpose { kUse, kTemplate };
+
   // Boots. `requested` is when the caller's wait began.
-  Guest(const GuestSpec& spec, Clock::time_point requested);
+  Guest(const GuestSpec& spec, Clock::time_point requested, Purpose purpose = Purpose::kUse);
   // Restores. Throws BadInput if the monitor refuses the snapshot.
   Guest(const GuestSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested);
   ~Guest() { monitor_.kill(); }

@@ -37,10 +37,10 @@ void InitClient::wake(Clock::time_point requested, std::uint64_t new_disk_bytes)
   start_up_ = Clock::now() - requested;
 }
 
-Process InitClient::start(Command command, Surroundings surroundings) {
+std::unique_ptr<Execution> InitClient::execute(Command command, Surroundings surroundings) {
   command.env.insert(image_env_.begin(), image_env_.end());
-  return Process{std::make_unique<Execution>(session_, with_defaults(std::move(command)), std::move(surroundings),
-                                             start_up_.exchange({}))};
+  return std::make_unique<Execution>(session_, with_defaults(std::move(command)), std::move(surroundings),
+                                     start_up_.exchange({}));
 }
 
 void InitClient::while_frozen(const std::function<void()>& take_snapshot) {

@@ -30,7 +30,12 @@ class InitClient {
   // The image's variables, which go under those of every command. Call it before any.
   void use_environment(Variables env) { image_env_ = std::move(env); }
 
-  Process start(Command command, Surroundings surroundings = {});
+  std::unique_ptr<Execution> execute(Command command, Surroundings surroundings = {});
+  Process start(Command command, Surroundings surroundings = {}) {
+    return Process{execute(std::move(command), std::move(surroundings))};
+  }
+  // For any other request.
+  std::unique_ptr<Operation> ask(const auto& request) { return std::make_unique<Operation>(session_, request); }
   GuestFiles files(const Command& defaults = {}) { return {session_, Place{defaults}}; }
   bool is_open() { return session_->is_open(); }
 

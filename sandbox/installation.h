@@ -23,6 +23,7 @@ class Installation {
   std::string monitor() const { return program("thaw-vmm", "the monitor"); }
   std::string keeper() const { return program("thaw-keeper", "the keeper"); }
   std::string packer() const { return program("thaw-packer", "the packer"); }
+  std::string proxy() const { return program("thaw-proxy", "the proxy"); }
   Asset kernel() const { return shared("vmlinux", "the guest kernel"); }
   Asset initrd() const { return shared("initrd", "the guest's init"); }
   Asset image(const std::string& name) const;  // Or by its digest.

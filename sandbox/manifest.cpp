@@ -14,6 +14,12 @@ std::chrono::milliseconds unix_time() {
   return std::chrono::floor<std::chrono::milliseconds>(std::chrono::system_clock::now().time_since_epoch());
 }
 
+void give_up_ports(Manifest& manifest) {
+  if (auto& network = manifest.options.network) {
+    for (auto& port : network->publish) port.host_port = 0;
+  }
+}
+
 UniqueFd write_manifest(UniqueFd file, const Manifest& manifest) {
   write_sealed(file.get(), kFormat, encode(manifest));
   return file;
@@ -21,7 +27,7 @@ UniqueFd write_manifest(UniqueFd file, const Manifest& manifest) {
 
 Manifest read_manifest(int file) {
   auto contents = read_sealed(file, kFormat);
-  if (sealed_version(file) == 1) contents += encode(false);
+  if (sealed_version(file) == 1) contents += encode(false, std::vector<Mount>{}, std::optional<Network>{});
   return decode<Manifest>(contents);
 }
 

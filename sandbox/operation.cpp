@@ -92,6 +92,13 @@ void Operation::send(exec::Type type, std::string_view payload) {
   session_->send(exec::pack({type, state_->id, payload}));
 }
 
+std::optional<int> Operation::await_start() {
+  auto held = session_->lock();
+  state_->awaits_start = true;
+  state_->changed.wait(held, [this] { return state_->outcome || state_->started; });
+  return state_->started ? std::optional{state_->pid} : std::nullopt;
+}
+
 bool Operation::falls_silent(Clock::duration time) {
   auto held = session_->lock();
   return !state_->changed.wait_for(held, time, [this] { return state_->outcome || !state_->output.empty(); });
@@ -108,7 +115,7 @@ std::optional<Piece> Operation::read() {
     const auto amount = std::exchange(state_->output_consumed, 0);
     state_->output_charged -= amount;
     // A transfer may take as long as it moves.
-    if (state_->request != exec::Type::kExec && !state_->detaching) state_->deadline = Clock::now() + kPatience;
+    if (state_->is_transfer()) state_->deadline = Clock::now() + kPatience;
     held.unlock();
     session_->send(exec::pack(state_->id, exec::OutputCredit{static_cast<std::uint32_t>(amount)}));
   }
@@ -125,6 +132,9 @@ Outcome Operation::wait() {
 void Operation::finish(std::string_view what) {
   const auto outcome = wait();
   if (outcome.status != Status::kExited) throw std::runtime_error{concat(what, ": ", describe_failure(outcome))};
+  if (state_->error == ENOSYS) {
+    throw GuestError{ENOSYS, concat(what, ", which an earlier release has saved; start a new one")};
+  }
   if (state_->error != 0) throw GuestError{state_->error, std::string{what}};
 }
 

@@ -37,6 +37,7 @@ class Operation {
     send(Message::kType, encode(message));
   }
 
+  std::optional<int> await_start();         // A command's process id, or none if it has not come to that.
   bool falls_silent(Clock::duration time);  // Whether `read` would wait for longer than this.
   std::optional<Piece> read();
   Outcome wait();                                          // Throws unread output away.

@@ -43,6 +43,12 @@ std::vector<Phase> phases_of(const exec::Exited& exited, Clock::time_point reque
   return {{"init ready", requested, begun}, {"exec", begun, ended}, {"reply", ended, now}};
 }
 
+bool has_output(Type request) {
+  constexpr std::array kTalkative{Type::kReadFile, Type::kWalk,    Type::kInspect,
+                                  Type::kWatch,    Type::kMeasure, Type::kExport};
+  return std::ranges::count(kTalkative, request) != 0;
+}
+
 void require(bool condition) {
   if (!condition) throw BadInput{"a frame out of turn"};
 }
@@ -67,7 +73,8 @@ void OperationState::accept(const exec::Frame& frame, const GuestClock& guest_cl
     case Type::kStdout:
     case Type::kStderr:
     case Type::kReport:
-      require(started || (frame.type == Type::kStdout && (request == Type::kReadFile || request == Type::kWalk)));
+      require(started || (frame.type == Type::kStdout && has_output(request)));
+      if (request == Type::kWatch && !detaching) deadline = Clock::time_point::max();
       require(!frame.payload.empty());
       output_charged += exec::output_cost(frame.payload.size());
       if (output_charged > kMaxCharged) throw BadInput{"output beyond its credit"};
@@ -109,8 +116,7 @@ void OperationState::accept(const exec::Frame& frame, const GuestClock& guest_cl
 // If we come late ourselves, this process was stopped, and the guest's answer may be waiting unread.
 void OperationState::check_deadline() {
   const auto now = Clock::now();
-  if (request != Type::kExec && !detaching && !output.empty())
-    deadline = now + kPatience;  // The reader is slow, not the guest.
+  if (is_transfer() && !output.empty()) deadline = now + kPatience;  // The reader is slow, not the guest.
   if (now - kNoticeablyLate > deadline && !std::exchange(excused, true)) deadline = now + kGrace;
   overdue = deadline <= now;
 }

@@ -32,6 +32,9 @@ struct OperationState {
   // Takes a frame from the guest. Throws BadInput for one that does not belong, or that goes past the credit.
   void accept(const exec::Frame& frame, const GuestClock& guest_clock);
 
+  // Whether it has a deadline for each step, rather than for the whole or none.
+  bool is_transfer() const { return request != exec::Type::kExec && request != exec::Type::kWatch && !detaching; }
+
   // Sets `overdue`.
   void check_deadline();
   void excuse();
@@ -45,7 +48,7 @@ struct OperationState {
   Clock::duration start_up{};
   std::optional<Clock::time_point> started;
   int pid = 0;
-  bool detaching = false;
+  bool detaching = false, awaits_start = false;
   // When the host stops waiting and kills the VM. The guest enforces a command's timeout; this is for one that cannot.
   Clock::time_point deadline;
   std::chrono::milliseconds timeout{};

@@ -22,6 +22,7 @@ void Process::signal(int number) {
 
 std::optional<Output> Process::read() { return execution_->read(); }
 Outcome Process::wait() { return execution_->wait(); }
+int Process::pid() { return execution_->pid(); }
 int Process::detach() { return execution_->detach(); }
 
 Result Process::stream(const OutputHandler& handler) {

@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "sandbox/runs/bytes.h"
 #include "sandbox/result_json.h"
 
 namespace thaw {
@@ -46,6 +45,35 @@ Json artifacts_to_json(const std::vector<Artifact>& artifacts) {
     list.push_back(std::move(entry));
   }
   return list;
+}
+
+Json connections_to_json(const std::vector<Connection>& connections) {
+  const auto unless_empty = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+  auto list = Json::array();
+  for (const auto& connection : connections) {
+    list.push_back({{"host", connection.host},
+                    {"port", connection.port},
+                    {"allowed", connection.allowed},
+                    {"address", unless_empty(connection.address)},
+                    {"problem", unless_empty(connection.problem)},
+                    {"sent_bytes", connection.sent_bytes},
+                    {"received_bytes", connection.received_bytes}});
+  }
+  return list;
+}
+
+std::vector<Connection> connections_from_json(const Json& list) {
+  std::vector<Connection> connections;
+  for (const auto& entry : list) {
+    connections.push_back({.host = entry.at("host"),
+                           .port = entry.at("port"),
+                           .allowed = entry.at("allowed"),
+                           .address = unless_null<std::string>(entry.at("address")).value_or(""),
+                           .problem = unless_null<std::string>(entry.at("problem")).value_or(""),
+                           .sent_bytes = entry.at("sent_bytes"),
+                           .received_bytes = entry.at("received_bytes")});
+  }
+  return connections;
 }
 
 Json error_to_json(const CodeError& error) {
@@ -141,6 +169,8 @@ Json result_to_json(const Result& result) {
   if (result.results) json["results"] = *result.results;
   if (result.results_truncated) json["results_truncated"] = true;
   if (result.context_lost) json["context_lost"] = true;
+  if (result.connections) json["connections"] = connections_to_json(*result.connections);
+  if (result.connections_truncated) json["connections_truncated"] = true;
   if (!result.failure.empty()) json["failure"] = {{"reason", result.failure}, {"console", result.console}};
   json["metrics"] = {{"start_ms", to_microseconds(result.metrics.start_ms)},
                      {"wall_ms", to_microseconds(result.metrics.wall_ms)},
@@ -179,6 +209,8 @@ Result result_from_json(const Json& json) {
   if (json.contains("results")) result.results = json.at("results").get<std::vector<Display>>();
   result.results_truncated = json.value("results_truncated", false);
   result.context_lost = json.value("context_lost", false);
+  if (json.contains("connections")) result.connections = connections_from_json(json.at("connections"));
+  result.connections_truncated = json.value("connections_truncated", false);
   if (const auto failure = json.find("failure"); failure != json.end()) {
     result.failure = failure->at("reason");
     result.console = failure->at("console");

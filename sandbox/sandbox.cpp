@@ -2,9 +2,7 @@
 
 #include <csignal>
 
-#include "base/io.h"
-#include "base/units.h"
-#include "sandbox/files/copy.h"
+#include "guest/protocol/files.h"
 #include "sandbox/quiet_thread.h"
 #include "sandbox/store.h"
 #include "sandbox/stored_files.h"
@@ -12,9 +10,10 @@
 namespace thaw {
 namespace {
 
-Manifest manifest_of(const Backend& backend, const SandboxOptions& options) {
+Manifest manifest_of(Backend& backend, const SandboxOptions& options) {
   auto manifest = backend.manifest();
   manifest.options = options;
+  manifest.options.network = backend.network();
   return for_saving(std::move(manifest));
 }
 
@@ -59,8 +58,16 @@ Process Sandbox::start(const Command& command) {
   if (command.context && !command.secrets.empty()) {
     throw BadInput{"an interpreter would keep a cell's secret, for later cells to print; give it to the sandbox"};
   }
-  return backend_->init().start(lay_over(command, options_.defaults),
-                                {.masked = options_.defaults.secrets, .disk_bytes = options_.disk_bytes});
+  auto whole = lay_over(command, options_.defaults);
+  Surroundings surroundings{.masked = options_.defaults.secrets, .disk_bytes = options_.disk_bytes};
+  if (const auto now = network(); now.has_proxy()) {
+    whole.env.merge(net::proxy_variables(now));
+    surroundings.traffic = [weak = std::weak_ptr{backend_}](Clock::time_point since) {
+      const auto backend = weak.lock();
+      return backend ? backend->traffic_since(since) : net::Traffic{.truncated = true};
+    };
+  }
+  return backend_->init().start(std::move(whole), std::move(surroundings));
 }
 
 Result Sandbox::run(Command command, std::string_view input) {
@@ -92,40 +99,31 @@ Result Sandbox::eval(std::string source, Language language) {
   return run({.code = Code{std::move(source), language}, .context = "default"});
 }
 
-void Sandbox::write_file(const std::string& path, std::string_view contents, std::uint32_t mode) {
-  backend_->init().files(options_.defaults).write({.path = path, .mode = mode}, contents);
+int Sandbox::connect(std::uint16_t port) {
+  if (port == 0) throw BadInput{"there is no port 0"};
+  return net::open_tunnel([this](int socket) { backend_->join_to_init(socket); }, port).release();
 }
 
-std::string Sandbox::read_file(const std::string& path, std::uint64_t limit) {
-  std::string contents;
-  const auto keep = [&](std::string_view data) { return (contents += data).size() <= limit; };
-  if (backend_->init().files(options_.defaults).read(path, keep)) return contents;
-  throw BadInput{cannot("read", path), ": it is larger than ", format_size(limit)};
-}
+Network Sandbox::network() const { return backend_->network(); }
+void Sandbox::set_network(const Network& network) { backend_->set_network(network); }
 
-void Sandbox::make_folder(const std::string& path, std::uint32_t mode) {
-  backend_->init().files(options_.defaults).write({.path = path, .kind = exec::Entry::Kind::kFolder, .mode = mode});
-}
-
-void Sandbox::make_link(const std::string& path, const std::string& target) {
-  backend_->init().files(options_.defaults).write({.path = path, .kind = exec::Entry::Kind::kLink, .target = target});
-}
-
-bool Sandbox::is_folder(const std::string& path) { return backend_->init().files(options_.defaults).is_folder(path); }
-
-void Sandbox::copy_in(const std::string& from, const std::string& to) {
-  thaw::copy_in(backend_->init().files(options_.defaults), from, to);
-}
-
-void Sandbox::copy_out(const std::string& from, const std::string& to) {
-  const auto room = options_.disk_bytes + options_.memory_bytes + file_size(backend_->base().image.get());
-  thaw::copy_out(backend_->init().files(options_.defaults), from, to, room);
+Usage Sandbox::usage() {
+  const std::string failure = "cannot measure the sandbox";
+  const auto operation = backend_->init().ask(exec::Measure{});
+  const auto piece = operation->read().value_or(Piece{});
+  operation->finish(failure);
+  std::string_view rest = piece.data;
+  const auto usage = take_record<exec::Usage>(rest, failure);
+  return {static_cast<double>(usage.cpu_us) / 1000, usage.memory_used, usage.memory, usage.disk_used, usage.disk};
 }
 
 std::vector<Sandbox> Sandbox::fork(unsigned count) {
   const auto likeness = capture_briefly(*backend_, manifest_of(*backend_, options_));
   std::vector<Sandbox> copies;
-  while (copies.size() < count) copies.emplace_back(std::make_unique<OwnBackend>(options_, likeness));
+  auto options = options_;  // The likeness has these two.
+  options.mounts.clear();
+  options.network.reset();
+  while (copies.size() < count) copies.emplace_back(std::make_unique<OwnBackend>(options, likeness));
   return copies;
 }
 

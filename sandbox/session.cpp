@@ -81,9 +81,7 @@ void Session::set_timer() {
   auto due = timer_due_;
   for (const auto& [id, operation] : operations_) due = std::min(due, operation->deadline);
   if (std::exchange(timer_due_, due) == due) return;
-  const auto seconds = std::chrono::floor<std::chrono::seconds>(due.time_since_epoch());
-  const itimerspec time{.it_interval = {},
-                        .it_value = {.tv_sec = seconds.count(), .tv_nsec = (due.time_since_epoch() - seconds).count()}};
+  const itimerspec time{.it_interval = {}, .it_value = to_timespec(due.time_since_epoch().count())};
   check(::timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &time, nullptr), "setting a timer");
 }
 
@@ -131,7 +129,7 @@ void Session::deliver(ByteQueue& received) {
     if (found == operations_.end()) throw BadInput{"a frame for no operation"};
     auto& operation = *found->second;
     operation.accept(*frame, peer_.clock);
-    if (frame->type != exec::Type::kStarted) operation.changed.notify_all();
+    if (frame->type != exec::Type::kStarted || operation.awaits_start) operation.changed.notify_all();
     if (operation.outcome) operations_.erase(found);
   }
   set_timer();

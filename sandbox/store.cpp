@@ -52,8 +52,11 @@ Manifest for_saving(Manifest manifest) {
   manifest.created = unix_time();
   manifest.expiry = {};
   manifest.lived = {};
+  give_up_ports(manifest);
   return manifest;
 }
+
+std::string mount_file_name(std::size_t index) { return concat("mount-", index); }
 
 std::string cannot_resume(const std::string& name) { return "cannot go on from the sandbox " + quote(name); }
 
@@ -87,7 +90,8 @@ UniqueFd Store::Draft::make(const char* name) {
   return open_file(concat(folder_.path(), '/', made_.emplace_back(name)), O_RDWR | O_CREAT | O_EXCL, 0400);
 }
 
-// The image is checked by its digest in the manifest, and the working set, which may be left out, by its envelope.
+// The image and the mounts are checked by their digests in the manifest, and the working set, which may be left out,
+// by its envelope.
 void Store::Draft::complete(const Likeness& likeness) {
   Sums sums;
   for (const auto& [name, member] : Likeness::kParts) {
@@ -102,6 +106,11 @@ void Store::Draft::complete(const Likeness& likeness) {
     if (is_image || member == &Likeness::working_set) continue;
     const auto noted = is_own ? std::nullopt : noted_sum(store_.installation_.home(), name, file);
     sums[name] = noted ? *noted : sum_of(file);
+  }
+  for (std::size_t i = 0; i < likeness.mounts.size(); ++i) {
+    const auto path = concat(folder_.path(), '/', mount_file_name(i));
+    const int file = likeness.mounts[i].get();
+    try_link(file, path) ? flush_file(file, path) : copy_sparse(file, path);
   }
   write_sums(folder_.path(), sums);
 }
@@ -166,6 +175,9 @@ Likeness Store::open(Shelf shelf, const std::string& name) const {
     for (const auto& [part, member] : Likeness::kParts) {
       likeness.*member = open_within(AT_FDCWD, concat(link, '/', part));
       if (!(likeness.*member) && member != &Likeness::working_set) fault = concat(part, ": ", describe_errno(errno));
+    }
+    while (auto file = open_within(AT_FDCWD, concat(link, '/', mount_file_name(likeness.mounts.size())))) {
+      likeness.mounts.push_back(std::move(file));
     }
     if (target_of(link) != target) continue;  // It was saved anew meanwhile.
     if (!fault.empty()) throw BadInput{"cannot open the sandbox ", quote(name), ": its ", fault};

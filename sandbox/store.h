@@ -16,7 +16,8 @@ constexpr FileFormat kAnyState{.magic = "thawsnap", .name = "snapshot state", .v
 constexpr FileFormat kAnyWorkingSet{.magic = "thawwset", .name = "working set", .version = UINT32_MAX};
 
 // Sandboxes on disk. Each is a folder in `stored`, which a link on its shelf names: a link is replaced in one step on
-// every file system. The folder has a hard link to its template's memory and to its image, so it needs nothing else.
+// every file system. The folder has a hard link to its template's memory, its image and its mounts, so it needs nothing
+// else.
 class Store {
  public:
   // A folder that is being filled, which the garbage collector waits for.
@@ -63,8 +64,10 @@ class Store {
   Installation installation_;
 };
 
-// With today's date, and the expiry of a new one.
+// With today's date, the expiry of a new one, and any ports of the host's.
 Manifest for_saving(Manifest manifest);
+
+std::string mount_file_name(std::size_t index);
 
 // How the refusal of a stored sandbox begins.
 std::string cannot_resume(const std::string& name);

@@ -5,6 +5,7 @@
 #include "base/io.h"
 #include "base/units.h"
 #include "sandbox/images/settings.h"
+#include "sandbox/images/warm_up.h"
 #include "sandbox/stored_files.h"
 
 namespace thaw {
@@ -42,7 +43,7 @@ Workload within_reach(Workload workload, std::uint64_t memory_bytes) {
 }  // namespace
 
 // What these read is in the guest's page cache, and so shared by all clones.
-void warm_up(InitClient& init, std::uint64_t memory_bytes, bool is_imported) {
+void warm_up(InitClient& init, std::uint64_t memory_bytes, const std::optional<ImageSettings>& imported) {
   const bool is_roomy = memory_bytes >= kRoomForData;
   // Read before any process has run, these lie side by side in the guest's memory, with no page between them that a
   // clone will write. A large one comes first, to fill the gaps that the boot has left, and another last.
@@ -55,9 +56,10 @@ void warm_up(InitClient& init, std::uint64_t memory_bytes, bool is_imported) {
   run_step(init, {.argv = {"python3", "-m", "compileall", "-q", "/run/thaw/python/_thaw"}, .user = "root"});
   if (is_roomy) run_step(init, {.code = Code{"0", Language::kJavaScript}});
   // An imported image may have nothing to remove it with.
-  if (!is_imported) init.files().write({.path = "/tmp/warm-up", .mode = 0644}, "\n");
+  if (!imported) init.files().write({.path = "/tmp/warm-up", .mode = 0644}, "\n");
   run_step(init, {.argv = {"bash", "-c", "rm /tmp/warm-up"}, .list_artifacts = true});
   run_step(init, {.argv = {"sh", "-c", "/bin/true"}});
+  if (imported) images::start_warm_up(init, *imported);
   if (is_roomy) init.warm_up(Workload::kPythonData, kStepTimeout);
   init.warm_up(Workload::kPython, kStepTimeout);
   run_step(init, {.argv = {"true"}});
@@ -73,8 +75,8 @@ void build_template(const GuestSpec& spec, const std::string& folder) {
   const auto failure = concat("cannot write ", quote(folder));
   const int state = create("state"), changes = create("changes"), memory = create("memory");
   {
-    Guest original{spec, Clock::now()};
-    warm_up(original.init(), spec.memory_bytes, images::read_settings(spec.image.file.get()).has_value());
+    Guest original{spec, Clock::now(), Guest::Purpose::kTemplate};
+    warm_up(original.init(), spec.memory_bytes, images::read_settings(spec.image.file.get()));
     failing_as(failure, [&] { original.monitor().snapshot(state, changes, memory); });
   }
   for (const auto& [workload, file, python] : kProbes) {

@@ -7,13 +7,13 @@
 namespace thaw {
 
 // Part of each template's key. Raise it when a change to the builder or the monitor should retire those on disk.
-constexpr std::uint32_t kTemplateRecipe = 5;
+constexpr std::uint32_t kTemplateRecipe = 6;
 
 // Long enough for a guest to finish what its kernel has put off, which every clone would otherwise do.
 constexpr std::chrono::milliseconds kSettleTime{300};
 
 // Readies a booted guest for its snapshot. A small one gets less.
-void warm_up(InitClient& init, std::uint64_t memory_bytes, bool is_imported = false);
+void warm_up(InitClient& init, std::uint64_t memory_bytes, const std::optional<ImageSettings>& imported = {});
 
 // Boots a guest, warms it up, and saves it to an empty folder, with the pages that each workload touches in a clone.
 void build_template(const GuestSpec& spec, const std::string& folder);

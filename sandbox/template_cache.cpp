@@ -110,7 +110,10 @@ std::unique_ptr<Guest> clone_template(const GuestSpec& spec, Workload workload, 
   spec.installation.make_state_folder("templates");
   auto lock = lock_file(path + ".lock", Lock::kExclusive);
   if (auto guest = try_clone(spec, path, workload, Clock::now())) return guest;
-  if (progress) progress(concat("building a template for ", spec.cpus, " CPU and ", format_size(spec.memory_bytes)));
+  if (progress) {
+    progress(concat("building a template for ", spec.cpus, " CPU and ", format_size(spec.memory_bytes),
+                    spec.image_settings.warm_up.command.empty() ? "" : ", and waiting for its warm-up command"));
+  }
   auto files = build(spec, path, workload);
   lock.reset();
   return std::make_unique<Guest>(spec, std::move(files), Guest::Origin::kTemplate, Clock::now());

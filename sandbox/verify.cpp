@@ -102,6 +102,12 @@ void check_sandbox(FolderCheck& folder, const Store& store, Readings& readings) 
     store.distrust_image(file, manifest->image_digest);
     throw BadInput{"it does not match its digest, ", printable(manifest->image_digest)};
   });
+  for (std::size_t i = 0; manifest && i < manifest->options.mounts.size(); ++i) {
+    folder.check(mount_file_name(i), [&](int file) {
+      if (readings.matches(file, manifest->options.mounts[i].digest) != true)
+        throw BadInput{"it does not match its digest"};
+    });
+  }
   if (folder.has("working-set")) folder.check("working-set", check_working_set);
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/io.h"
+#include "vmm/protocol.h"
 #include "vmm/x86/layout.h"
 
 namespace thaw {
@@ -15,6 +16,7 @@ constexpr std::byte kPulseReset{0xfe};
 
 std::string describe_disk(Storage::Shape shape) {
   if (shape.kind == DiskKind::kScratch) return "a scratch disk";
+  if (shape.kind == DiskKind::kSpare) return "a spare disk";
   return concat(shape.kind == DiskKind::kReadOnly ? "read-only" : "writable", " with ", shape.bytes, " bytes");
 }
 
@@ -27,6 +29,10 @@ BoardState Board::power_on_state(const Attachments& attachments) {
                                                        : round_down(file_size(disk.file.get()), Block::kSectorSize);
     state.disks.push_back({.shape = {.kind = disk.kind, .bytes = bytes}});
   }
+  if (attachments.has_spare_disk) {
+    state.disks.push_back(
+        {.shape = {.kind = DiskKind::kSpare, .bytes = monitor::kSpareSlots * monitor::kSpareSlotBytes}});
+  }
   return state;
 }
 
@@ -35,6 +41,11 @@ Board::Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Mes
     : ioapic_{std::move(deliver), state.ioapic},
       serial_{std::move(attachments.console), [this] { ioapic_.raise(layout::kSerialPin); }, state.serial},
       vsock_{loop, std::move(attachments.vsock), state.vsock} {
+  if (!state.disks.empty() && state.disks.back().shape.kind == DiskKind::kSpare) {
+    attachments.disks.push_back({.kind = DiskKind::kSpare});
+  } else if (!attachments.spare_files.empty()) {
+    throw BadInput{"the machine has no spare disk for a mount, as it booted without one; start a new one"};
+  }
   if (attachments.disks.size() > kMaxDisks) throw BadInput{"a machine takes at most ", kMaxDisks, " disks"};
   if (attachments.disks.size() != state.disks.size()) {
     throw BadInput{"the snapshot had ", state.disks.size(), " disks, not ", attachments.disks.size(),
@@ -48,7 +59,7 @@ Board::Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Mes
   plug(vsock_, state.vsock_transport);
   for (const auto& saved : state.disks) {
     const auto index = disks_.size();
-    auto storage = open_storage(std::move(attachments.disks[index]), attachments.scratch_blocks);
+    auto storage = open_storage(std::move(attachments.disks[index]), attachments);
     auto& disk = *disks_.emplace_back(std::make_unique<Block>(std::move(storage), concat("disk", index)));
     if (disk.shape() != saved.shape) {
       throw BadInput{concat("disk ", index + 1), " was ", describe_disk(saved.shape), " at the snapshot, and is now ",
@@ -58,11 +69,15 @@ Board::Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Mes
   }
 }
 
-std::unique_ptr<Storage> Board::open_storage(DiskFile disk, StoredBlocks& scratch_blocks) {
+std::unique_ptr<Storage> Board::open_storage(DiskFile disk, Attachments& attachments) {
+  if (disk.kind == DiskKind::kSpare) {
+    return std::make_unique<SpareStorage>(std::exchange(attachments.spare_files, {}), monitor::kSpareSlots,
+                                          monitor::kSpareSlotBytes);
+  }
   if (disk.kind != DiskKind::kScratch) {
     return std::make_unique<FileStorage>(std::move(disk.file), disk.kind == DiskKind::kReadOnly);
   }
-  auto scratch = std::make_unique<ScratchStorage>(std::move(disk.file), std::move(scratch_blocks));
+  auto scratch = std::make_unique<ScratchStorage>(std::move(disk.file), std::move(attachments.scratch_blocks));
   scratch_ = scratch.get();
   return scratch;
 }

@@ -26,6 +26,9 @@ struct Attachments {
   StoredBlocks scratch_blocks;
   VsockHost vsock;
   std::function<void(char)> console;
+  // The spare disk comes after the others. A boot asks for it, and a snapshot has it or not.
+  bool has_spare_disk = false;
+  std::vector<UniqueFd> spare_files;
 };
 
 struct BoardState {
@@ -73,7 +76,7 @@ class Board {
   const ScratchStorage* scratch() const { return scratch_; }  // If there is one.
 
  private:
-  std::unique_ptr<Storage> open_storage(DiskFile disk, StoredBlocks& scratch_blocks);
+  std::unique_ptr<Storage> open_storage(DiskFile disk, Attachments& attachments);
 
   IoApic ioapic_;
   Serial serial_;

@@ -69,7 +69,7 @@ void answer(Machine& machine, int socket, Datagram request, bool& stays_paused) 
 Jail::Needs needs_of(Machine& machine) {
   Jail::Needs needs{.memory_bytes = machine.ram().bytes().size(), .threads = machine.thread_count()};
   for (const auto& disk : machine.board().state().disks) {
-    if (disk.shape.kind != DiskKind::kReadOnly) needs.disk_bytes += disk.shape.bytes;
+    if (!is_read_only(disk.shape.kind)) needs.disk_bytes += disk.shape.bytes;
   }
   return needs;
 }

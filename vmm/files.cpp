@@ -24,6 +24,10 @@ MonitorFiles::MonitorFiles(const MonitorOptions& options)
     if (name.empty()) throw BadInput{option_for(kind), " needs a file"};
     disks.push_back({open_named(option_for(kind), name, kind == DiskKind::kReadOnly ? O_RDONLY : O_RDWR), kind});
   }
+  for (const auto& name : options.spare_files) {
+    if (name.empty()) throw BadInput{"--spare-file needs a file"};
+    spare_files.push_back(open_named("--spare-file", name, O_RDONLY));
+  }
 }
 
 const char* option_for(DiskKind kind) {

@@ -19,7 +19,8 @@ namespace {
 
 constexpr int kFailed = 125, kSignalExit = 128;
 
-static_assert(Jail::kMostDescriptors >= Vsock::kMaxConnections + Board::kMaxDisks + monitor::kMaxCpus + 32);
+static_assert(Jail::kMostDescriptors >=
+              Vsock::kMaxConnections + Board::kMaxDisks + monitor::kSpareSlots + monitor::kMaxCpus + 32);
 
 // It has to be opened before the jail closes, but a mistake in the files is named first, so on any host.
 class KvmDevice {
@@ -46,6 +47,8 @@ class KvmDevice {
 
 Attachments attach(const MonitorOptions& options, MonitorFiles& files, StoredBlocks scratch_blocks) {
   Attachments attachments{.disks = std::move(files.disks), .scratch_blocks = std::move(scratch_blocks)};
+  attachments.has_spare_disk = options.has_spare_disk;
+  attachments.spare_files = std::move(files.spare_files);
   attachments.vsock.channel = std::move(files.channel);
   attachments.vsock.channel_port = options.channel_port;
   if (files.dialer) attachments.vsock.dial = std::bind_front(dial, files.dialer.get());

@@ -43,6 +43,8 @@ Devices:
   --ro-disk FILE       a read-only disk
   --scratch FILE       a copy-on-write disk that is saved in snapshots. FILE is empty, and takes
                        the blocks that the guest writes during this run
+  --spare-disk         at a boot, adds a last, read-only disk with 8 slots of 1T. A snapshot keeps it, but not its files
+  --spare-file FILE    shows FILE at the start of the spare disk's next slot
   --vsock PATH         a Unix socket. Write "CONNECT <port>\n" to it to reach the guest;
                        the guest's connections to port P go to PATH_P
   --no-console         leave the serial port off standard input and output
@@ -140,6 +142,8 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"disk", Flag::kAlways, store_disk<DiskKind::kWritable>},
     {"ro-disk", Flag::kAlways, store_disk<DiskKind::kReadOnly>},
     {"scratch", Flag::kAlways, store_disk<DiskKind::kScratch>},
+    {"spare-disk", Flag::kSwitch, set<&Options::has_spare_disk>, kSetting},
+    {"spare-file", Flag::kAlways, [](Options& o, const std::string& v) { o.spare_files.push_back(v); }},
     {"vsock", Flag::kAlways, store<&Options::vsock>},
     {"no-console", Flag::kSwitch, [](Options& o, const std::string&) { o.console = false; }},
     {"snapshot", Flag::kAlways, store<&Options::snapshot_folder>},

@@ -36,6 +36,8 @@ struct MonitorOptions {
   Techniques techniques;
 
   std::vector<Disk> disks;
+  bool has_spare_disk = false;
+  std::vector<std::string> spare_files;
   bool console = true;
   std::string vsock, snapshot_folder;
 

@@ -19,6 +19,10 @@ constexpr std::uint32_t kMaxCpus = 32;
 constexpr std::uint64_t kMinMemory = 32ULL << 20, kMaxMemory = 256ULL << 30;
 constexpr std::uint64_t kMemoryStep = 1ULL << 20;
 
+// Each `--spare-file` lies at the start of the next slot of the spare disk.
+constexpr std::size_t kSpareSlots = 8;
+constexpr std::uint64_t kSpareSlotBytes = 1ULL << 40;
+
 // What `--without` switches off.
 struct Technique {
   std::string_view name;

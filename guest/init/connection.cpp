@@ -5,8 +5,12 @@
 #include <cstdio>
 
 #include "guest/init/command.h"
+#include "guest/init/errands.h"
+#include "guest/init/exporter.h"
 #include "guest/init/file_transfer.h"
 #include "guest/init/walker.h"
+#include "guest/init/watcher.h"
+#include "guest/protocol/tunnel.h"
 
 namespace thaw::init {
 
@@ -88,6 +92,7 @@ void Connection::wake(const exec::Wake& request) {
     if (&other != this) other.close(Parting::kCloned);
   }
   part(Parting::kCloned);
+  commons_.tunnels.cut_all();
 }
 
 void Connection::dispatch(const exec::Frame& frame) {
@@ -113,34 +118,60 @@ void Connection::dispatch(const exec::Frame& frame) {
 void Connection::begin(const exec::Frame& frame) {
   if (operations_.contains(frame.operation)) throw BadInput{"an operation's number is in use"};
   Replies replies{outgoing_, frame.operation};
-  const auto add = [&](auto operation) { operations_.emplace(frame.operation, std::move(operation)); };
-  const auto data = frame.payload;
   try {
-    switch (frame.type) {
-      case Type::kExec: add(std::make_unique<Command>(decode<exec::Exec>(data), replies, commons_.jobs)); break;
-      case Type::kStock: add(std::make_unique<Stocking>(decode<exec::Stock>(data), replies, commons_.jobs)); break;
-      case Type::kWriteFile: add(std::make_unique<FileWriter>(decode<exec::WriteFile>(data), replies)); break;
-      case Type::kReadFile: add(std::make_unique<FileReader>(decode<exec::ReadFile>(data), replies)); break;
-      case Type::kWalk: add(std::make_unique<Walker>(decode<exec::Walk>(data), replies)); break;
-      case Type::kPreload:
-        preload(decode<exec::Preload>(data));
-        replies.send(exec::Done{});
-        break;
-      case Type::kSync:
-        commons_.jobs.prepare();
-        ::sync();
-        replies.send(exec::Done{});
-        break;
-      case Type::kFreeze:
-        commons_.freezer = this;
-        unanswered_freeze_ = frame.operation;
-        break;
-      case Type::kUnfreeze: commons_.freezer = nullptr; break;
-      default: replies.send(exec::Done{ENOSYS});
+    if (frame.type == Type::kFreeze) {
+      commons_.freezer = this;
+      unanswered_freeze_ = frame.operation;
+    } else if (frame.type == Type::kUnfreeze) {
+      commons_.freezer = nullptr;
+    } else if (frame.type == Type::kTunnel) {
+      const auto port = decode<exec::Tunnel>(frame.payload).port;
+      commons_.tunnels.add(std::move(socket_), outgoing_.view(), frame.operation, port);
+      close(Parting::kHungUp);
+    } else if (auto operation = start(frame, replies)) {
+      operations_.emplace(frame.operation, std::move(operation));
+    } else {
+      replies.send(exec::Done{carry_out_now(frame, replies)});
     }
   } catch (const std::system_error& error) {
     replies.send(exec::Done{error.code().value()});
   }
+}
+
+// None for a request that does not last.
+std::unique_ptr<Operation> Connection::start(const exec::Frame& frame, Replies replies) {
+  const auto data = frame.payload;
+  switch (frame.type) {
+    case Type::kExec: return std::make_unique<Command>(decode<exec::Exec>(data), replies, commons_.jobs);
+    case Type::kStock: return std::make_unique<Stocking>(decode<exec::Stock>(data), replies, commons_.jobs);
+    case Type::kWriteFile: return std::make_unique<FileWriter>(decode<exec::WriteFile>(data), replies);
+    case Type::kReadFile: return std::make_unique<FileReader>(decode<exec::ReadFile>(data), replies);
+    case Type::kWalk: return std::make_unique<Walker>(decode<exec::Walk>(data), replies);
+    case Type::kInspect: return std::make_unique<Inspector>(decode<exec::Inspect>(data), replies);
+    case Type::kRemove: return std::make_unique<Remover>(decode<exec::Remove>(data), replies);
+    case Type::kWatch: return std::make_unique<Watcher>(decode<exec::Watch>(data), replies);
+    case Type::kExport: return std::make_unique<Exporter>(commons_.system.writable_layer(), replies);
+    default: return nullptr;
+  }
+}
+
+// Returns an errno.
+int Connection::carry_out_now(const exec::Frame& frame, Replies& replies) {
+  const auto data = frame.payload;
+  switch (frame.type) {
+    case Type::kPreload: preload(decode<exec::Preload>(data)); break;
+    case Type::kSync:
+      commons_.jobs.prepare();
+      ::sync();
+      break;
+    case Type::kRename: carry_out(decode<exec::Rename>(data)); break;
+    case Type::kGive: carry_out(decode<exec::Give>(data)); break;
+    case Type::kMount: carry_out(decode<exec::Mount>(data)); break;
+    case Type::kMeasure: replies.send_data(Type::kStdout, encode(measure())); break;
+    case Type::kListen: commons_.tunnels.listen(decode<exec::Listen>(data).is_open); break;
+    default: return ENOSYS;
+  }
+  return 0;
 }
 
 }  // namespace thaw::init

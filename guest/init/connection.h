@@ -7,6 +7,7 @@
 #include "guest/init/jobs.h"
 #include "guest/init/operation.h"
 #include "guest/init/system.h"
+#include "guest/init/tunnels.h"
 
 namespace thaw::init {
 
@@ -16,6 +17,7 @@ class Connection;
 struct Commons {
   System system;
   Jobs jobs;
+  Tunnels tunnels;
   std::list<Connection> connections;
   std::list<std::unique_ptr<Operation>> background;  // Commands that no host hears of any more.
   Connection* freezer = nullptr;
@@ -43,6 +45,8 @@ class Connection {
   void wake(const exec::Wake& request);
   void dispatch(const exec::Frame& frame);
   void begin(const exec::Frame& frame);
+  std::unique_ptr<Operation> start(const exec::Frame& frame, Replies replies);
+  int carry_out_now(const exec::Frame& frame, Replies& replies);
 
   UniqueFd socket_;
   Commons& commons_;

@@ -11,13 +11,6 @@ namespace {
 
 using Kind = exec::Entry::Kind;
 
-// A folder that cannot be made shows when what it should hold is.
-void make_parents(const std::string& path) {
-  for (auto slash = path.find('/', 1); slash != std::string::npos; slash = path.find('/', slash + 1)) {
-    ::mkdir(path.substr(0, slash).c_str(), 0755);
-  }
-}
-
 UniqueFd open_regular(const std::string& path, int flags, mode_t mode = 0) {
   auto file = open_file(path, flags | O_NONBLOCK | O_NOCTTY, mode);
   struct stat status{};
@@ -44,6 +37,12 @@ void make_folder(const exec::Entry& entry) {
 }
 
 }  // namespace
+
+void make_parents(const std::string& path) {
+  for (auto slash = path.find('/', 1); slash != std::string::npos; slash = path.find('/', slash + 1)) {
+    ::mkdir(path.substr(0, slash).c_str(), 0755);
+  }
+}
 
 FileWriter::FileWriter(const exec::WriteFile& request, Replies replies)
     : Operation{replies}, modified_ns_{request.entry.modified_ns} {

@@ -6,6 +6,9 @@
 // Both have their user's rights, and take regular files only: a pipe or a device could block the init.
 namespace thaw::init {
 
+// A folder that cannot be made shows when what it should hold is.
+void make_parents(const std::string& path);
+
 // Makes the folders above it too.
 class FileWriter final : public Operation {
  public:

@@ -75,6 +75,7 @@ class Server {
       if (!operation->finished()) operation->watch(poller);
     }
     commons_.jobs.watch(poller);
+    commons_.tunnels.watch(poller);
 
     const bool lost = dialled_ != nullptr && dialled_->closed();
     const bool dial_again = lost && dialled_->was_used();  // A host that only hangs up must not make us spin.

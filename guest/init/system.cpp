@@ -40,13 +40,15 @@ void mount_at(const char* path, const char* type, unsigned long flags, const cha
   check(::mount(source == nullptr ? type : source, path, type, flags, options), "mounting ", type, " at ", path);
 }
 
-// Returns the layer if it is in memory. The host formats a scratch disk, and names it on the kernel's command line.
+// The host formats a scratch disk, and names it on the kernel's command line. Without one, the layer is in memory.
+const char* scratch_disk() { return std::getenv("scratch"); }  // NOLINT(concurrency-mt-unsafe): there is one thread.
+
 UniqueFd mount_writable_layer() {
-  if (const char* disk = std::getenv("scratch")) {  // NOLINT(concurrency-mt-unsafe): there is one thread.
+  if (const char* disk = scratch_disk()) {
     mount_at("/scratch", "ext4", MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps,nobarrier,discard", disk);
-    return {};
+  } else {
+    mount_at("/scratch", "tmpfs", MS_NOATIME, concat("mode=755,size=", exec::kBootDiskBytes).c_str());
   }
-  mount_at("/scratch", "tmpfs", MS_NOATIME, concat("mode=755,size=", exec::kBootDiskBytes).c_str());
   return open_file("/scratch", O_PATH);
 }
 
@@ -118,7 +120,7 @@ void move_own_code() {
 
 }  // namespace
 
-System::System() : layer_in_memory_{enter_image()} {
+System::System() : layer_{enter_image()} {
   mount_kernel_file_systems();
   make_standard_files();
   raise_loopback();
@@ -130,6 +132,8 @@ System::System() : layer_in_memory_{enter_image()} {
   check(::setrlimit(RLIMIT_NOFILE, &files), "raising the limit on open files");
   random_ = open_file("/dev/urandom", O_WRONLY);
 }
+
+const char* System::spare_disk() { return scratch_disk() == nullptr ? "/dev/vdb" : "/dev/vdc"; }
 
 void preload(const exec::Preload& request) {
   for (const auto& path : request.paths) {
@@ -153,8 +157,8 @@ void System::wake(const exec::Wake& request) const {
   check(::ioctl(random_.get(), RNDADDENTROPY, entropy.data()), "adding entropy");
   check(::ioctl(random_.get(), RNDRESEEDCRNG), "reseeding");
 
-  if (request.disk_bytes == 0 || !layer_in_memory_) return;
-  const UniqueFd layer{check(::fspick(layer_in_memory_.get(), "", FSPICK_EMPTY_PATH | FSPICK_CLOEXEC), "fspick")};
+  if (request.disk_bytes == 0 || scratch_disk() != nullptr) return;
+  const UniqueFd layer{check(::fspick(layer_.get(), "", FSPICK_EMPTY_PATH | FSPICK_CLOEXEC), "fspick")};
   check(::fsconfig(layer.get(), FSCONFIG_SET_STRING, "size", concat(request.disk_bytes).c_str(), 0), "sizing the disk");
   check(::fsconfig(layer.get(), FSCONFIG_CMD_RECONFIGURE, nullptr, nullptr, 0), "sizing the disk");
 }

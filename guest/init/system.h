@@ -13,8 +13,11 @@ class System {
   // Gives the guest the host's time, and random numbers that no other clone has.
   void wake(const exec::Wake& request) const;
 
+  static const char* spare_disk();
+  int writable_layer() const { return layer_.get(); }
+
  private:
-  UniqueFd layer_in_memory_, random_;
+  UniqueFd layer_, random_;
 };
 
 void preload(const exec::Preload& request);

@@ -83,8 +83,8 @@ struct Mount {
   void fields(auto& codec) { codec(path, offset, size, user); }
 };
 
-// Sends all that differs from the image, as one stream that frames may cut anywhere. It has, for each change, a 32-bit
-// length, the Change, and a regular file's contents. A folder comes before what it holds.
+// Kills every process, and sends all that differs from the image, as one stream that frames may cut anywhere. It has,
+// for each change, a 32-bit length, the Change, and a regular file's contents. A folder comes before what it holds.
 using Export = Empty<Type::kExport>;
 
 struct Change {

@@ -5,6 +5,7 @@
 
 #include "sandbox/command.h"
 #include "sandbox/operation.h"
+#include "thaw/files.h"
 
 namespace thaw {
 
@@ -25,12 +26,32 @@ class GuestFiles {
   bool read(const std::string& path, const Sink<std::string_view>& sink) const;
   bool walk(exec::Walk request, const Sink<exec::Entry>& sink) const;
 
+  std::string read_whole(const std::string& path, std::uint64_t limit) const;  // Throws BadInput past the limit.
   bool is_folder(const std::string& path) const;
+  std::vector<FileInfo> inspect(const std::string& path, unsigned depth) const;  // As `exec::Inspect`, sorted.
+
+  void remove(const std::string& path) const;
+  void rename(const std::string& from, const std::string& to) const;
+  Watch watch(const std::string& folder, bool recursive) const;
 
  private:
   std::shared_ptr<Session> session_;
   Place place_;
 };
+
+// Takes one off the front of what the guest has sent. Throws GuestError.
+template <typename Record>
+Record take_record(std::string_view& rest, const std::string& failure) {
+  Record record;
+  Decoder decoder{rest};
+  try {
+    decoder(record);
+  } catch (const BadInput&) {
+    throw GuestError{EPROTO, failure};
+  }
+  rest = decoder.rest();
+  return record;
+}
 
 std::string cannot(std::string_view verb, std::string_view guest_path);
 

@@ -63,7 +63,7 @@ ImageStore::Draft::Draft(const ImageStore& store, std::string name, UniqueFd /*t
       image_{open_file(folder() + "/image", O_RDWR | O_CREAT | O_EXCL, 0400)} {}
 
 // An image that is there already is replaced all the same, so importing it again mends one that was damaged.
-void ImageStore::Draft::commit(const std::string& digest) const {
+Image ImageStore::Draft::commit(const std::string& digest) const {
   const auto digits = digest.substr(std::min(kAlgorithm.size(), digest.size()));
   if (!is_digits(digits)) throw std::runtime_error{concat("the packer gave ", quote(digest), " for a digest")};
   const auto link = folder() + "/link";
@@ -78,6 +78,7 @@ void ImageStore::Draft::commit(const std::string& digest) const {
   };
   place(folder() + "/image", "sha256", digits);
   place(link, "names", name_);
+  return {.name = name_, .digest = digest, .size_bytes = file_size(image()), .settings = settings_of(name_, image())};
 }
 
 std::string ImageStore::path(std::string_view part, std::string_view name) const {

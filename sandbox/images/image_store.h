@@ -6,6 +6,7 @@
 
 #include "base/temp_folder.h"
 #include "sandbox/installation.h"
+#include "thaw/image.h"
 
 namespace thaw::images {
 
@@ -21,7 +22,7 @@ class ImageStore {
 
     const std::string& folder() const { return folder_.path(); }
     int image() const { return image_.get(); }
-    void commit(const std::string& digest) const;
+    Image commit(const std::string& digest) const;
 
    private:
     Draft(const ImageStore& store, std::string name, UniqueFd turn);
@@ -36,6 +37,8 @@ class ImageStore {
 
   std::map<std::string, std::string> names() const;  // With their digests.
   std::vector<std::string> digests() const;
+
+  bool has_name(const std::string& name) const { return !target_of(name).empty(); }
 
   // These take a name, a digest or a unique start of one, and throw BadInput.
   Asset open(const std::string& name) const;

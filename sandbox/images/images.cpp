@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/io.h"
+#include "base/json.h"
 #include "sandbox/images/image_store.h"
 #include "sandbox/images/import.h"
 #include "sandbox/images/settings.h"
@@ -27,18 +27,19 @@ Image describe(const Installation& installation, Image image, const std::string&
 }  // namespace
 
 std::string Image::json() const {
-  using Json = nlohmann::ordered_json;
   const auto or_null = [](const std::string& text) { return text.empty() ? Json{} : Json(text); };
   Json object{{"name", or_null(name)}, {"digest", or_null(digest)}};
   if (problem.empty()) {
     object.update({{"size_bytes", size_bytes},
                    {"env", settings.env},
                    {"user", or_null(settings.user)},
-                   {"workdir", or_null(settings.workdir)}});
+                   {"workdir", or_null(settings.workdir)},
+                   {"warm_up", or_null(settings.warm_up.command)},
+                   {"ready", or_null(settings.warm_up.ready)}});
   } else {
     object["problem"] = problem;
   }
-  return object.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return dump(object);
 }
 
 Image Images::import(const std::string& source, const std::string& name, const ImportOptions& options) const {
@@ -46,11 +47,7 @@ Image Images::import(const std::string& source, const std::string& name, const I
   const images::ImageStore store{installation};
   const images::ImageStore::Draft draft{store, name};
   const auto digest = images::pack(installation, source, options, draft.folder(), draft.image());
-  draft.commit(digest);
-  return {.name = name,
-          .digest = digest,
-          .size_bytes = file_size(draft.image()),
-          .settings = images::read_settings(draft.image()).value_or(ImageSettings{})};
+  return draft.commit(digest);
 }
 
 std::vector<Image> Images::list() const {

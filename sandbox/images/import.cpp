@@ -8,8 +8,10 @@
 #include "base/child_process.h"
 #include "base/codec.h"
 #include "base/io.h"
+#include "base/timeline.h"
 #include "base/units.h"
-#include "sandbox/images/job.h"
+#include "sandbox/images/settings.h"
+#include "vmm/protocol.h"
 
 namespace thaw::images {
 namespace {
@@ -65,34 +67,55 @@ std::string next_report(int pipe, std::string& received) {
 
 }  // namespace
 
-std::string pack(const Installation& installation, const std::string& source, const ImportOptions& options,
-                 const std::string& work_folder, int image) {
-  const auto failure = [&](std::string_view cause) { return BadInput{"cannot import ", quote(source), ": ", cause}; };
-  Job job{.size_limit = options.size_limit,
-          .patience = options.patience,
-          .insecure = options.insecure,
-          .work_folder = work_folder};
-  UniqueFd input;
-  try {
-    input = locate(source, job);
-  } catch (const BadInput& error) {
-    throw failure(error.what());
-  }
-  const auto order = memory_file();
-  const auto encoded = encode(job);
-  write_at(order.get(), std::as_bytes(std::span{encoded}), 0);
-
+std::string run_packer(const Installation& installation, const Job& job, std::span<const int> sources,
+                       const ShowProgress& progress, int image) {
+  const auto order = memory_file(encode(job));
   Pipe reports;
   std::vector<Argument> arguments{{"", order.get()}, {"", image}, {"", reports.write_end.get()}};
-  if (input) arguments.push_back({"", input.get()});
+  for (const int source : sources) arguments.push_back({"", source});
   const ChildProcess packer{installation.packer(), std::move(arguments)};
   reports.write_end.reset();
   for (std::string received;;) {
     const auto line = next_report(reports.read_end.get(), received);
-    if (line.empty()) throw failure("the packer " + packer.describe_end());
+    if (line.empty()) throw BadInput{"the packer ", packer.describe_end()};
     if (line.front() == kDigest) return line.substr(1);
-    if (line.front() == kFailure) throw failure(line.substr(1));
-    if (options.progress) options.progress(line.substr(1));
+    if (line.front() == kFailure) throw BadInput{line.substr(1)};
+    if (progress) progress(line.substr(1));
+  }
+}
+
+std::string pack(const Installation& installation, const std::string& source, const ImportOptions& options,
+                 const std::string& work_folder, int image) {
+  Job job{.size_limit = options.size_limit,
+          .patience = options.patience,
+          .insecure = options.insecure,
+          .work_folder = work_folder,
+          .left_out = identify(hold_folder(installation.home()).get()),
+          .settings = {.warm_up = options.warm_up}};
+  try {
+    check_warm_up(options.warm_up);
+    const auto input = locate(source, job);
+    return run_packer(installation, job, input ? std::vector{input.get()} : std::vector<int>{}, options.progress,
+                      image);
+  } catch (const BadInput& error) {
+    throw BadInput{"cannot import ", quote(source), ": ", error.what()};
+  }
+}
+
+void pack_for_mount(const Installation& installation, const std::string& folder, FileId left_out,
+                    const ShowProgress& progress, const std::string& work_folder, int image) {
+  const Job job{.kind = Job::Kind::kMount,
+                .size_limit = monitor::kSpareSlotBytes / 2,
+                .work_folder = work_folder,
+                .left_out = std::move(left_out)};
+  // Only one that takes a while is worth a word.
+  const ShowProgress when_slow = [&, silent_until = Clock::now() + std::chrono::seconds{1}](std::string_view step) {
+    if (progress && Clock::now() > silent_until) progress(concat("packing ", quote(folder), ": ", step));
+  };
+  try {
+    run_packer(installation, job, std::array{open_path(folder, "").get()}, when_slow, image);
+  } catch (const BadInput& error) {
+    throw BadInput{"--mount: cannot pack ", quote(folder), ": ", error.what()};
   }
 }
 

@@ -1,14 +1,26 @@
 #pragma once
 
+#include <span>
 #include <string>
 
+#include "sandbox/images/job.h"
 #include "sandbox/installation.h"
-#include "thaw/image.h"
+#include "sandbox/stored_files.h"
 
+// Each has the packer write to an empty file. They throw BadInput.
 namespace thaw::images {
 
-// Has the packer write the image of `source` to an empty file, and returns its digest. Throws BadInput.
+using ShowProgress = std::function<void(std::string_view)>;
+
+// Returns the digest, if the job gives one.
+std::string run_packer(const Installation& installation, const Job& job, std::span<const int> sources,
+                       const ShowProgress& progress, int image);
+
+// Returns the digest.
 std::string pack(const Installation& installation, const std::string& source, const ImportOptions& options,
                  const std::string& work_folder, int image);
+
+void pack_for_mount(const Installation& installation, const std::string& folder, FileId left_out,
+                    const ShowProgress& progress, const std::string& work_folder, int image);
 
 }  // namespace thaw::images

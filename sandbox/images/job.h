@@ -5,13 +5,27 @@
 #include <string>
 #include <vector>
 
-// Between libthaw and its `thaw-packer JOB IMAGE REPORTS [SOURCE]`. The arguments are descriptors: of the encoded job,
-// of an empty file for the image, of a pipe, and of the source if that is a file, a folder or a stream.
+#include "thaw/image.h"
+
+// Between libthaw and its `thaw-packer JOB IMAGE REPORTS [SOURCE...]`. The arguments are descriptors: of the encoded
+// job, of an empty file for the image, of a pipe, and of the sources that are files, folders or streams.
 namespace thaw::images {
 
 struct Job {
-  void fields(auto& codec) { codec(has_layers, reference, size_limit, patience, insecure, work_folder, environment); }
+  enum class Kind : std::uint8_t {
+    kImport = 0,
+    kMount = 1,    // Of a folder. It gets neither fittings, settings nor a digest.
+    kBuild = 2,    // Of an image, which is an empty file for `scratch`, and then of steps.
+    kInterim = 3,  // The same, without a digest.
+  };
 
+  void fields(auto& codec) {
+    codec(kind, has_layers, reference, size_limit, patience, insecure, work_folder, environment, left_out.first,
+          left_out.second, settings.env, settings.user, settings.workdir, settings.warm_up.command,
+          settings.warm_up.ready);
+  }
+
+  Kind kind = Kind::kImport;
   bool has_layers = false;  // Or else the source may also be the root itself.
   std::string reference;    // For skopeo; or else the tag of one of a container's images, if any.
   std::uint64_t size_limit = 0;
@@ -19,7 +33,12 @@ struct Job {
   bool insecure = false;
   std::string work_folder;
   std::vector<std::string> environment;  // For skopeo, which finds its logins and proxies there.
+  std::pair<dev_t, ino_t> left_out;      // A folder that comes empty.
+  ImageSettings settings;                // An import takes only the warm-up.
 };
+
+// A step's file has this, with its format's version, and then what `exec::Export` has sent.
+constexpr std::string_view kStepHeader{"thawstep\1\0\0\0", 12};
 
 // A report is a line that starts with one of these. Either of the last two is the packer's last.
 constexpr char kProgress = 'P', kDigest = 'D', kFailure = 'F';

@@ -34,9 +34,20 @@ void check_variable(const std::string& name, const std::string& value) {
 
 }  // namespace
 
+void check_warm_up(const WarmUp& warm_up) {
+  if (warm_up.command.empty() && !warm_up.ready.empty()) throw BadInput{"--ready waits for a --warm-up; give both"};
+  for (const auto& text : {warm_up.command, warm_up.ready}) {
+    if (!is_utf8(text) || text.find('\0') != std::string::npos)
+      throw BadInput{"a warm-up has to be UTF-8, without a NUL"};
+  }
+}
+
 std::string trailer_for(const ImageSettings& settings) {
   for (const auto& [name, value] : settings.env) check_variable(name, value);
-  auto text = Json{{"env", settings.env}, {"user", settings.user}, {"workdir", settings.workdir}}.dump();
+  Json json{{"env", settings.env}, {"user", settings.user}, {"workdir", settings.workdir}};
+  if (const auto& [command, ready] = settings.warm_up; !command.empty())
+    json.update({{"warm_up", command}, {"ready", ready}});
+  auto text = json.dump();
   if (text.size() > kMaxSettings) throw BadInput{"the image's settings are larger than ", format_size(kMaxSettings)};
   text += encode(Footer{.checksum = XXH3_64bits(text.data(), text.size()),
                         .size = static_cast<std::uint32_t>(text.size()),
@@ -61,14 +72,17 @@ std::optional<ImageSettings> read_settings(int image) {
   if (XXH3_64bits(text.data(), text.size()) != footer.checksum) throw BadInput{"the image's settings are damaged"};
   try {
     const auto json = Json::parse(text);
-    return ImageSettings{.env = json.at("env"), .user = json.at("user"), .workdir = json.at("workdir")};
+    return ImageSettings{.env = json.at("env"),
+                         .user = json.at("user"),
+                         .workdir = json.at("workdir"),
+                         .warm_up = {json.value("warm_up", ""), json.value("ready", "")}};
   } catch (const Json::exception&) {
     throw BadInput{"the image's settings are damaged"};
   }
 }
 
-Variables environment_of(const std::string& name, int image) {
-  return name == kDefaultName ? Variables{} : read_settings(image).value_or(ImageSettings{}).env;
+ImageSettings settings_of(const std::string& name, int image) {
+  return name == kDefaultName ? ImageSettings{} : read_settings(image).value_or(ImageSettings{});
 }
 
 }  // namespace thaw::images

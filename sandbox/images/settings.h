@@ -15,13 +15,14 @@ namespace thaw::images {
 
 constexpr std::string_view kDefaultName = "default";
 
-// Throws BadInput for settings that no command could be given.
+// Both throw BadInput for settings that no command could be given.
+void check_warm_up(const WarmUp& warm_up);
 std::string trailer_for(const ImageSettings& settings);
 
 // None if the file has no trailer. Throws BadInput for a damaged or a newer one.
 std::optional<ImageSettings> read_settings(int image);
 
-// The variables of an image that was opened under this name. The default one has none, and is not read.
-Variables environment_of(const std::string& name, int image);
+// Of an image that was opened under this name. The default one has none, and is not read.
+ImageSettings settings_of(const std::string& name, int image);
 
 }  // namespace thaw::images

@@ -20,9 +20,8 @@ Client::Answer receive(int socket) {
 }
 
 monitor::Stopped farewell_in(const Client::Answer& answer) {
-  std::string console(answer.fds.empty() ? 0 : file_size(answer.fds.front().get()), '\0');
-  if (!console.empty()) read_at(answer.fds.front().get(), std::as_writable_bytes(std::span{console}), 0);
-  return {.reason = answer.message, .console = std::move(console)};
+  return {.reason = answer.message,
+          .console = answer.fds.empty() ? "" : read_whole(answer.fds.front().get(), SIZE_MAX)};
 }
 
 jail::Gaps gaps_in(const Client::Answer& answer) {
@@ -43,7 +42,8 @@ class Attachment final : public Backend {
     manifest_ = read_manifest(std::exchange(base.manifest, {}).get());
     manifest_.options.locations = locations;
     base_ = std::move(base);
-    init_.use_environment(images::environment_of(manifest_.options.image, base_.image.get()));
+    init_.use_environment(images::settings_of(manifest_.options.image, base_.image.get()).env);
+    network_ = manifest_.options.network.value_or(Network{});
   }
 
   InitClient& init() override { return init_; }
@@ -51,12 +51,41 @@ class Attachment final : public Backend {
   const jail::Gaps& jail_gaps() const override { return jail_gaps_; }
 
   void capture(const Likeness& blank) override {
-    const auto answer =
-        keeper_->ask(Request::Type::kCapture, std::array{blank.state.get(), blank.changes.get(), blank.memory.get()});
-    if (answer.type != Reply::Type::kYes) throw std::runtime_error{"cannot take a snapshot: " + answer.message};
+    require(Request::Type::kCapture, std::array{blank.state.get(), blank.changes.get(), blank.memory.get()},
+            "cannot take a snapshot");
+  }
+
+  void join_to_init(int socket) override {
+    require(Request::Type::kConnect, std::array{socket}, "cannot reach the sandbox");
+  }
+
+  // As it was when we attached, or last set it.
+  Network network() override {
+    const std::lock_guard held{network_mutex_};
+    return network_;
+  }
+
+  void set_network(const Network& network) override {
+    check_network(network);
+    const std::lock_guard held{network_mutex_};
+    const auto files =
+        require(Request::Type::kSetNetwork, std::array{memory_file(encode(network)).get()}, "cannot set the network");
+    network_ = read_manifest(files.at(0).get()).options.network.value_or(Network{});
+  }
+
+  net::Traffic traffic_since(Clock::time_point time) override {
+    const auto answer = keeper_->ask(Request::Type::kTraffic, std::array{memory_file(encode(time)).get()});
+    if (answer.type != Reply::Type::kYes) return {.truncated = true};
+    return decode<net::Traffic>(read_whole(answer.fds.at(0).get(), net::kMaxEncoded));
   }
 
  private:
+  std::vector<UniqueFd> require(Request::Type type, std::span<const int> fds, std::string_view failure) {
+    auto answer = keeper_->ask(type, fds);
+    if (answer.type != Reply::Type::kYes) throw std::runtime_error{concat(failure, ": ", answer.message)};
+    return std::move(answer.fds);
+  }
+
   Session::Peer peer() {
     const auto agrees = [this](Request::Type type) {
       try {
@@ -76,11 +105,15 @@ class Attachment final : public Backend {
   UniqueFd socket_;
   InitClient init_;
   std::vector<Phase> phases_;
+  std::mutex network_mutex_;
+  Network network_;
 };
 
 }  // namespace
 
-bool launch(const Installation& installation, const Start& start, std::span<const int> fds) {
+// A keeper has no environment.
+bool launch(const Installation& installation, Start start, std::span<const int> fds) {
+  if (!start.options.upstream) start.options.upstream = net::own_upstream();
   SocketPair pair{SOCK_SEQPACKET};
   send_datagram(pair.ours.get(), encode(start), fds);
   const ChildProcess parent{installation.keeper(), {{"", pair.theirs.get()}}};

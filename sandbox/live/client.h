@@ -8,7 +8,7 @@
 namespace thaw::keeper {
 
 // Returns false if that sandbox has a keeper already.
-bool launch(const Installation& installation, const Start& start, std::span<const int> fds);
+bool launch(const Installation& installation, Start start, std::span<const int> fds);
 
 // A connection to a keeper. Any thread may use it.
 class Client {

@@ -1,8 +1,10 @@
 #include <algorithm>
 
 #include "base/io.h"
+#include "sandbox/images/build/step_cache.h"
 #include "sandbox/images/image_store.h"
 #include "sandbox/live/protocol.h"
+#include "sandbox/mounts/pack_cache.h"
 #include "sandbox/runs/cache.h"
 #include "sandbox/store.h"
 #include "sandbox/template_cache.h"
@@ -53,6 +55,8 @@ std::uint64_t LiveSandboxes::collect_garbage(bool all_templates) const {
   remove_markers_of_killed_keepers(installation);
   auto freed = images::ImageStore{installation}.collect_garbage();  // First, so that their templates go too.
   freed += remove_templates(installation, all_templates) + remove_expired_results(installation.home());
+  freed +=
+      remove_packed_folders(installation, all_templates) + images::remove_cached_steps(installation, all_templates);
   return freed + Store{locations_}.collect_garbage();
 }
 

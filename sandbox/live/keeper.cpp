@@ -37,6 +37,8 @@ Keeper::Keeper(const Start& start, std::vector<UniqueFd> files, UniqueFd listene
     options.disk_bytes = wanted.options.disk_bytes;
     options.cpus = wanted.options.cpus;
     options.defaults = wanted.options.defaults;
+    options.mounts = wanted.options.mounts;
+    options.network = wanted.options.network;
     backend_ = std::make_unique<OwnBackend>(options);
   } else {
     backend_ = std::make_unique<OwnBackend>(start.options, given);
@@ -51,6 +53,7 @@ Keeper::Keeper(const Start& start, std::vector<UniqueFd> files, UniqueFd listene
 
 Manifest Keeper::current_manifest() const {
   auto manifest = manifest_;
+  manifest.options.network = backend_->network();
   manifest.lived += std::chrono::floor<std::chrono::milliseconds>(Clock::now() - started_);
   return manifest;
 }
@@ -67,8 +70,7 @@ void Keeper::run() {
   backend_.reset();
   ::unlink(marker_.c_str());
   listener_.reset();
-  const auto console = memory_file();
-  write_all(console.get(), mask(console_, manifest_.options.defaults.secrets));
+  const auto console = memory_file(mask(console_, manifest_.options.defaults.secrets));
   for (const auto& client : clients_) {
     reply(client.socket.get(), {client.asked_to_end ? Reply::Type::kYes : Reply::Type::kEnded, *farewell_},
           std::array{console.get()});
@@ -89,6 +91,7 @@ void Keeper::wait() {
                      manifest_.options.defaults.secrets);
     return;
   }
+  if (expires() <= Clock::now()) last_used_ = std::max(last_used_, backend_->traffic_since(Clock::now()).last_visit);
   if (expires() <= Clock::now()) {
     remove("the sandbox has expired");
     return;
@@ -125,16 +128,17 @@ void Keeper::carry_out(Client& client, Request::Type type, std::vector<UniqueFd>
   const int socket = client.socket.get();
   switch (type) {
     case kAttach:
-      backend_->guest().connect(files.at(0).get());
+      backend_->join_to_init(files.at(0).get());
       client.attached = true;
-      [[fallthrough]];
-    case kDescribe: {
-      const auto manifest = write_manifest(memory_file(), current_manifest());
-      const auto& base = backend_->base();
-      std::vector fds{manifest.get(), base.image.get(), base.memory.get(), base.working_set.get()};
-      std::erase(fds, -1);
-      reply(socket, {.message = encode(backend_->jail_gaps())}, fds);
-      return;
+      return describe(socket);
+    case kDescribe: return describe(socket);
+    case kConnect: backend_->join_to_init(files.at(0).get()); return reply(socket, {});
+    case kSetNetwork:
+      backend_->set_network(decode<Network>(read_whole(files.at(0).get(), net::kMaxEncoded)));
+      return describe(socket);
+    case kTraffic: {
+      const auto since = decode<Clock::time_point>(read_whole(files.at(0).get(), net::kMaxEncoded));
+      return reply(socket, {}, std::array{memory_file(encode(backend_->traffic_since(since))).get()});
     }
     case kCapture:
       backend_->capture(likeness_of(std::move(files), {&Likeness::state, &Likeness::changes, &Likeness::memory}));
@@ -151,6 +155,15 @@ void Keeper::carry_out(Client& client, Request::Type type, std::vector<UniqueFd>
     default: throw BadInput{"an unknown request"};
   }
   client.asked_to_end = true;
+}
+
+void Keeper::describe(int socket) const {
+  const auto manifest = write_manifest(memory_file(), current_manifest());
+  const auto& base = backend_->base();
+  std::vector fds{manifest.get(), base.image.get(), base.memory.get(), base.working_set.get()};
+  std::erase(fds, -1);
+  for (const auto& mount : base.mounts) fds.push_back(mount.get());
+  reply(socket, {.message = encode(backend_->jail_gaps())}, fds);
 }
 
 // The guest hears no client again, so none is told of a success that the pause does not hold.

@@ -26,6 +26,7 @@ class Keeper {
   void wait();
   void serve(Client& client);
   void carry_out(Client& client, Request::Type type, std::vector<UniqueFd> files);
+  void describe(int socket) const;
   void pause();
   void remove(std::string why);
   Manifest current_manifest() const;

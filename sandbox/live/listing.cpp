@@ -1,13 +1,12 @@
 #include <array>
 #include <ctime>
-#include <nlohmann/json.hpp>
 
+#include "base/json.h"
 #include "thaw/live.h"
 
 namespace thaw {
 
 std::string Listing::json() const {
-  using Json = nlohmann::ordered_json;
   constexpr std::array kStates{"running", "paused", "saved"};
   Json object{{"name", name}, {"state", kStates.at(static_cast<std::size_t>(state))}};
   if (problem.empty()) {
@@ -19,11 +18,16 @@ std::string Listing::json() const {
                    {"memory_bytes", memory_bytes},
                    {"disk_bytes", disk_bytes},
                    {"cpus", cpus},
-                   {"created", text.data()}});
+                   {"created", text.data()},
+                   {"ports", Json::array()}});
+    for (const auto& port : ports) {
+      object["ports"].push_back(
+          {{"address", port.address}, {"host_port", port.host_port}, {"guest_port", port.guest_port}});
+    }
   } else {
     object["problem"] = problem;
   }
-  return object.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return dump(object);
 }
 
 }  // namespace thaw

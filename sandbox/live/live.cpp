@@ -1,12 +1,14 @@
 #include "thaw/live.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
 #include <tuple>
 
 #include "base/io.h"
 #include "base/random_name.h"
 #include "sandbox/live/client.h"
+#include "sandbox/mounts/mounts.h"
 #include "sandbox/store.h"
 #include "sandbox/stored_files.h"
 
@@ -59,6 +61,7 @@ void describe(Listing& listing, const auto& find_manifest) {
     listing.memory_bytes = manifest.options.memory_bytes;
     listing.disk_bytes = manifest.options.disk_bytes;
     listing.cpus = manifest.options.cpus;
+    listing.ports = manifest.options.network.value_or(Network{}).publish;
     listing.created = std::chrono::system_clock::time_point{manifest.created};
   } catch (const std::runtime_error& error) {
     listing.problem = error.what();
@@ -72,6 +75,8 @@ std::string LiveSandboxes::create(SandboxOptions options, const Expiry& expiry) 
   for (const auto time : {expiry.idle, expiry.lifetime}) {
     if (time.count() <= 0 || time > kForever) throw BadInput{"--idle, --lifetime: give a time from 1ms to 50 years"};
   }
+  check_mounts(options.mounts, Place{options.defaults});
+  for (auto& mount : options.mounts) mount = {std::filesystem::absolute(mount.host_path), mount.guest_path};
   const auto manifest = write_manifest(memory_file(), {.options = options, .created = unix_time(), .expiry = expiry});
   return start_new(Installation{locations_}, {.options = std::move(options)}, std::array{manifest.get()});
 }
@@ -121,6 +126,7 @@ std::vector<std::string> LiveSandboxes::fork(const std::string& id, unsigned cou
       auto manifest = read_manifest(likeness.manifest.get());
       manifest.created = unix_time();
       manifest.lived = {};
+      give_up_ports(manifest);
       likeness.manifest = write_manifest(memory_file(), manifest);
       while (ids.size() < count)
         ids.push_back(start_new(installation, {.from = Start::From::kLikeness}, keeper::fds_of(likeness)));

@@ -25,7 +25,7 @@ struct Start {
 
   void fields(auto& codec) {
     codec(id, from, options.locations.prefix, options.locations.home, options.from, options.cold, options.workload,
-          options.tuning.memory, options.tuning.without, options.require_jail);
+          options.tuning.memory, options.tuning.without, options.require_jail, options.upstream);
   }
 };
 
@@ -39,6 +39,9 @@ struct Request {
     kPause = 4,
     kKill = 5,  // Ends the VM, and leaves the last pause on disk.
     kRemove = 6,
+    kConnect = 7,     // Comes with a stream socket for the init.
+    kSetNetwork = 8,  // Comes with a file that has the Network. The reply has the manifest.
+    kTraffic = 9,     // Comes with a file that has a time. The reply has a file with the Traffic since then.
   };
   std::uint32_t version = kVersion;
   Type type = Type::kDescribe;
@@ -61,7 +64,7 @@ std::string socket_name(const std::string& home, const std::string& id);
 // Holds an empty file for each keeper, and for some that have been killed.
 std::string running_folder(const Installation& installation);
 
-// The parts that it has, in their order; and back.
+// The parts that it has, in their order, and then its mounts; and back, which takes the manifest to tell them apart.
 std::vector<int> fds_of(const Likeness& likeness);
 Likeness likeness_of(std::vector<UniqueFd> fds, std::initializer_list<UniqueFd Likeness::*> members);
 

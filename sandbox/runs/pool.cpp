@@ -24,7 +24,7 @@ constexpr auto kCourtesy = std::chrono::milliseconds{10};
 auto shape_of(const SandboxOptions& options) {
   return std::tie(options.image, options.memory_bytes, options.disk_bytes, options.cpus, options.from, options.cold,
                   options.locations.prefix, options.locations.home, options.tuning.memory, options.tuning.without,
-                  options.require_jail);
+                  options.require_jail, options.upstream);
 }
 
 std::uint64_t guest_memory(const SandboxOptions& options) {
@@ -42,7 +42,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
  public:
   PoolState(const SandboxOptions& sandbox, const PoolOptions& options)
       : sandbox_{sandbox},
-        size_{options.size},
+        size_{sandbox.mounts.empty() ? options.size : 0},
         guest_bytes_{guest_memory(sandbox)},
         bound_{options.memory_bytes != 0 ? options.memory_bytes : std::max(host_memory().usable / 4 * 3, guest_bytes_)},
         workload_{sandbox.workload} {
@@ -58,11 +58,13 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
   }
 
   Lease take(const SandboxOptions& wanted) {
-    const bool is_ours = shape_of(wanted) == shape_of(sandbox_);
-    const auto bytes = is_ours ? guest_bytes_ : guest_memory(wanted);
+    const bool has_our_shape = shape_of(wanted) == shape_of(sandbox_);
+    const bool is_ours = has_our_shape && wanted.mounts.empty();  // A mount's file comes with the restore.
+    const auto bytes = has_our_shape ? guest_bytes_ : guest_memory(wanted);
     check_fit(bytes);
     auto found = admit(bytes, is_ours ? std::optional{wanted.workload} : std::nullopt);
     try {
+      if (found && wanted.network) found->set_network(*wanted.network);
       return {shared_from_this(), found ? found->with(wanted.defaults) : Sandbox{wanted}, bytes};
     } catch (...) {
       found.reset();
@@ -178,7 +180,8 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
   // After a failure the next `take` allows one more try, so nothing spins.
   void refill(std::unique_lock<std::mutex>& lock) {
     auto options = sandbox_;
-    options.defaults = {};  // Each taker brings its own.
+    options.defaults = {};  // Each taker brings its own, and its network.
+    if (options.network) options.network = Network{};
     options.workload = workload_;
     used_ += kIdleSandboxBytes;
     lock.unlock();

@@ -66,6 +66,10 @@ Provenance provenance_of(const Recipe& recipe) {
     digest.add_field(input.digest);
   }
   digest.add_field(recipe.input_digest);
+  for (const auto& mount : recipe.sandbox.mounts)
+    digest.add_field(concat("mount ", mount.digest, ' ', mount.guest_path));
+  const auto network = recipe.sandbox.network.value_or(Network{});
+  for (const auto& rule : network.allow) digest.add_field("allow " + rule);
   return {.image = recipe.image, .request = digest.finish(), .limits = limits, .jail = recipe.jail};
 }
 

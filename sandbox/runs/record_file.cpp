@@ -5,8 +5,8 @@
 
 #include "base/io.h"
 #include "base/units.h"
-#include "sandbox/runs/bytes.h"
 #include "sandbox/result_json.h"
+#include "sandbox/runs/bytes.h"
 #include "thaw/record.h"
 
 namespace thaw {
@@ -136,6 +136,9 @@ Record read_fields(const Json& json) {
                    .command = read_command(json.at("command"), limits),
                    .input_digest = input.at("digest")};
   for (const auto& file : json.at("files")) record.recipe.inputs.push_back(read_input_file(file));
+  for (const auto& path : json.value("mounts", Json::array()))
+    record.recipe.sandbox.mounts.push_back({.guest_path = read_bytes(path)});
+  record.recipe.sandbox.network = Network{.allow = json.value("allow", std::vector<std::string>{})};
   return record;
 }
 
@@ -165,12 +168,16 @@ void write_record(const std::string& path, const Record& record) {
   const Writer writer{recipe.command.secrets};
   auto files = Json::array();
   for (const auto& input : recipe.inputs) files.push_back(writer.input(input));
+  auto mounts = Json::array();
+  for (const auto& mount : recipe.sandbox.mounts) mounts.push_back(writer.bytes(mount.guest_path));
   const Json json{
       {"format", kFormat},
       {"version", kVersion},
       {"image", recipe.sandbox.image},
       {"command", writer.command(recipe.command)},
       {"files", std::move(files)},
+      {"mounts", std::move(mounts)},
+      {"allow", recipe.sandbox.network.value_or(Network{}).allow},
       {"stdin",
        {{"size", record.input_size}, {"digest", recipe.input_digest}, {"data", writer.bytes_or_null(record.input)}}},
       {"result", result_to_json(as_recorded(record.result, recipe.command.secrets))}};

@@ -3,11 +3,13 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <map>
 
 #include "base/error.h"
 #include "base/io.h"
 #include "base/units.h"
+#include "sandbox/command.h"
 #include "sandbox/runs/bytes.h"
 #include "sandbox/runs/record_file.h"
 
@@ -105,6 +107,27 @@ void supply_files(Recipe& recipe, const std::vector<std::string>& paths) {
   }
 }
 
+// What the record says of the host is only ever compared.
+void supply_host(Recipe& recipe, const ReplayOptions& options) {
+  auto& sandbox = recipe.sandbox;
+  const Place place{recipe.command};
+  auto given = options.mounts;
+  for (auto& mount : given) mount.guest_path = place.path_of(mount.guest_path);
+  for (const auto& mount : sandbox.mounts) {
+    const auto is_there = [&](const Mount& one) {
+      return std::filesystem::path{one.guest_path + '/'}.lexically_normal() == mount.guest_path + '/';
+    };
+    if (std::ranges::none_of(given, is_there))
+      throw BadInput{"the run had a mount; give --mount HOST:", printable(mount.guest_path)};
+  }
+  if (sandbox.network && sandbox.network->has_proxy() && !options.network) {
+    throw BadInput{"the run had a network; give its rules again, as in --allow ",
+                   printable(sandbox.network->allow.front())};
+  }
+  sandbox.mounts = std::move(given);
+  sandbox.network = options.network;
+}
+
 void check_standard_input(const Record& record, int fd) {
   struct stat status{};
   if (fd < 0 || ::fstat(fd, &status) < 0 || !S_ISREG(status.st_mode)) {
@@ -147,6 +170,7 @@ Replay replay(const std::string& record, const ReplayOptions& options) {
   auto& recipe = kept.recipe;
   supply_secrets(recipe.command.secrets, options.secrets);
   supply_files(recipe, options.files);
+  supply_host(recipe, options);
   if (!kept.input) check_standard_input(kept, options.input_fd);
 
   recipe.command.list_artifacts = true;
@@ -162,6 +186,7 @@ Replay replay(const std::string& record, const ReplayOptions& options) {
                     {.input_fd = kept.input ? -1 : options.input_fd});
   // That run knew nothing of the input files.
   recipe.image = sandbox.image_digest();
+  recipe.sandbox.mounts = sandbox.options().mounts;
   recipe.jail = jail_of(sandbox);
   result.record = provenance_of(recipe);
   auto found = differences(kept.result, as_recorded(result, recipe.command.secrets));

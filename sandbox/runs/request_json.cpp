@@ -149,6 +149,21 @@ bool read_setting(const Field& field, Request& request) {
   return false;
 }
 
+bool read_host_access(const Field& field, SandboxOptions& sandbox) {
+  const auto& name = field.name();
+  const auto network = [&]() -> Network& { return sandbox.network ? *sandbox.network : sandbox.network.emplace(); };
+  const auto parse_each = [&](auto& list, auto parse) {
+    list.clear();
+    std::ranges::transform(field.words(), std::back_inserter(list), parse);
+  };
+  if (name == "mounts") return parse_each(sandbox.mounts, parse_mount), true;
+  if (name == "allow") return network().allow = field.words(), true;
+  if (name == "publish") return parse_each(network().publish, parse_published_port), true;
+  if (name == "connection_limit") return network().connection_limit = field.count(), true;
+  if (name == "byte_limit") return network().byte_limit = field.size(), true;
+  return false;
+}
+
 bool read_host_setting(const Field& field, JsonRequest& target) {
   const auto& name = field.name();
   auto& request = target.request;
@@ -164,7 +179,7 @@ bool read_host_setting(const Field& field, JsonRequest& target) {
   if (name == "lifetime") return target.expiry.lifetime = field.time(), true;
   if (name == "pool_size") return target.pool.size = field.count(), true;
   if (name == "pool_memory") return target.pool.memory_bytes = field.size(), true;
-  return false;
+  return read_host_access(field, request.sandbox);
 }
 
 }  // namespace

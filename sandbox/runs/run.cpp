@@ -43,6 +43,7 @@ class Run {
     auto& recipe = *recipe_;
     if (!recipe.command.secrets.empty() || !recipe.command.tools.empty() || !recipe.sandbox.from.empty())
       return std::nullopt;
+    if (!recipe.sandbox.mounts.empty() || recipe.sandbox.network.value_or(Network{}) != Network{}) return std::nullopt;
     recipe.image = image_digest(recipe.sandbox);
     const ResultCache cache{recipe.sandbox.locations, *options_.cache};
     if (!read_all_input()) return std::nullopt;
@@ -69,6 +70,7 @@ class Run {
       recipe_->jail = jail_of(sandbox);
       // A saved sandbox has a shape and defaults of its own.
       recipe_->sandbox = sandbox.options();
+      recipe_->sandbox.network = sandbox.network();
       recipe_->image = sandbox.image_digest();
       recipe_->command = with_defaults(command_, sandbox.options().defaults);
       transcript = start_transcript(*recipe_);
@@ -214,6 +216,11 @@ std::string hide_secrets(std::string message, const Variables& secrets) {
 Result run(const Request& request, const RunOptions& options) {
   auto shape = request.sandbox;
   shape.workload = workload_of(request.command);
+  // A relative one starts where this command does.
+  for (auto& mount : shape.mounts) {
+    if (!mount.guest_path.empty())
+      mount.guest_path = Place{lay_over(request.command, shape.defaults)}.path_of(mount.guest_path);
+  }
   Run attempt{request, options, shape};
   if (auto cached = attempt.look_up()) return std::move(*cached);
   if (options.pool != nullptr) {

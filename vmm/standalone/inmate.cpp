@@ -30,6 +30,7 @@ std::vector<Argument> arguments_for(const MonitorOptions& options, const Monitor
   give("--changes", files.changes);
   give("--working-set", files.working_set);
   for (const auto& disk : files.disks) give(option_for(disk.kind), disk.file);
+  for (const auto& file : files.spare_files) give("--spare-file", file);
   give(concat("--channel=", options.channel_port), files.channel);
   give("--console-socket", files.console);
   give("--dialer", files.dialer);
@@ -43,6 +44,7 @@ void forbid_writing(MonitorFiles& files) {
   for (auto& [file, kind] : files.disks) {
     if (kind == DiskKind::kReadOnly) read_only.push_back(&file);
   }
+  for (auto& file : files.spare_files) read_only.push_back(&file);
   for (auto* file : read_only) {
     if (*file && (::fcntl(file->get(), F_GETFL) & O_ACCMODE) != O_RDONLY) *file = reopen_read_only(file->get());
   }

@@ -1,49 +1,18 @@
 #include "sandbox/images/packer/erofs.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/codec.h"
 #include "base/units.h"
+#include "sandbox/images/packer/erofs_format.h"
 
-// The structures are those of the kernel's fs/erofs/erofs_fs.h. The first block has the superblock; then come all the
-// inodes, each with the tail of its contents, and then the contents' whole blocks.
+// The first block has the superblock; then come all the inodes, each with the tail of its contents, and then the
+// contents' whole blocks.
 namespace thaw::images {
 namespace {
 
-constexpr std::uint8_t kBlockBits = 12;
-constexpr std::uint64_t kBlock = 1 << kBlockBits;
-constexpr std::uint64_t kSuperblockPosition = 1024;
-constexpr std::uint64_t kSlot = 32;  // An inode's number is its position in these.
 // A tail cannot cross a block's end, so longer ones would waste about as much as they save.
 constexpr std::uint64_t kMaxTail = kBlock / 2;
-
-struct Superblock {
-  std::uint32_t magic = 0xe0f5e1e2, checksum = 0, compatible_features = 0;
-  std::uint8_t block_bits = kBlockBits, extra_slots = 0;
-  std::uint16_t root = 0;
-  std::uint64_t inodes = 0, build_seconds = 0;
-  std::uint32_t build_nanoseconds = 0, blocks = 0;
-  std::array<char, 88> unused{};
-};
-static_assert(sizeof(Superblock) == 128);
-
-constexpr std::uint16_t kExtendedInode = 1, kHasTail = 2 << 1;
-struct DiskInode {
-  std::uint16_t format = 0, attribute_count = 0, mode = 0, reserved = 0;
-  std::uint64_t size = 0;
-  std::uint32_t first_block = 0, serial = 0, uid = 0, gid = 0;
-  std::int64_t seconds = 0;
-  std::uint32_t nanoseconds = 0, links = 0;
-  std::array<char, 16> unused{};
-};
-static_assert(sizeof(DiskInode) == 64);
-
-struct [[gnu::packed]] DiskEntry {
-  std::uint64_t inode;
-  std::uint16_t name_offset;
-  std::uint8_t type, reserved;
-};
 
 // Zero for what is left out.
 std::uint8_t entry_type(const Node& node) {
@@ -153,7 +122,7 @@ std::string Erofs::listing(const Inode& folder) const {
 void Erofs::write_contents(Output& output, const Inode& inode, std::uint64_t from, std::uint64_t size) const {
   if (size == 0) return;
   if (inode.node->is(S_IFDIR)) return output.add(listing(inode).substr(from, size));
-  output.add(tree_.open({.offset = inode.node->offset + from, .size = size}));
+  output.add(tree_.open(*inode.node, from, size));
 }
 
 void Erofs::write(const Sink& sink) const {

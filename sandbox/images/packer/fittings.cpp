@@ -13,7 +13,6 @@
 namespace thaw::images {
 namespace {
 
-constexpr std::uint32_t kUser = 1000;
 constexpr std::size_t kMaxAccounts = 16 * kMiB;
 
 std::optional<Elf64_Half> machine_of(const Tree& tree, const Node& node) {
@@ -76,9 +75,9 @@ void add_accounts(Tree& tree) {
   const auto* shell = tree.find("/bin/bash") == nullptr ? "/bin/sh" : "/bin/bash";
   Accounts users{tree, "/etc/passwd"}, groups{tree, "/etc/group"};
   users.ensure("root", 0, concat("0::/root:", shell));
-  users.ensure("user", kUser, concat(kUser, "::/home/user:", shell));
+  users.ensure("user", kGuestUser, concat(kGuestUser, "::/home/user:", shell));
   groups.ensure("root", 0, "");
-  groups.ensure("user", kUser, "");
+  groups.ensure("user", kGuestUser, "");
 }
 
 }  // namespace
@@ -107,7 +106,7 @@ void add_fittings(Tree& tree) {
   for (const char* path : {"/etc", "/home", "/tmp"}) ensure_folder(tree, path, tree.find(path)).attributes.mode |= 0111;
   ensure_folder(tree, "/root", tree.find("/root"), 0700);
   auto& home = ensure_folder(tree, "/home/user", tree.find("/home/user")).attributes;
-  home.uid = home.gid = kUser;
+  home.uid = home.gid = kGuestUser;
   home.mode |= 0700;
   // The init writes these, which it could not do over a folder.
   for (const char* path : {"/etc/hostname", "/etc/hosts"}) tree.add(path, {.mode = S_IFREG | 0644});

@@ -5,6 +5,8 @@
 // What makes a tree a guest's root. Settling it here keeps it out of the boot, and out of every command.
 namespace thaw::images {
 
+constexpr std::uint32_t kGuestUser = 1000;
+
 // Throws BadInput if it has programs in the usual places, and none of them is for x86-64.
 void check_architecture(Tree& tree);
 

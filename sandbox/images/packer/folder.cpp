@@ -31,7 +31,8 @@ struct Held {
 
 class Copier {
  public:
-  Copier(Tree& tree, dev_t device, Progress& progress) : tree_{tree}, device_{device}, progress_{progress} {}
+  Copier(Tree& tree, dev_t device, std::pair<dev_t, ino_t> left_out, Progress& progress)
+      : tree_{tree}, device_{device}, left_out_{std::move(left_out)}, progress_{progress} {}
 
   void add(const Held& file) {
     const auto& status = file.status;
@@ -55,7 +56,8 @@ class Copier {
     } else {
       tree_.add(file.path, attributes);
     }
-    if (S_ISDIR(status.st_mode) && status.st_dev == device_) add_children(file);
+    if (S_ISDIR(status.st_mode) && status.st_dev == device_ && std::pair{status.st_dev, status.st_ino} != left_out_)
+      add_children(file);
   }
 
  private:
@@ -76,16 +78,17 @@ class Copier {
 
   Tree& tree_;
   dev_t device_;
+  std::pair<dev_t, ino_t> left_out_;
   Progress& progress_;
   std::map<std::pair<dev_t, ino_t>, std::string> first_names_;
 };
 
 }  // namespace
 
-void add_folder(Tree& tree, int folder, Progress& progress) {
+void add_folder(Tree& tree, int folder, std::pair<dev_t, ino_t> left_out, Progress& progress) {
   const Held top{folder, ".", "."};
   if (!top.fd) throw BadInput{"the folder has been removed"};
-  Copier{tree, top.status.st_dev, progress}.add(top);
+  Copier{tree, top.status.st_dev, std::move(left_out), progress}.add(top);
 }
 
 UniqueFd open_beneath(int folder, std::string_view path) {

@@ -9,10 +9,12 @@
 #include "base/units.h"
 #include "sandbox/images/job.h"
 #include "sandbox/images/packer/erofs.h"
+#include "sandbox/images/packer/erofs_reader.h"
 #include "sandbox/images/packer/fittings.h"
 #include "sandbox/images/packer/folder.h"
 #include "sandbox/images/packer/oci.h"
 #include "sandbox/images/packer/skopeo.h"
+#include "sandbox/images/packer/step.h"
 #include "sandbox/images/packer/tar.h"
 #include "sandbox/images/settings.h"
 #include "sandbox/runs/bytes.h"
@@ -54,36 +56,61 @@ Contents read_source(const Job& job, int source, Progress& progress) {
   }
   if (is_folder) {
     progress.begin("reading the folder");
-    add_folder(*files, source, progress);
+    add_folder(*files, source, job.left_out, progress);
   }
   return {std::move(files), {}};
 }
 
-// Returns the digest.
-std::string make_image(const Job& job, int source, int image, Progress& progress) {
-  const auto [tree, settings] = read_source(job, source, progress);
-  if (tree->root().children.empty()) throw BadInput{"it holds no files"};
-  check_architecture(*tree);
-  add_fittings(*tree);
-  const auto trailer = trailer_for(settings);
-  const Erofs file_system{*tree};
+Contents read_steps(const Job& job, std::span<const int> sources) {
+  auto tree = std::make_unique<Tree>(job.work_folder, job.size_limit);
+  if (file_size(sources.front()) != 0) add_erofs(*tree, sources.front());
+  for (const int step : sources.subspan(1)) add_step(*tree, step);
+  return {std::move(tree), job.settings};
+}
+
+// Returns the digest, if the job wants one.
+std::string write_image(const Job& job, const Tree& tree, std::string_view trailer, int image, Progress& progress) {
+  const bool wants_digest = job.kind == Job::Kind::kImport || job.kind == Job::Kind::kBuild;
+  const Erofs file_system{tree};
   progress.begin("writing the image", file_system.size());
   Digest digest;
+  std::uint64_t size = 0;
   const Sink sink = [&](std::string_view bytes) {
-    write_all(image, bytes);
-    digest.add(bytes);
+    append_sparse(image, bytes, size);
+    size += bytes.size();
+    if (wants_digest) digest.add(bytes);
     progress.advance(bytes.size());
   };
   file_system.write(sink);
   sink(trailer);
-  return digest.finish();
+  return wants_digest ? digest.finish() : "";
+}
+
+std::string make_mount(const Job& job, int folder, int image, Progress& progress) {
+  Tree tree{job.work_folder, job.size_limit};
+  progress.begin("reading the folder");
+  add_folder(tree, folder, job.left_out, progress);
+  tree.give_all_to(kGuestUser);
+  return write_image(job, tree, {}, image, progress);
+}
+
+std::string make_image(const Job& job, std::span<const int> sources, int image, Progress& progress) {
+  if (job.kind == Job::Kind::kMount) return make_mount(job, sources.front(), image, progress);
+  const bool is_import = job.kind == Job::Kind::kImport;
+  auto [tree, settings] =
+      is_import ? read_source(job, sources.empty() ? -1 : sources.front(), progress) : read_steps(job, sources);
+  if (is_import && tree->root().children.empty()) throw BadInput{"it holds no files"};
+  check_architecture(*tree);
+  add_fittings(*tree);
+  settings.warm_up = job.settings.warm_up;
+  return write_image(job, *tree, trailer_for(settings), image, progress);
 }
 
 int serve(const std::vector<int>& fds) {
   const auto job = decode<Job>(read_to_end(fds[0], kMaxJob));
   Progress progress{fds[2]};
   try {
-    progress.report(kDigest, make_image(job, fds.size() > 3 ? fds[3] : -1, fds[1], progress));
+    progress.report(kDigest, make_image(job, std::span{fds}.subspan(3), fds[1], progress));
     return 0;
   } catch (const std::exception& error) {
     // The failure may be that our caller has gone, and nobody else is left to do this.
@@ -110,7 +137,7 @@ int main(int argc, char** argv) {
         fds.push_back(static_cast<int>(*number));
     }
     if (fds.size() >= 3) return thaw::images::serve(fds);
-    std::fputs("thaw-packer: thaw image import starts this program, and it cannot be run by hand\n", stderr);
+    std::fputs("thaw-packer: thaw starts this program, and it cannot be run by hand\n", stderr);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "thaw-packer: %s\n", error.what());
   }

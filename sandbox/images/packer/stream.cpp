@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/io.h"
 #include "base/units.h"
+#include "base/zeros.h"
 
 namespace thaw::images {
 namespace {
@@ -112,6 +113,12 @@ Stream decompressed(Stream stream) {
   }
   const bool is_other = std::ranges::any_of(kOtherMagics, [&](auto magic) { return start.starts_with(magic); });
   return is_other ? through_libarchive(std::move(whole)) : whole;
+}
+
+void append_sparse(int file, std::string_view bytes, std::uint64_t size) {
+  const auto data = std::as_bytes(std::span{bytes});
+  if (data.size() < kPageSize || !is_zero(data)) return write_at(file, data, size);
+  check(::ftruncate(file, static_cast<off_t>(size + data.size())), "writing");
 }
 
 void drain(const Stream& stream) {

@@ -29,6 +29,9 @@ Stream watched(Stream stream, Sink watcher);
 // Undoes gzip, zstd, xz or bzip2, and checks their checksums. Anything else passes as it is.
 Stream decompressed(Stream stream);
 
+// Writes at the end of a file of this size. Zeros become a hole.
+void append_sparse(int file, std::string_view bytes, std::uint64_t size);
+
 void drain(const Stream& stream);
 std::string read_all(const Stream& stream, std::size_t limit, std::string_view what);
 

@@ -149,7 +149,7 @@ void Tree::store(Node& node, const Stream& contents) {
     } else {
       std::ranges::fill(part, '\0');
     }
-    write_at(spool_.get(), std::as_bytes(part), spool_size_);
+    append_sparse(spool_.get(), {part.data(), part.size()}, spool_size_);
     spool_size_ += part.size();
   }
 }
@@ -193,11 +193,21 @@ void Tree::hide_lower_layers(Node& top) const {
   }
 }
 
-Stream Tree::open(const Node& node) const {
-  return [spool = spool_.get(), at = std::make_shared<std::uint64_t>(node.offset),
-          end = node.offset + node.size](std::span<char> buffer) {
-    const auto part = buffer.first(std::min<std::uint64_t>(buffer.size(), end - *at));
-    read_at(spool, std::as_writable_bytes(part), *at);
+void Tree::give_all_to(std::uint32_t id) {
+  for (auto& node : nodes_) {
+    node.attributes.uid = node.attributes.gid = id;
+    node.attributes.mode |= node.is(S_IFDIR) ? 0500U : 0400U;
+  }
+}
+
+Stream Tree::open(const Node& node, std::uint64_t from, std::uint64_t size) const {
+  return [&node, file = node.file < 0 ? spool_.get() : node.file, at = std::make_shared<std::uint64_t>(from),
+          end = from + std::min(size, node.size - from)](std::span<char> buffer) {
+    const auto tail = node.size - node.tail_size;
+    const bool is_in_tail = *at >= tail;
+    const auto part =
+        buffer.first(std::min<std::uint64_t>(buffer.size(), (is_in_tail ? end : std::min(end, tail)) - *at));
+    read_at(file, std::as_writable_bytes(part), is_in_tail ? node.tail_offset + *at - tail : node.offset + *at);
     *at += part.size();
     return part.size();
   };

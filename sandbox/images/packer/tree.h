@@ -31,6 +31,10 @@ struct Node {
 
   Attributes attributes;
   std::uint64_t offset = 0, size = 0;
+  // Contents may stay in another file than the tree's own, with their end apart from the rest.
+  int file = -1;
+  std::uint32_t tail_size = 0;
+  std::uint64_t tail_offset = 0;
   std::map<std::string, Child> children;
   unsigned opaque_in = 0;
 };
@@ -62,7 +66,9 @@ class Tree {
   Node* find(std::string_view path);
   Node* find_unfollowed(std::string_view path);
 
-  Stream open(const Node& node) const;
+  void give_all_to(std::uint32_t id);  // Who can then read all.
+
+  Stream open(const Node& node, std::uint64_t from = 0, std::uint64_t size = UINT64_MAX) const;
 
  private:
   using Parts = std::vector<std::string>;

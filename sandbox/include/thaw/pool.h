@@ -52,7 +52,8 @@ class Pool {
   // Both wait their turn for room under the bound, and throw at once for a sandbox that can never fit.
   // If none is ready the caller restores one, and so meets any error that keeps the pool from filling.
   Lease take();
-  // With these defaults in place of the pool's. Another shape than the pool's is always restored afresh.
+  // With these defaults and this network in place of the pool's. One of another shape, or with mounts, is always
+  // restored afresh.
   Lease take(const SandboxOptions& sandbox);
 
   std::size_t ready() const;

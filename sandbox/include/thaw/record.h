@@ -22,8 +22,8 @@ struct ReplayOptions {
   Locations locations;
   std::function<void(std::string_view)> progress;
   bool require_jail = false;
-  std::vector<Mount> mounts;  // One for each that the record names, with the same contents.
-  std::optional<Network> network;
+  std::vector<Mount> mounts;       // One for each that the record names. It does not hold their contents.
+  std::optional<Network> network;  // If the run had one.
 };
 
 struct Difference {

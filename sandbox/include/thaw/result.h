@@ -101,6 +101,9 @@ struct Outcome {
   int shell_code() const;
 };
 
+// A line for each of the first few different ones.
+std::vector<std::string> connection_problems(const Outcome& outcome);
+
 struct Captured {
   std::string data;
   bool truncated = false;

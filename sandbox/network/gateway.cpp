@@ -1,0 +1,100 @@
+#include "sandbox/network/gateway.h"
+
+#include <netinet/in.h>
+#include <poll.h>
+
+#include <cstdlib>
+
+#include "base/io.h"
+#include "guest/protocol/tunnel.h"
+#include "sandbox/network/policy.h"
+#include "sandbox/quiet_thread.h"
+
+namespace thaw::net {
+namespace {
+
+constexpr int kAnswerPatienceMs = 30'000;
+
+// Fills in a port that was left to the kernel.
+UniqueFd listen_on(PublishedPort& port) {
+  SocketAddress address{Address::parse(port.address).value_or(Address{}), port.host_port};
+  UniqueFd socket{::socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)};
+  const int on = 1;
+  if (!socket || ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) < 0 ||
+      ::bind(socket.get(), address.get(), address.size) < 0 || ::listen(socket.get(), SOMAXCONN) < 0) {
+    const int error = errno;
+    throw BadInput{"--publish: cannot listen on ", Target{port.address, port.host_port}.text(), ": ",
+                   describe_errno(error), "; free that port, or give another, or 0 for any"};
+  }
+  check(::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address.storage), &address.size), "getsockname");
+  port.host_port = ntohs(reinterpret_cast<const sockaddr_in*>(&address.storage)->sin_port);  // As in IPv6.
+  return socket;
+}
+
+// A socket that cannot be joined is closed, which tells the proxy.
+void answer_dials(int dials, const JoinToInit& join) {
+  while (!has_hung_up(dials)) {
+    try {
+      const auto request = receive_datagram(dials);
+      if (request && request->fds.size() == 1) join(request->fds.front().get());
+    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+}
+
+}  // namespace
+
+Gateway::Gateway(const std::string& program, Order order, JoinToInit join)
+    : dials_{SOCK_SEQPACKET}, queries_{SOCK_SEQPACKET} {
+  std::vector<UniqueFd> listeners;
+  for (auto& port : order.network.publish) listeners.push_back(listen_on(port));
+  network_ = order.network;
+  const auto file = memory_file(encode(order));
+  std::vector<Argument> arguments{{"", file.get()}, {"", dials_.theirs.get()}, {"", queries_.theirs.get()}};
+  for (const auto& listener : listeners) arguments.push_back({"", listener.get()});
+  proxy_.emplace(program, std::move(arguments));
+  dials_.theirs.reset();
+  queries_.theirs.reset();
+  dialer_ = start_quiet_thread([dials = dials_.ours.get(), join = std::move(join)] { answer_dials(dials, join); });
+}
+
+Gateway::~Gateway() {
+  proxy_.reset();
+  ::shutdown(dials_.ours.get(), SHUT_RDWR);
+  dialer_.join();
+}
+
+// A late answer would pass for the next question's, so a proxy that is silent ends.
+Traffic Gateway::traffic_since(Clock::time_point time) {
+  const std::lock_guard held{asking_};
+  pollfd wait{.fd = queries_.ours.get(), .events = POLLIN, .revents = 0};
+  if (send_datagram(wait.fd, encode(time)) &&
+      retry_interrupted([&] { return ::poll(&wait, 1, kAnswerPatienceMs); }) > 0) {
+    const auto answer = receive_datagram(wait.fd);
+    if (answer && !answer->fds.empty()) return decode<Traffic>(read_whole(answer->fds.front().get(), kMaxEncoded));
+  }
+  if (proxy_) proxy_->kill();
+  return {.truncated = true};
+}
+
+// Programs disagree on the case. Node.js reads them only when it is told to.
+Variables proxy_variables(const Network& network) {
+  if (!network.has_proxy()) return {};
+  const auto url = concat("http://127.0.0.1:", exec::kProxyPort);
+  std::string direct;
+  for (const auto& name : Policy{network}.names_kept_by_guest()) direct += concat(direct.empty() ? "" : ",", name);
+  return {{"http_proxy", url},  {"HTTP_PROXY", url},  {"https_proxy", url},       {"HTTPS_PROXY", url},
+          {"no_proxy", direct}, {"NO_PROXY", direct}, {"NODE_USE_ENV_PROXY", "1"}};
+}
+
+Variables own_upstream() {
+  Variables found;
+  for (const char* name :
+       {"http_proxy", "https_proxy", "all_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"}) {
+    const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never change the environment.
+    if (value != nullptr && *value != '\0') found.try_emplace(lower_case(name), value);
+  }
+  return found;
+}
+
+}  // namespace thaw::net

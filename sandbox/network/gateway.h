@@ -1,0 +1,39 @@
+#pragma once
+
+#include <mutex>
+#include <thread>
+
+#include "base/child_process.h"
+#include "base/socket.h"
+#include "sandbox/network/protocol.h"
+#include "sandbox/network/tunnel.h"
+
+namespace thaw::net {
+
+// A sandbox's `thaw-proxy`, which ends with this object or this process. Any thread may use it.
+class Gateway {
+ public:
+  // `join` is called on a thread of its own. Throws BadInput for a port that cannot be taken.
+  Gateway(const std::string& program, Order order, JoinToInit join);
+  Gateway(const Gateway&) = delete;
+  Gateway& operator=(const Gateway&) = delete;
+  ~Gateway();
+
+  const Network& network() const { return network_; }  // With the ports that it has taken.
+  Traffic traffic_since(Clock::time_point time);
+
+ private:
+  Network network_;
+  SocketPair dials_, queries_;
+  std::optional<ChildProcess> proxy_;
+  std::mutex asking_;
+  std::thread dialer_;
+};
+
+// What makes the guest's programs use the proxy. None, if the network has none.
+Variables proxy_variables(const Network& network);
+
+// Those of this process's variables that name the host's own proxy.
+Variables own_upstream();
+
+}  // namespace thaw::net

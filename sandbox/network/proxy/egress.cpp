@@ -1,0 +1,189 @@
+#include "sandbox/network/proxy/egress.h"
+
+#include <ifaddrs.h>
+#include <netdb.h>
+#include <poll.h>
+
+#include "base/socket.h"
+#include "sandbox/network/proxy/relay.h"
+#include "sandbox/network/proxy/request.h"
+#include "sandbox/network/proxy/upstream.h"
+
+namespace thaw::net {
+namespace {
+
+constexpr int kBadRequest = 400, kForbidden = 403, kTooMany = 429, kBadGateway = 502;
+constexpr std::chrono::seconds kConnectPatience{10}, kPartingPatience{2};
+constexpr std::size_t kMostAddresses = 4;
+
+struct Failure {
+  int status;
+  std::string why;
+};
+
+std::vector<Address> own_addresses() {
+  std::vector<Address> found;
+  ifaddrs* first = nullptr;
+  check(::getifaddrs(&first), "listing the host's addresses");
+  for (const auto* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (const auto address = Address::of(entry->ifa_addr)) found.push_back(*address);
+  }
+  ::freeifaddrs(first);
+  return found;
+}
+
+std::vector<Address> look_up(const std::string& host) {
+  if (const auto address = Address::parse(host)) return {*address};
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* first = nullptr;
+  std::vector<Address> found;
+  if (::getaddrinfo(host.c_str(), nullptr, &hints, &first) != 0) return found;
+  for (const auto* entry = first; entry != nullptr; entry = entry->ai_next) {
+    if (const auto address = Address::of(entry->ai_addr)) found.push_back(*address);
+  }
+  ::freeaddrinfo(first);
+  return found;
+}
+
+// To the first that answers. Throws BadInput.
+std::pair<UniqueFd, Address> connect_to(std::span<const Address> addresses, std::uint16_t port) {
+  std::string why = "the host cannot look up its name";
+  for (const auto& address : addresses.first(std::min(addresses.size(), kMostAddresses))) {
+    const SocketAddress where{address, port};
+    UniqueFd socket{::socket(where.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0)};
+    const timeval patience{.tv_sec = kConnectPatience.count(), .tv_usec = 0};
+    if (socket && ::setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience) == 0 &&
+        ::connect(socket.get(), where.get(), where.size) == 0) {
+      return {std::move(socket), address};
+    }
+    why = describe_errno(errno == EINPROGRESS ? ETIMEDOUT : errno);
+  }
+  throw BadInput{why};
+}
+
+// Most clients show only the status line of a refused CONNECT, so that has the reason too.
+void answer(int guest, int status, const std::string& text) {
+  const auto line = "thaw: " + printable(text);
+  send_all(guest, concat("HTTP/1.1 ", status, ' ', line, "\r\nContent-Type: text/plain\r\nConnection: close\r\n",
+                         "Content-Length: ", line.size() + 1, "\r\n\r\n", line, '\n'));
+}
+
+// Closing over a body that is still coming would reset the connection before the answer is read.
+void part(int guest) {
+  ::shutdown(guest, SHUT_WR);
+  pollfd wait{.fd = guest, .events = POLLIN, .revents = 0};
+  std::array<char, 4096> buffer{};
+  for (const auto end = Clock::now() + kPartingPatience; Clock::now() < end;) {
+    if (::poll(&wait, 1, 100) > 0 && ::recv(guest, buffer.data(), buffer.size(), 0) <= 0) return;
+  }
+}
+
+// One request, from its checks to its last byte.
+class Exchange {
+ public:
+  Exchange(int guest, Request request, Ledger& ledger)
+      : guest_{guest}, request_{std::move(request)}, entry_{ledger, request_.target.host, request_.target.port} {}
+
+  // Returns false if the guest was answered with a failure.
+  bool run(const Policy& policy, const Variables& variables) {
+    auto failure = check_target(policy);
+    if (!failure) failure = connect(variables);
+    if (!failure) return pass_on(), true;
+    const bool was_allowed = failure->status == kBadGateway;
+    entry_.note(was_allowed, "", failure->why);
+    answer(guest_, failure->status,
+           concat(was_allowed ? "cannot reach " : "refused ", request_.target.text(), ": ", failure->why));
+    return false;
+  }
+
+ private:
+  bool is_tunnel() const { return request_.path.empty(); }
+
+  // The name is looked up once, and only the addresses that have passed are kept.
+  std::optional<Failure> check_target(const Policy& policy) {
+    const auto& target = request_.target;
+    if (const auto why = policy.refuse_name(target)) return Failure{kForbidden, *why};
+    if (const auto& why = entry_.excess()) return Failure{kTooMany, *why};
+    entry_.note(true, "", "it was still being made");
+    const auto found = look_up(target.host);
+    auto refusal = found.empty() ? policy.refuse_address(target, std::nullopt) : std::nullopt;
+    for (const auto& address : found) {
+      const auto why = policy.refuse_address(target, address);
+      if (!why) addresses_.push_back(address);
+      if (!refusal) refusal = why;
+    }
+    has_refused_address_ = refusal.has_value();
+    return addresses_.empty() && refusal ? std::optional{Failure{kForbidden, *refusal}} : std::nullopt;
+  }
+
+  std::optional<Failure> connect(const Variables& variables) {
+    auto address = addresses_.empty() ? std::nullopt : std::optional{addresses_.front()};
+    try {
+      if (const auto upstream = Upstream::choose(variables, is_tunnel(), request_.target, address)) {
+        connect_through(*upstream);
+      } else {
+        std::tie(outside_, address) = connect_to(addresses_, request_.target.port);
+      }
+    } catch (const BadInput& error) {
+      return Failure{kBadGateway, error.what()};
+    }
+    entry_.note(true, address ? address->text() : "", "");
+    return std::nullopt;
+  }
+
+  // It gets the name, since such proxies have rules by name; but not one that it could take to a refused address.
+  // Only a request whose end is known goes to it as it is: after any other, the guest could ask it for more.
+  void connect_through(const Upstream& upstream) {
+    auto target = request_.target;
+    if (has_refused_address_) target.host = addresses_.front().text();
+    try {
+      outside_ = connect_to(look_up(upstream.target.host), upstream.target.port).first;
+      if (request_.body_bytes) {
+        request_.path = concat("http://", target.text(), request_.path);
+        request_.headers += upstream.credentials;
+        return;
+      }
+      send_all(outside_.get(), concat("CONNECT ", target.text(), " HTTP/1.1\r\nHost: ", target.text(), "\r\n",
+                                      upstream.credentials, "\r\n"));
+      early_answer_ = read_agreement(outside_.get());
+    } catch (const BadInput& error) {
+      throw BadInput{"the host's own proxy failed: ", error.what()};
+    }
+  }
+
+  void pass_on() {
+    const auto limit = request_.body_bytes.value_or(UINT64_MAX);
+    const auto body = request_.rest.substr(0, limit);
+    const auto first = is_tunnel() ? body
+                                   : concat(request_.method, ' ', request_.path, ' ', request_.version, "\r\n",
+                                            request_.headers, "\r\n", body);
+    if (!entry_.count(first.size(), early_answer_.size())) return;
+    relay(guest_, outside_.get(), Flow{first, limit - body.size()},
+          Flow{concat(is_tunnel() ? "HTTP/1.1 200 OK\r\n\r\n" : "", early_answer_)},
+          [this](std::size_t sent, std::size_t received) { return entry_.count(sent, received); });
+  }
+
+  int guest_;
+  Request request_;
+  Ledger::Entry entry_;
+  std::vector<Address> addresses_;
+  bool has_refused_address_ = false;
+  UniqueFd outside_;
+  std::string early_answer_;
+};
+
+}  // namespace
+
+Egress::Egress(const Order& order, Ledger& ledger)
+    : policy_{order.network, own_addresses()}, upstream_{order.upstream}, ledger_{ledger} {}
+
+void Egress::serve(int guest) const {
+  try {
+    if (Exchange{guest, read_request(guest), ledger_}.run(policy_, upstream_)) return;
+  } catch (const BadInput& error) {
+    answer(guest, kBadRequest, error.what());
+  }
+  part(guest);
+}
+
+}  // namespace thaw::net

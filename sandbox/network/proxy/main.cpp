@@ -1,0 +1,126 @@
+#include <poll.h>
+#include <semaphore.h>
+
+#include <cstdio>
+#include <thread>
+
+#include "base/io.h"
+#include "base/socket.h"
+#include "base/units.h"
+#include "sandbox/network/proxy/confinement.h"
+#include "sandbox/network/proxy/egress.h"
+#include "sandbox/network/proxy/relay.h"
+#include "sandbox/network/tunnel.h"
+
+// A process of its own, so that an embedder neither parses a guest's HTTP nor waits for a name server.
+// Each connection has a thread. None is ever joined, so the program leaves by `_exit`.
+namespace thaw::net {
+namespace {
+
+constexpr int kFailed = 125;
+constexpr std::chrono::milliseconds kRest{100};
+constexpr std::uint32_t kBeingRefused = 16;  // Connections beyond the limit, while they are told so.
+
+// The semaphore of GCC 12's library can miss a release.
+class Slots {
+ public:
+  explicit Slots(std::size_t count) { ::sem_init(&semaphore_, 0, static_cast<unsigned>(count)); }
+  void acquire() {
+    retry_interrupted([this] { return ::sem_wait(&semaphore_); });
+  }
+  void release() { ::sem_post(&semaphore_); }
+
+ private:
+  sem_t semaphore_{};
+};
+
+// `next` waits for a connection. The guest may have ended, or the host run short, so a failure is no end.
+[[noreturn]] void serve_each(Slots& slots, const std::function<UniqueFd()>& next,
+                             const std::function<void(int)>& serve) {
+  while (true) {
+    slots.acquire();
+    try {
+      std::thread{[&slots, &serve, socket = next()] {
+        try {
+          serve(socket.get());
+        } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): closing it is all the answer there is.
+        }
+        slots.release();
+      }}.detach();
+    } catch (const std::exception&) {
+      slots.release();
+      std::this_thread::sleep_for(kRest);
+    }
+  }
+}
+
+class Proxy {
+ public:
+  Proxy(Order order, int dials)
+      : order_{std::move(order)},
+        join_{[dials](int socket) { send_datagram(dials, "D", std::array{socket}); }},
+        ledger_{order_.network},
+        egress_{order_, ledger_},
+        outgoing_{order_.network.connection_limit + kBeingRefused} {}
+
+  [[noreturn]] void run(int queries, std::span<const int> listeners) {
+    if (order_.network.has_proxy()) std::thread{[this] { lead_out(); }}.detach();
+    for (std::size_t i = 0; i < listeners.size(); ++i) {
+      std::thread{[this, listener = listeners[i], i] {
+        lead_in(listener, order_.network.publish.at(i).guest_port);
+      }}.detach();
+    }
+    while (const auto query = receive_datagram(queries)) {
+      const auto file = memory_file(encode(ledger_.traffic_since(decode<Clock::time_point>(query->data))));
+      send_datagram(queries, "T", std::array{file.get()});
+    }
+    ::_exit(0);
+  }
+
+ private:
+  [[noreturn]] void lead_out() {
+    serve_each(outgoing_, [this] { return open_tunnel(join_, 0); }, [this](int guest) { egress_.serve(guest); });
+  }
+
+  [[noreturn]] void lead_in(int listener, std::uint16_t port) {
+    const auto accept = [listener] {
+      pollfd wait{.fd = listener, .events = POLLIN, .revents = 0};
+      ::poll(&wait, 1, -1);
+      return UniqueFd{check(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC), "accept")};
+    };
+    serve_each(incoming_, accept, [this, port](int visitor) {
+      relay(open_tunnel(join_, port).get(), visitor, {}, {}, [this](std::size_t /*sent*/, std::size_t /*received*/) {
+        ledger_.note_visit();
+        return true;
+      });
+    });
+  }
+
+  Order order_;
+  JoinToInit join_;
+  Ledger ledger_;
+  Egress egress_;
+  Slots outgoing_, incoming_{kMaxIncoming};
+};
+
+}  // namespace
+}  // namespace thaw::net
+
+int main(int argc, char** argv) {
+  using namespace thaw;
+  try {
+    std::vector<int> fds;
+    for (int i = 1; i < argc; ++i) {
+      if (const auto number = parse_number(argv[i])) fds.push_back(static_cast<int>(*number));
+    }
+    if (fds.size() < 3)
+      throw BadInput{"a sandbox with --allow or --publish starts this program, and it cannot be run by hand"};
+    grow_descriptor_table(1023);
+    net::confine();
+    static net::Proxy proxy{decode<net::Order>(read_whole(fds[0], net::kMaxEncoded)), fds[1]};
+    proxy.run(fds[2], std::span{fds}.subspan(3));
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "thaw-proxy: %s\n", error.what());
+  }
+  ::_exit(net::kFailed);
+}
