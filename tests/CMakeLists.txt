@@ -61,3 +61,10 @@ target_link_libraries(kvm-tests PRIVATE test_images libthaw nlohmann_json::nlohm
 add_test(NAME kvm-tests COMMAND ${PROJECT_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)
 set_tests_properties(kvm-tests PROPERTIES
   LABELS kvm RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT THAW_HOME=${CMAKE_CURRENT_BINARY_DIR}/home)
+
+# The real clients run natively, and start the hosts that they need one at a time.
+add_test(NAME client-tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+  COMMAND ${CMAKE_CURRENT_BINARY_DIR}/clients/bin/python -B -m pytest -p no:cacheprovider --durations=10 tests/clients)
+set_tests_properties(client-tests PROPERTIES
+  LABELS kvm RUN_SERIAL ON TIMEOUT 3600
+  ENVIRONMENT "THAW_HOME=${CMAKE_CURRENT_BINARY_DIR}/home;PYTHONDONTWRITEBYTECODE=1")
