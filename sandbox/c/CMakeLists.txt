@@ -1,4 +1,4 @@
-target_sources(libthaw PRIVATE handles.cpp live.cpp sandbox.cpp)
+target_sources(libthaw PRIVATE handles.cpp job.cpp job_json.cpp live.cpp sandbox.cpp)
 
 # From the objects rather than the archives, whose static dependencies need not be position-independent.
 add_library(thaw_shared SHARED $<TARGET_OBJECTS:libthaw> $<TARGET_OBJECTS:thaw_base>)

@@ -25,10 +25,18 @@ namespace {
 
 // Of a fixed size, so that running out of memory can be reported too.
 thread_local std::array<char, 1024> last_error{};
+thread_local int last_number = 0;
 
 }  // namespace
 
-void set_error(const char* text) noexcept {
+void set_error(const std::exception& error) noexcept {
+  const auto* failed_call = dynamic_cast<const std::system_error*>(&error);
+  const bool is_bad_input = dynamic_cast<const BadInput*>(&error) != nullptr;
+  set_error(error.what(), failed_call != nullptr ? failed_call->code().value() : is_bad_input ? EINVAL : EIO);
+}
+
+void set_error(const char* text, int number) noexcept {
+  last_number = number;
   last_error.at(std::string_view{text}.copy(last_error.data(), last_error.size() - 1)) = '\0';
 }
 
@@ -61,5 +69,7 @@ JsonRequest parse_options(const char* json, JsonRequest base) {
 }  // namespace thaw::c
 
 const char* thaw_error() { return thaw::c::last_error.data(); }
+
+int thaw_errno() { return thaw::c::last_number; }
 
 void thaw_free(void* data) { std::free(data); }

@@ -27,12 +27,18 @@ struct thaw_sandbox {
   mutable std::mutex mutex_;
   Tools tools_;
 };
+
+struct thaw_pool {
+  thaw::JsonRequest options;
+  thaw::Pool pool{options.request.sandbox, options.pool};
+};
 // NOLINTEND(readability-identifier-naming)
 
 // What the C functions share.
 namespace thaw::c {
 
-void set_error(const char* text) noexcept;
+void set_error(const std::exception& error) noexcept;
+void set_error(const char* text, int number) noexcept;
 
 // Turns an exception into null or -1, and no value into 0.
 template <typename Work>
@@ -48,9 +54,9 @@ auto guarded(const Work& work) {
   } catch (const abi::__forced_unwind&) {
     throw;  // The thread is being cancelled, and glibc aborts if that is stopped.
   } catch (const std::exception& error) {
-    set_error(error.what());
+    set_error(error);
   } catch (...) {
-    set_error("a callback threw an exception");
+    set_error("a callback threw an exception", EIO);
   }
   if constexpr (std::is_pointer_v<Value>) {
     return Value{};

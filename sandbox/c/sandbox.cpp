@@ -1,15 +1,11 @@
 #include <unistd.h>
 
+#include "base/json.h"
 #include "sandbox/c/handles.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these are C's names.
 struct thaw_process {
   thaw::Process process;
-};
-
-struct thaw_pool {
-  thaw::JsonRequest options;
-  thaw::Pool pool{options.request.sandbox, options.pool};
 };
 
 struct thaw_reply {
@@ -73,6 +69,23 @@ char* thaw_sandbox_eval(thaw_sandbox* sandbox, const char* lang, const char* cod
   });
 }
 
+thaw_sandbox* thaw_sandbox_with(thaw_sandbox* sandbox, const char* options) {
+  return guarded([&] {
+    auto same = open(sandbox).with(parse_options(options).request.sandbox.defaults);
+    return new thaw_sandbox{std::move(same), sandbox->tools()};
+  });
+}
+
+char* thaw_sandbox_ports(thaw_sandbox* sandbox) {
+  return guarded([&] {
+    auto list = Json::array();
+    for (const auto& port : open(sandbox).network().publish) {
+      list.push_back({{"address", port.address}, {"host_port", port.host_port}, {"guest_port", port.guest_port}});
+    }
+    return give(dump(list));
+  });
+}
+
 int thaw_sandbox_write_file(thaw_sandbox* sandbox, const char* path, const void* data, size_t size) {
   return guarded([&] { open(sandbox).write_file(required(path, "the path"), bytes(data, size)); });
 }
@@ -82,6 +95,17 @@ char* thaw_sandbox_read_file(thaw_sandbox* sandbox, const char* path, size_t* si
     const auto contents = open(sandbox).read_file(required(path, "the path"));
     if (size != nullptr) *size = contents.size();
     return give(contents);
+  });
+}
+
+char* thaw_sandbox_read_head(thaw_sandbox* sandbox, const char* path, size_t limit, size_t* size) {
+  return guarded([&] {
+    std::string head;
+    open(sandbox).download(required(path, "the path"), [&](std::string_view data) {
+      return head.append(data.substr(0, limit - head.size())).size() < limit;
+    });
+    if (size != nullptr) *size = head.size();
+    return give(head);
   });
 }
 

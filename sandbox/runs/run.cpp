@@ -8,6 +8,7 @@
 #include "sandbox/runs/cache.h"
 #include "sandbox/runs/feeder.h"
 #include "sandbox/runs/record_file.h"
+#include "sandbox/runs/stopper.h"
 #include "thaw/pool.h"
 #include "thaw/record.h"
 
@@ -62,7 +63,7 @@ class Run {
     return hand_over(std::move(*result));
   }
 
-  Result execute(Sandbox& sandbox, const std::vector<Phase>& restore) {
+  Result execute(Sandbox& sandbox, const std::vector<Phase>& restore, const std::stop_token& stop = {}) {
     if (request_.sandbox.require_jail) sandbox.require_jail();
     std::optional<Transcript> transcript;
     if (recipe_) {
@@ -73,7 +74,7 @@ class Run {
       recipe_->command = with_defaults(command_, sandbox.options().defaults);
       transcript = start_transcript(*recipe_);
     }
-    auto result = attend(sandbox, transcript ? &*transcript : nullptr);
+    auto result = attend(sandbox, transcript ? &*transcript : nullptr, stop);
     result.phases.insert(result.phases.begin(), restore.begin(), restore.end());
     if (recipe_ && transcript) account_for(result, *recipe_, *transcript);
     return hand_over(std::move(result));
@@ -127,7 +128,7 @@ class Run {
     return sandbox.start(command_);
   }
 
-  Result attend(Sandbox& sandbox, Transcript* transcript) {
+  Result attend(Sandbox& sandbox, Transcript* transcript, const std::stop_token& stop) {
     std::optional<Process> process;
     try {
       process.emplace(start(sandbox));
@@ -139,6 +140,7 @@ class Run {
       const auto secrets = with_defaults(command_, sandbox.options().defaults).secrets;
       return {{.status = Status::kVmFailure, .failure = hide_secrets(error.what(), secrets)}};
     }
+    Stopper stopper{*process, command_.context.has_value(), stop};
     std::optional<Feeder> feeder;
     if (command_.has_input) feeder.emplace(*process, input_, input_fd_, transcript);
     const OutputHandler handler = [this](const Output& output) { pass_on(output); };
@@ -225,10 +227,14 @@ Result run(const Request& request, const RunOptions& options) {
 }
 
 Result run(Sandbox& sandbox, const Request& request, const RunOptions& options) {
+  return run_until({}, sandbox, request, options);
+}
+
+Result run_until(const std::stop_token& stop, Sandbox& sandbox, const Request& request, const RunOptions& options) {
   if (options.cache || !options.record.empty()) {
     throw BadInput{"only a run in a fresh sandbox can be cached or recorded"};
   }
-  return Run{request, options, sandbox.options()}.execute(sandbox, {});
+  return Run{request, options, sandbox.options()}.execute(sandbox, {}, stop);
 }
 
 }  // namespace thaw

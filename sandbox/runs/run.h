@@ -1,8 +1,10 @@
 #pragma once
 
 #include <stdexcept>
+#include <stop_token>
 
 #include "base/error.h"
+#include "thaw/request.h"
 
 namespace thaw {
 
@@ -18,5 +20,8 @@ class NoSandbox : public std::runtime_error {
  private:
   bool was_refused_;
 };
+
+// As `run`, but a request to stop kills the command, or interrupts the cell.
+Result run_until(const std::stop_token& stop, Sandbox& sandbox, const Request& request, const RunOptions& options);
 
 }  // namespace thaw

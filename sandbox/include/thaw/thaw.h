@@ -32,11 +32,14 @@ typedef struct thaw_sandbox thaw_sandbox;
 typedef struct thaw_process thaw_process;
 typedef struct thaw_pool thaw_pool;
 typedef struct thaw_live thaw_live;
+typedef struct thaw_job thaw_job;
 typedef struct thaw_reply thaw_reply;
 // NOLINTEND(readability-identifier-naming)
 
 // One line on this thread's last failure, valid until its next.
 const char* thaw_error(void);
+// Its kind: the errno of the host or of the guest, EINVAL for a bad argument, or else EIO.
+int thaw_errno(void);
 void thaw_free(void* data);
 
 // In a fresh sandbox.
@@ -48,9 +51,16 @@ char* thaw_sandbox_run(thaw_sandbox* sandbox, const char* request);
 // A cell in the context "default". `lang` is "python", "bash" or "js"; NULL is Python.
 char* thaw_sandbox_eval(thaw_sandbox* sandbox, const char* lang, const char* code);
 
+// Another handle on it, whose defaults are these in front of its own. The sandbox ends with its last handle.
+thaw_sandbox* thaw_sandbox_with(thaw_sandbox* sandbox, const char* options);
+// A JSON array of what it has published, each with `address`, `host_port` and `guest_port`.
+char* thaw_sandbox_ports(thaw_sandbox* sandbox);
+
 int thaw_sandbox_write_file(thaw_sandbox* sandbox, const char* path, const void* data, size_t size);
 // Up to 64 MiB, with a zero after them that `size` does not count. `size` may be NULL.
 char* thaw_sandbox_read_file(thaw_sandbox* sandbox, const char* path, size_t* size);
+// The same for a file's first `limit` bytes, or all of a shorter one.
+char* thaw_sandbox_read_head(thaw_sandbox* sandbox, const char* path, size_t limit, size_t* size);
 // Files or folders of any size.
 int thaw_sandbox_copy_in(thaw_sandbox* sandbox, const char* host_path, const char* guest_path);
 int thaw_sandbox_copy_out(thaw_sandbox* sandbox, const char* guest_path, const char* host_path);
@@ -84,6 +94,31 @@ thaw_pool* thaw_pool_create(const char* options);
 void thaw_pool_free(thaw_pool* pool);
 thaw_sandbox* thaw_pool_take(thaw_pool* pool);
 char* thaw_pool_run(thaw_pool* pool, const char* request);  // Laid over the pool's options.
+
+// A request that runs on a thread of the library's, for callers that would rather ask than be called back. It runs in
+// `sandbox`, or in one from `pool`, or with both NULL in a fresh one. Free it before either of them. The request cannot
+// have `record` or `cache`, and can have these fields too:
+//
+//   files_base64, stdin_base64   as `files` and `stdin`, for any bytes
+//   host_files                   an object from guest paths to the host's files or folders
+//   file_name                    writes `code` to the working folder under this name
+//   tools                        a list of names, whose calls come as events
+thaw_job* thaw_job_start(thaw_sandbox* sandbox, thaw_pool* pool, const char* request);
+// The next event, as a JSON object with one of these fields, or with none once `timeout_ms` has passed. A negative
+// time has no end. A command whose events are not taken stalls.
+//
+//   stdout_base64, stderr_base64
+//   call     `tool`, `args` and `kwargs`. The job waits for thaw_job_answer
+//   result   The last event. Each artifact that is not skipped has `data_base64`, up to 256 MiB in all
+//
+// In place of the result, this fails if the request could not be run or has been cancelled.
+char* thaw_job_next(thaw_job* job, int timeout_ms);
+// With the tool's value as JSON; or, if that is NULL, with an error's text.
+int thaw_job_answer(thaw_job* job, const char* value, const char* error);
+// Kills the command or interrupts the cell, and does not wait.
+int thaw_job_cancel(thaw_job* job);
+// Cancels it, and waits for its thread, which may be building a template, waiting for a pool or tearing a sandbox down.
+void thaw_job_free(thaw_job* job);
 
 // The sandboxes of one home that outlive their callers. Freeing this, or a sandbox from it, ends none of them.
 thaw_live* thaw_live_open(const char* options);
