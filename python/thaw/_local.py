@@ -1,0 +1,184 @@
+"""Sandboxes of this process's own, and the live ones of its home."""
+
+import contextlib
+import ctypes
+import json
+import os
+from pathlib import Path
+
+from . import _threads
+from ._call import Call, Job, Source, as_bytes, encode
+from ._errors import RequestError, ThawError
+from ._host import Machine, Stock
+from ._library import Handle, library
+from ._options import Fields
+
+# How soon Ctrl-C is noticed.
+_POLL_MS = 50
+
+
+def _c_text(text: str) -> bytes:
+    if b"\0" in (data := as_bytes("a name", text)):
+        raise RequestError(f"{text!r} cannot hold a NUL character")
+    return data
+
+
+def _options(fields: Fields) -> Fields:
+    return {"prefix": str(library().prefix), **{"from" if name == "saved" else name: fields[name] for name in fields}}
+
+
+def _copy_source(path: Path) -> str:
+    """Of a folder, only the contents go, so that a second copy replaces the first rather than land inside it."""
+    return f"{path}/." if path.is_dir() else str(path)
+
+
+class LocalJob:
+    def __init__(self, call: Call, sandbox: Handle | None = None, pool: Handle | None = None) -> None:
+        request = call.request({name: data for name, data in call.files.items() if isinstance(data, bytes)})
+        request["host_files"] = {name: _copy_source(path) for name, path in call.files.items() if isinstance(path, Path)}
+        body = encode(request if sandbox or pool else _options(request))
+        with contextlib.ExitStack() as needs:
+            places = [place and needs.enter_context(place.use()) for place in (sandbox, pool)]
+            self._job = Handle("job", library().call("job_start", *places, body), needs.pop_all())
+        self._has_teardown = not (sandbox or pool)
+        self._is_over = False
+
+    def next(self) -> Fields:
+        event: Fields = json.loads(library().take(self._job.call("next", _POLL_MS)))
+        self._is_over = "result" in event
+        return event
+
+    def answer(self, call: Fields, value: bytes | None, error: str | None) -> None:
+        self._job.call("answer", value, None if error is None else error.encode())
+
+    def cancel(self) -> None:
+        with contextlib.suppress(ThawError):  # It is closed.
+            self._job.call("cancel")
+
+    def close(self) -> None:
+        if self._is_over and not self._has_teardown:
+            self._job.close()
+        else:
+            self.cancel()
+            _threads.tidy_later(self._job.close)
+
+
+class LocalMachine:
+    id: str | None = None
+    lasts = False
+
+    def __init__(self, pointer: int) -> None:
+        self._sandbox = Handle("sandbox", pointer)
+
+    def start(self, call: Call) -> Job:
+        return LocalJob(call, sandbox=self._sandbox)
+
+    def _as(self, user: str | None) -> contextlib.closing[Handle]:
+        return contextlib.closing(Handle("sandbox", self._sandbox.call("with", encode({"user": user}))))
+
+    def read(self, path: str, user: str | None, most: int) -> bytes:
+        def read() -> bytes:
+            size = ctypes.c_size_t()
+            with self._as(user) as sandbox:
+                pointer = sandbox.call("read_head", _c_text(path), most, ctypes.byref(size), file=path)
+            return library().take(pointer, size.value)
+
+        return _threads.interruptibly(read)
+
+    def write(self, path: str, source: Source, user: str | None) -> None:
+        def write() -> None:
+            with self._as(user) as sandbox:
+                if isinstance(source, bytes):
+                    sandbox.call("write_file", _c_text(path), source, len(source), file=path)
+                else:
+                    sandbox.call("copy_in", os.fsencode(_copy_source(source)), _c_text(path), file=path)
+
+        _threads.interruptibly(write)
+
+    def ports(self) -> dict[int, int]:
+        return {port["guest_port"]: port["host_port"] for port in json.loads(library().take(self._sandbox.call("ports")))}
+
+    def fork(self, count: int) -> list[Machine]:
+        def fork() -> list[Machine]:
+            copies = (ctypes.c_void_p * count)()
+            self._sandbox.call("fork", copies, count)
+            return [LocalMachine(pointer) for pointer in copies]
+
+        return _threads.interruptibly(fork)
+
+    def save(self, name: str) -> str:
+        _threads.interruptibly(lambda: self._sandbox.call("save", _c_text(name)))
+        return name
+
+    def pause(self) -> None:
+        raise AssertionError("only one that lasts is paused")
+
+    def kill(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+
+class LiveMachine(LocalMachine):
+    lasts = True
+
+    def __init__(self, live: Handle, sandbox_id: str) -> None:
+        self.id = sandbox_id
+        self._live, self._id = live, _c_text(sandbox_id)
+        super().__init__(live.call("attach", self._id))
+
+    def fork(self, count: int) -> list[Machine]:
+        ids = _threads.interruptibly(lambda: library().take(self._live.call("fork", self._id, count)))
+        return [LiveMachine(self._live, copy) for copy in json.loads(ids)]
+
+    def pause(self) -> None:
+        _threads.interruptibly(lambda: self._live.call("pause", self._id))
+
+    def kill(self) -> None:
+        self.close()
+        with contextlib.suppress(RequestError):  # It has gone already.
+            self._live.call("remove", self._id)
+
+
+class LocalStock:
+    def __init__(self, options: Fields) -> None:
+        self._pool = Handle("pool", library().call("pool_create", encode(options)))
+
+    def start(self, call: Call) -> Job:
+        return LocalJob(call, pool=self._pool)
+
+    def take(self) -> Machine:
+        return _threads.interruptibly(lambda: LocalMachine(self._pool.call("take")))
+
+    def close(self) -> None:
+        _threads.interruptibly(self._pool.close)  # It may be building a template.
+
+
+def _open_live(fields: Fields) -> Handle:
+    return Handle("live", library().call("live_open", encode(_options({"home": fields.get("home")}))))
+
+
+class LocalHost:
+    def start(self, call: Call) -> Job:
+        return LocalJob(call)
+
+    def create(self, fields: Fields, lifetime: float | None) -> Machine:
+        def create() -> Machine:
+            if lifetime is None:
+                return LocalMachine(library().call("sandbox_create", encode(_options(fields))))
+            live = _open_live(fields)
+            options = encode(_options({**fields, "lifetime": lifetime, "idle": lifetime}))
+            return LiveMachine(live, library().take(live.call("create", options)).decode())
+
+        return _threads.interruptibly(create)
+
+    def connect(self, sandbox_id: str, fields: Fields, lifetime: float | None) -> Machine:
+        if lifetime is not None:
+            raise RequestError("lifetime: only a server can give a sandbox a new one")
+        live = _open_live(fields)
+        _threads.interruptibly(lambda: live.call("resume", _c_text(sandbox_id)))
+        return LiveMachine(live, sandbox_id)
+
+    def stock(self, fields: Fields, size: int) -> Stock:
+        return LocalStock(_options({**fields, "pool_size": size}))

@@ -1,0 +1,230 @@
+"""Sandboxes on a `thaw serve`: made and kept through E2B's routes, and run through thaw's own."""
+
+import contextlib
+import errno
+import functools
+import io
+import math
+import os
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable, Iterator
+from typing import IO, TypeVar
+
+from . import _threads
+from ._call import Call, Job, Source, as_bytes, encode, flatten, read_all, reading
+from ._errors import BusyError, RequestError, ThawError, UnreachableError
+from ._host import Machine, Stock
+from ._http import Client, Exchange, Refusal, sorted_refusals
+from ._options import Fields
+
+T = TypeVar("T")
+
+# A sandbox without a lifetime has this long, renewed while its object lives, so that a client's crash leaves none.
+_LEASE_SECONDS = 300
+_BUSY_SECONDS = 60
+_OPERATORS = ("mounts", "publish", "connection_limit", "byte_limit", "require_jail", "home", "pool_memory")
+_FILE_ERRORS = {
+    os.strerror(number): number
+    for number in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ENOSPC, errno.EROFS)
+}
+
+
+def _segment(name: str) -> str:
+    return urllib.parse.quote(name, safe="")
+
+
+def _for_a_server(fields: Fields) -> Fields:
+    """As in process, there is no network unless it is asked for."""
+    for name in _OPERATORS:
+        if name in fields:
+            raise RequestError(f"{name}: on a server, only its operator can set this")
+    return {"allow": [], **{"image" if name == "saved" else name: fields[name] for name in fields}}
+
+
+class RemoteJob:
+    def __init__(self, client: Client, path: str, request: Fields) -> None:
+        self._client = client
+        self._exchange = client.open("POST", path, encode(request))
+        # Now, so that a pool can tell a refusal from a run that has begun.
+        try:
+            with sorted_refusals(), _threads.on_cancel(self.cancel):
+                self._events = self._exchange.response()
+        except BaseException:
+            self.close()
+            raise
+
+    def next(self) -> Fields:
+        with self._exchange.network():
+            line = self._events.readline()
+        if not line.endswith(b"\n"):
+            raise UnreachableError(f"the server at {self._client.url} hung up before the result")
+        event: Fields = self._exchange.parse(line) if line.strip() else {}
+        if "error" in event:
+            raise Refusal(event["error"].get("code"), event["error"].get("message", "")).error()
+        return event
+
+    def answer(self, call: Fields, value: bytes | None, error: str | None) -> None:
+        path = f"/v1/calls/{_segment(str(call['id']))}"
+        # A call is unknown once its command has ended, as by its timeout.
+        try:
+            self._client.ask("POST", path, {"error": error} if value is None else b'{"value":%s}' % value, unless=404)
+        except RequestError as refusal:  # Too large, or too deep. The code still waits.
+            self._client.ask("POST", path, {"error": f"the tool's value cannot be used: {refusal}"}, unless=404)
+
+    def cancel(self) -> None:
+        self._exchange.cancel()
+
+    def close(self) -> None:
+        self._exchange.close()
+
+
+class RemoteMachine:
+    def __init__(self, client: Client, description: Fields, lifetime: float | None) -> None:
+        self.id: str | None = description["sandboxID"]
+        self.lasts = lifetime is not None
+        self._client, self._lifetime = client, lifetime
+        self._path = f"/sandboxes/{_segment(description['sandboxID'])}"
+        self._file_headers = {
+            "E2b-Sandbox-Id": description["sandboxID"],
+            "E2b-Sandbox-Port": "49983",
+            "X-Access-Token": description["envdAccessToken"],
+            "Content-Type": "application/octet-stream",
+        }
+        self._closed = threading.Event()
+        if not self.lasts:
+            _threads.start(functools.partial(_renew, client, self._path, self._closed))
+
+    def start(self, call: Call) -> Job:
+        # A request's size is bounded, and an upload's is not.
+        for name, source in call.files.items():
+            workdir = call.fields.get("workdir")
+            self.write(f"{workdir}/{name}" if workdir and not name.startswith("/") else name, source, call.fields.get("user"))
+        return RemoteJob(self._client, f"/v1{self._path}/run", call.request({}))
+
+    @contextlib.contextmanager
+    def _transfer(self, path: str, user: str | None, body: IO[bytes] | None = None) -> Iterator[Exchange]:
+        query = urllib.parse.urlencode({"path": as_bytes("path", path), **({"username": user} if user else {})})
+        exchange = self._client.open("GET" if body is None else "POST", f"/files?{query}", body, self._file_headers)
+        try:
+            with contextlib.closing(exchange), _threads.on_cancel(exchange.cancel), exchange.network():
+                yield exchange
+        except Refusal as refusal:
+            if (number := _FILE_ERRORS.get(refusal.message.rpartition(": ")[2])) is None:
+                raise refusal.error() from None
+            raise OSError(number, os.strerror(number), path) from None
+
+    def read(self, path: str, user: str | None, most: int) -> bytes:
+        with self._transfer(path, user) as exchange:
+            response, data = exchange.response(), bytearray()
+            while len(data) < most and (piece := response.read(min(most - len(data), 1 << 20))):
+                data += piece
+            if len(data) < most and response.length:
+                raise ConnectionResetError("it hung up in the middle of a file")
+            return bytes(data)
+
+    def write(self, path: str, source: Source, user: str | None) -> None:
+        for name, each in list(flatten({path: source})):
+            if isinstance(each, bytes):
+                body: IO[bytes] = io.BytesIO(each)
+            else:
+                with reading(each):
+                    body = each.open("rb")
+            with body, self._transfer(name, user, body) as exchange:
+                exchange.response()
+
+    def ports(self) -> dict[int, int]:
+        return {}
+
+    def fork(self, count: int) -> list[Machine]:
+        outcomes = self._client.ask("POST", f"{self._path}/fork", {"count": count, **_timeout(self._lifetime)})
+        copies: list[Machine] = [
+            RemoteMachine(self._client, each["sandbox"], self._lifetime) for each in outcomes if each.get("sandbox")
+        ]
+        if errors := [each["error"] for each in outcomes if each.get("error")]:
+            for copy in copies:
+                copy.kill()
+            raise Refusal(errors[0].get("code"), errors[0].get("message", "")).error()
+        return copies
+
+    def save(self, name: str) -> str:
+        return str(self._client.ask("POST", f"{self._path}/snapshots", {"name": name})["snapshotID"])
+
+    def pause(self) -> None:
+        self._client.ask("POST", f"{self._path}/pause", {}, unless=409)
+
+    def kill(self) -> None:
+        self._closed.set()
+        self._client.ask("DELETE", self._path, unless=404)
+
+    def close(self) -> None:
+        if not self.lasts:
+            self.kill()
+
+
+def _timeout(lifetime: float | None) -> Fields:
+    return {"timeout": math.ceil(lifetime or _LEASE_SECONDS)}
+
+
+def _renew(client: Client, path: str, closed: threading.Event) -> None:
+    while not closed.wait(_LEASE_SECONDS / 5):
+        try:
+            client.ask("POST", f"{path}/timeout", _timeout(None))
+        except RequestError:  # It has gone.
+            return
+        except ThawError:  # There are more chances before it expires.
+            continue
+
+
+class RemoteStock:
+    """The server has the pool. This has its defaults, and waits while the server is full."""
+
+    def __init__(self, host: "RemoteHost", fields: Fields) -> None:
+        self._host, self._fields = host, fields
+
+    def start(self, call: Call) -> Job:
+        merged = {name: {**self._fields.get(name, {}), **call.fields.get(name, {})} for name in ("env", "secrets")}
+        call.fields = {**self._fields, **call.fields, **merged}
+        return _patiently(lambda: self._host.start(call))
+
+    def take(self) -> Machine:
+        return _patiently(lambda: self._host.create(self._fields, None))
+
+    def close(self) -> None:
+        pass
+
+
+def _patiently(attempt: Callable[[], T]) -> T:
+    deadline, pause = time.monotonic() + _BUSY_SECONDS, 0.02
+    while True:
+        _threads.raise_if_cancelled()
+        try:
+            return attempt()
+        except BusyError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(pause := min(2 * pause, 1))
+
+
+class RemoteHost:
+    def __init__(self, url: str, key: str | None) -> None:
+        self._client = Client(url, key)
+
+    def start(self, call: Call) -> Job:
+        return RemoteJob(self._client, "/v1/run", _for_a_server(call.request(read_all(call.files))))
+
+    def create(self, fields: Fields, lifetime: float | None) -> Machine:
+        shape = _for_a_server(fields)
+        template, allow = shape.pop("image", "default"), shape.pop("allow")
+        network = {"network": {"allowOut": allow}} if allow else {}
+        body = {"templateID": template, "allow_internet_access": False, **network, "thaw": shape, **_timeout(lifetime)}
+        return RemoteMachine(self._client, self._client.ask("POST", "/sandboxes", body), lifetime)
+
+    def connect(self, sandbox_id: str, fields: Fields, lifetime: float | None) -> Machine:
+        _for_a_server(fields)
+        description = self._client.ask("POST", f"/sandboxes/{_segment(sandbox_id)}/connect", _timeout(lifetime))
+        return RemoteMachine(self._client, description, lifetime or _LEASE_SECONDS)
+
+    def stock(self, fields: Fields, size: int) -> Stock:
+        return RemoteStock(self, _for_a_server(fields))
