@@ -17,9 +17,9 @@ from thaw.agents import solve
 
 COLUMNS = ["order", "date", "region", "amount"]
 TASK = f"""\
-orders.csv is a messy export. Write clean.csv, with commas and the columns {", ".join(COLUMNS)}: one row for each order \
-that has an amount, ISO dates, regions in title case, and amounts as plain numbers (one in brackets is negative).
-Print the total of each region as a table, and plot those totals as bars in totals.png. pandas and matplotlib are there."""
+orders.csv is a messy export. Write clean.csv, with commas and the columns {", ".join(COLUMNS)}: one row for each \
+order that has an amount, ISO dates, regions in title case, and amounts as plain numbers (one in brackets is negative).
+Print the total of each region as a table, and plot them as bars in totals.png. You have pandas and matplotlib."""
 
 
 def contents(result: thaw.Result, name: str) -> bytes:
@@ -30,7 +30,11 @@ def contents(result: thaw.Result, name: str) -> bytes:
 def problem_with_row(row: dict[str, str]) -> str | None:
     try:
         datetime.date.fromisoformat(row["date"])
-        if not math.isfinite(float(row["amount"])) or not row["region"] or row["region"] != row["region"].strip().title():
+        if (
+            not math.isfinite(float(row["amount"]))
+            or not row["region"]
+            or row["region"] != row["region"].strip().title()
+        ):
             raise ValueError("its amount or its region is not clean")
     except (TypeError, ValueError) as error:
         return f"clean.csv has the row {row}: {error}"

@@ -116,8 +116,9 @@ class Client:
         self, method: str, path: str, body: bytes | IO[bytes] | None, headers: Mapping[str, str] | None = None
     ) -> Exchange:
         kind = http.client.HTTPSConnection if self._address.scheme == "https" else http.client.HTTPConnection
-        connection = kind(self._address.hostname or "", self._port or kind.default_port, timeout=_CONNECT_SECONDS)
-        connection.blocksize = 1 << 16
+        connection = kind(
+            self._address.hostname or "", self._port or kind.default_port, timeout=_CONNECT_SECONDS, blocksize=1 << 16
+        )
         exchange = Exchange(self.url, connection)
         try:
             all_headers = {"X-API-KEY": self._key, "Content-Type": "application/json", **(headers or {})}

@@ -52,7 +52,9 @@ class Library:
             self.prefix = _install.prefix()
             _install.ensure_guest_files()
             shared = ctypes.CDLL(str(self.prefix / "lib/libthaw.so"))
-            self._functions = {name: ctypes.CFUNCTYPE(*types)((f"thaw_{name}", shared)) for name, types in _FUNCTIONS.items()}
+            self._functions = {
+                name: ctypes.CFUNCTYPE(*types)((f"thaw_{name}", shared)) for name, types in _FUNCTIONS.items()
+            }
         except (RuntimeError, OSError, AttributeError) as error:
             raise ThawError(f"cannot load libthaw: {error}") from None
 

@@ -35,7 +35,9 @@ def _copy_source(path: Path) -> str:
 class LocalJob:
     def __init__(self, call: Call, sandbox: Handle | None = None, pool: Handle | None = None) -> None:
         request = call.request({name: data for name, data in call.files.items() if isinstance(data, bytes)})
-        request["host_files"] = {name: _copy_source(path) for name, path in call.files.items() if isinstance(path, Path)}
+        request["host_files"] = {
+            name: _copy_source(path) for name, path in call.files.items() if isinstance(path, Path)
+        }
         body = encode(request if sandbox or pool else _options(request))
         with contextlib.ExitStack() as needs:
             places = [place and needs.enter_context(place.use()) for place in (sandbox, pool)]
@@ -96,13 +98,15 @@ class LocalMachine:
         _threads.interruptibly(write)
 
     def ports(self) -> dict[int, int]:
-        return {port["guest_port"]: port["host_port"] for port in json.loads(library().take(self._sandbox.call("ports")))}
+        return {
+            port["guest_port"]: port["host_port"] for port in json.loads(library().take(self._sandbox.call("ports")))
+        }
 
     def fork(self, count: int) -> list[Machine]:
         def fork() -> list[Machine]:
             copies = (ctypes.c_void_p * count)()
             self._sandbox.call("fork", copies, count)
-            return [LocalMachine(pointer) for pointer in copies]
+            return [LocalMachine(pointer) for pointer in copies if pointer]
 
         return _threads.interruptibly(fork)
 

@@ -1,4 +1,4 @@
-"""A result as HTML. A notebook runs whatever it is shown, with the user's rights, so no markup of the guest's passes."""
+"""A result as HTML. A notebook runs what it is shown, with the user's rights, so no markup of the guest's passes."""
 
 import base64
 from html import escape
@@ -60,7 +60,9 @@ def _picture(data: bytes | None) -> str:
 def render(result: Result) -> str:
     parts = [_text(result.stdout), _text(result.stderr, "color: #c33")]
     for value in result.results[:_MOST_ITEMS]:
-        parts.append(_picture(picture_in(value)) or _table(value.get("text/html", "")) or _text(value.get("text/plain", "")))
+        parts.append(
+            _picture(picture_in(value)) or _table(value.get("text/html", "")) or _text(value.get("text/plain", ""))
+        )
     for artifact in list(result.artifacts.values())[:_MOST_ITEMS]:
         parts += _text(f"{artifact.path} ({artifact.size} bytes)"), _picture(artifact.data)
     parts.append(_text(result.problem or "", "color: #c33; font-weight: bold"))

@@ -36,7 +36,7 @@ class Settings(TypedDict, total=False):
     artifact_limit: Size | None
 
 
-class SandboxOptions(Settings, total=False):
+class Shape(TypedDict, total=False):
     image: str | None
     saved: str | None
     memory: Size | None
@@ -54,6 +54,10 @@ class SandboxOptions(Settings, total=False):
     home: str | HostPath | None
 
 
+class SandboxOptions(Settings, Shape):
+    pass
+
+
 class CellOptions(Settings, total=False):
     lang: Literal["python", "bash", "js"] | None
     on_stdout: OutputHandler | None
@@ -66,7 +70,7 @@ class RunOptions(CellOptions, total=False):
     stdin: str | bytes | None
 
 
-class FreshRunOptions(RunOptions, SandboxOptions, total=False):
+class FreshRunOptions(RunOptions, Shape):
     pass
 
 
@@ -83,7 +87,7 @@ def given(options: Mapping[str, object], kind: type, *more: str) -> Fields:
             import difflib
 
             hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
-            if name in SandboxOptions.__annotations__:
+            if name in Shape.__annotations__:
                 hint = "; give it to the sandbox or the pool"
             raise TypeError(f"unexpected keyword argument {name!r}{hint}")
     return {name: value for name, value in options.items() if value is not None}

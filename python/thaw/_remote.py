@@ -1,11 +1,13 @@
 """Sandboxes on a `thaw serve`: made and kept through E2B's routes, and run through thaw's own."""
 
 import contextlib
+import dataclasses
 import errno
 import functools
 import io
 import math
 import os
+import posixpath
 import threading
 import time
 import urllib.parse
@@ -17,7 +19,7 @@ from ._call import Call, Job, Source, as_bytes, encode, flatten, read_all, readi
 from ._errors import BusyError, RequestError, ThawError, UnreachableError
 from ._host import Machine, Stock
 from ._http import Client, Exchange, Refusal, sorted_refusals
-from ._options import Fields
+from ._options import Fields, Shape
 
 T = TypeVar("T")
 
@@ -25,10 +27,7 @@ T = TypeVar("T")
 _LEASE_SECONDS = 300
 _BUSY_SECONDS = 60
 _OPERATORS = ("mounts", "publish", "connection_limit", "byte_limit", "require_jail", "home", "pool_memory")
-_FILE_ERRORS = {
-    os.strerror(number): number
-    for number in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ENOSPC, errno.EROFS)
-}
+_FILE_ERRORS = {os.strerror(number): number for number in errno.errorcode if number != errno.EINVAL}
 
 
 def _segment(name: str) -> str:
@@ -40,12 +39,18 @@ def _for_a_server(fields: Fields) -> Fields:
     for name in _OPERATORS:
         if name in fields:
             raise RequestError(f"{name}: on a server, only its operator can set this")
-    return {"allow": [], **{"image" if name == "saved" else name: fields[name] for name in fields}}
+    return {"allow": [], **fields}
+
+
+def _account(user: str) -> str:
+    """E2B's routes start root's relative paths at /root if they are given its name. Its commands do not start there."""
+    return "0:0" if user in ("root", "0") else user
 
 
 class RemoteJob:
     def __init__(self, client: Client, path: str, request: Fields) -> None:
         self._client = client
+        self.owned: Machine | None = None  # It ends with the job.
         self._exchange = client.open("POST", path, encode(request))
         # Now, so that a pool can tell a refusal from a run that has begun.
         try:
@@ -78,6 +83,9 @@ class RemoteJob:
 
     def close(self) -> None:
         self._exchange.close()
+        if self.owned is not None:
+            with contextlib.suppress(ThawError):  # It will expire.
+                self.owned.close()
 
 
 class RemoteMachine:
@@ -96,16 +104,20 @@ class RemoteMachine:
         if not self.lasts:
             _threads.start(functools.partial(_renew, client, self._path, self._closed))
 
-    def start(self, call: Call) -> Job:
+    def start(self, call: Call) -> RemoteJob:
         # A request's size is bounded, and an upload's is not.
-        for name, source in call.files.items():
-            workdir = call.fields.get("workdir")
-            self.write(f"{workdir}/{name}" if workdir and not name.startswith("/") else name, source, call.fields.get("user"))
+        folder = posixpath.join("/home/user", call.fields["workdir"]) if "workdir" in call.fields else ""
+        try:
+            for name, source in call.files.items():
+                self.write(posixpath.join(folder, name), source, call.fields.get("user"))
+        except OSError as error:
+            raise RequestError(f"cannot write {error.filename!r} in the sandbox: {error.strerror}") from None
         return RemoteJob(self._client, f"/v1{self._path}/run", call.request({}))
 
     @contextlib.contextmanager
     def _transfer(self, path: str, user: str | None, body: IO[bytes] | None = None) -> Iterator[Exchange]:
-        query = urllib.parse.urlencode({"path": as_bytes("path", path), **({"username": user} if user else {})})
+        literal = f"./{path}" if path.startswith("~") else path
+        query = urllib.parse.urlencode({"path": as_bytes("path", literal), "username": _account(user or "")})
         exchange = self._client.open("GET" if body is None else "POST", f"/files?{query}", body, self._file_headers)
         try:
             with contextlib.closing(exchange), _threads.on_cancel(exchange.cancel), exchange.network():
@@ -212,11 +224,24 @@ class RemoteHost:
         self._client = Client(url, key)
 
     def start(self, call: Call) -> Job:
-        return RemoteJob(self._client, "/v1/run", _for_a_server(call.request(read_all(call.files))))
+        if "saved" not in call.fields:
+            return RemoteJob(self._client, "/v1/run", _for_a_server(call.request(read_all(call.files))))
+        # Only E2B's route takes a saved sandbox.
+        machine = self.create({name: call.fields[name] for name in call.fields.keys() & Shape.__annotations__}, None)
+        try:
+            rest = {name: call.fields[name] for name in call.fields.keys() - Shape.__annotations__}
+            job = machine.start(dataclasses.replace(call, fields=rest))
+        except BaseException:
+            machine.close()
+            raise
+        job.owned = machine
+        return job
 
-    def create(self, fields: Fields, lifetime: float | None) -> Machine:
+    def create(self, fields: Fields, lifetime: float | None) -> RemoteMachine:
         shape = _for_a_server(fields)
-        template, allow = shape.pop("image", "default"), shape.pop("allow")
+        template, allow = shape.pop("saved", None) or shape.pop("image", "base"), shape.pop("allow")
+        if "user" in shape:
+            shape["user"] = _account(shape["user"])
         network = {"network": {"allowOut": allow}} if allow else {}
         body = {"templateID": template, "allow_internet_access": False, **network, "thaw": shape, **_timeout(lifetime)}
         return RemoteMachine(self._client, self._client.ask("POST", "/sandboxes", body), lifetime)

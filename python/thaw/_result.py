@@ -124,7 +124,9 @@ class Result:
         if self.status == "vm_failure":
             return f"the sandbox ended: {self.json.get('failure', {}).get('reason')}"
         if self.error:
-            return f"{self.error.type}: {self.error.message}" + (f" (line {self.error.line})" if self.error.line else "")
+            return f"{self.error.type}: {self.error.message}" + (
+                f" (line {self.error.line})" if self.error.line else ""
+            )
         if self.signal:
             name = signal.strsignal(self.signal) if self.signal < signal.NSIG else "unknown"
             return f"signal {self.signal} ({name}) ended it"
@@ -157,7 +159,9 @@ class Result:
 
 def invalid_request(error: Exception) -> Result:
     """As `thaw batch` answers a bad line."""
-    return Result({"status": "invalid_request", "error": {"type": "InvalidRequest", "message": str(error), "traceback": ""}})
+    return Result(
+        {"status": "invalid_request", "error": {"type": "InvalidRequest", "message": str(error), "traceback": ""}}
+    )
 
 
 def printable(text: str) -> str:

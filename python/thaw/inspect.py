@@ -4,6 +4,7 @@ import contextlib
 import errno
 import math
 import os
+import posixpath
 import secrets
 import tomllib
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from inspect_ai.util import (
     SandboxUserUnsupportedError,
     sandboxenv,
 )
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from . import aio
 from ._call import as_bytes
@@ -30,14 +31,17 @@ __all__ = ["ThawConfig", "ThawSandboxEnvironment"]
 
 # More goes as a file, since a server bounds a request's size.
 _INLINE_INPUT = 1 << 20
+_USUAL_OUTPUT = 10 << 20
 _FROM_FILE = 'input=$1; shift; exec "$@" <"$input"'
 # As a process would write it: thaw's own writes replace a read-only file, and set its mode.
 _WRITE = 'PATH=/usr/bin:/bin; case $1 in ?*/*) mkdir -p -- "${1%/*}" || exit;; esac; exec tee -- "$1" >/dev/null'
 _FILE_ERRORS = (errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR, errno.ENOENT, errno.ENOSPC, errno.EROFS)
 
 
-class ThawConfig(BaseModel, frozen=True, extra="forbid"):  # type: ignore[misc,call-arg]
+class ThawConfig(BaseModel):
     """As `thaw.Sandbox` takes them. Inspect writes this to its logs, so a server's key comes from THAW_API_KEY."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     image: str | None = None
     saved: str | None = None
@@ -45,6 +49,7 @@ class ThawConfig(BaseModel, frozen=True, extra="forbid"):  # type: ignore[misc,c
     disk: str | None = None
     cpus: int | None = None
     processes: int | None = None
+    timeout: float | str | None = None  # For a command that has none of its own. By default there is none.
     user: str | None = None
     workdir: str | None = None
     allow: tuple[str, ...] | None = None
@@ -79,11 +84,12 @@ def _exit_code(result: Result) -> int:
 
 
 @sandboxenv(name="thaw")
-class ThawSandboxEnvironment(SandboxEnvironment):  # type: ignore[misc]
+class ThawSandboxEnvironment(SandboxEnvironment):
     """Each sample has a virtual machine of its own, which `sandbox` is."""
 
-    def __init__(self, sandbox: aio.Sandbox) -> None:
+    def __init__(self, sandbox: aio.Sandbox, workdir: str | None = None) -> None:
         super().__init__()
+        self._workdir = workdir or ""
         self.sandbox = sandbox
 
     @classmethod
@@ -107,23 +113,28 @@ class ThawSandboxEnvironment(SandboxEnvironment):  # type: ignore[misc]
 
     @classmethod
     async def sample_init(cls, task_name: str, config: object, metadata: dict[str, str]) -> dict[str, Any]:
-        return {"default": cls(await aio.Sandbox(**_read_config(config).model_dump()))}
+        options = {"timeout": math.inf, **_read_config(config).model_dump(exclude_none=True)}
+        return {"default": cls(await aio.Sandbox(**options), options.get("workdir"))}
 
     @classmethod
-    async def sample_cleanup(cls, task_name: str, config: object, environments: dict[str, Any], interrupted: bool) -> None:
+    async def sample_cleanup(
+        cls, task_name: str, config: object, environments: dict[str, Any], interrupted: bool
+    ) -> None:
         for environment in environments.values():
             await environment.as_type(cls).sandbox.close()
 
     async def _account(self, user: str | None) -> tuple[str | None, dict[str, str]]:
         """The user as thaw takes it, and its variables. thaw itself knows only two by name."""
-        if user in (None, "user", "root") or user.replace(":", "").isdecimal():
+        if user is None or user in ("user", "root") or user.replace(":", "").isdecimal():
             return user, {}
         for line in (await self.sandbox.read_file("/etc/passwd")).decode(errors="replace").splitlines():
             if len(parts := line.split(":")) == 7 and parts[0] == user:
                 return f"{parts[2]}:{parts[3]}", {"USER": user, "HOME": parts[5]}
         raise SandboxUserUnsupportedError(f"the sandbox has no user {user!r}")
 
-    async def _run(self, command: list[str], stdin: bytes, user: str | None, env: dict[str, str], **options: Any) -> Result:
+    async def _run(
+        self, command: list[str], stdin: bytes, user: str | None, env: dict[str, str], **options: Any
+    ) -> Result:
         with _available():
             account, variables = await self._account(user)
             options.update(user=account, env={**variables, **env}, artifact_limit=0)
@@ -132,7 +143,9 @@ class ThawSandboxEnvironment(SandboxEnvironment):  # type: ignore[misc]
             else:
                 staged = f"/tmp/.thaw-input-{secrets.token_hex(8)}"
                 await self.sandbox.write_file(staged, stdin, user=account)
-                result = await self.sandbox.run(command=["/bin/sh", "-c", _FROM_FILE, "sh", staged, *command], **options)
+                result = await self.sandbox.run(
+                    command=["/bin/sh", "-c", _FROM_FILE, "sh", staged, *command], **options
+                )
                 await self.sandbox.run(command=["/bin/rm", "-f", staged], user=account)
         if result.status == "vm_failure":
             raise SandboxUnavailableError(result.problem)
@@ -149,11 +162,16 @@ class ThawSandboxEnvironment(SandboxEnvironment):  # type: ignore[misc]
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> Any:
-        limits = {"timeout": timeout or math.inf, "output_limit": SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE}
+        # The usual limit is thaw's too. Asking for it could be refused by a server that has a lower one.
+        most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        limits = {"timeout": timeout or None, "output_limit": None if most == _USUAL_OUTPUT else most}
+        cwd = posixpath.join(self._workdir, cwd) if cwd else None
         result = await self._run(cmd, as_bytes("input", input or b""), user, env or {}, workdir=cwd, **limits)
         if result.status == "timeout":
             output = result.stdout + result.stderr
-            raise SandboxTimeoutError(f"Command timed out after {timeout} seconds", output, reason="command")
+            raise SandboxTimeoutError(
+                f"Command timed out after {timeout or result.metrics.wall_ms // 1000} seconds", output, reason="command"
+            )
         if result.stdout_truncated or result.stderr_truncated:
             output = result.stdout + result.stderr
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, output)
@@ -164,7 +182,7 @@ class ThawSandboxEnvironment(SandboxEnvironment):  # type: ignore[misc]
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         command = ["/bin/sh", "-c", _WRITE, "sh", file]
-        result = await self._run(command, as_bytes(file, contents), user, {"LC_ALL": "C"}, timeout=600)
+        result = await self._run(command, as_bytes(file, contents), user, {"LC_ALL": "C"})
         if not result.ok:
             reason = result.stderr.strip()
             number = next((each for each in _FILE_ERRORS if reason.endswith(os.strerror(each))), None)
@@ -178,7 +196,9 @@ class ThawSandboxEnvironment(SandboxEnvironment):  # type: ignore[misc]
         try:
             with _available():
                 account, _ = await self._account(user)
-                data = await self.sandbox.read_file(file, user=account, limit=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE)
+                data = await self.sandbox.read_file(
+                    file, user=account, limit=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+                )
         except OSError as error:
             if error.errno != errno.EFBIG:
                 raise

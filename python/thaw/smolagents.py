@@ -76,7 +76,7 @@ def _from_json(text: str) -> Any:
     return serialization.SafeSerializer.from_json_safe(json.loads(text, object_hook=_vet))
 
 
-class ThawExecutor(PythonExecutor):  # type: ignore[misc]
+class ThawExecutor(PythonExecutor):
     """Makes a sandbox from the options, or uses the one that is given. The agent's `cleanup` closes the former."""
 
     def __init__(
@@ -137,7 +137,7 @@ class ThawExecutor(PythonExecutor):  # type: ignore[misc]
             return
         given = {"serialization": inspect.getsource(serialization), "variables": self._unsent, "tools": [*self._tools]}
         self.sandbox.write_file(_SET_UP_FILE, json.dumps(given))
-        self.sandbox.eval(f"{_SET_UP}\n_thaw_set_up({_SET_UP_FILE!r})", lang="python", timeout=60).check()
+        self.sandbox.eval(f"{_SET_UP}\n_thaw_set_up({_SET_UP_FILE!r})", lang="python").check()
         self._unsent = None
 
     def _describe_failure(self, result: Result) -> str:

@@ -4,6 +4,7 @@
 #include "base/units.h"
 #include "sandbox/c/handles.h"
 #include "sandbox/c/job_json.h"
+#include "sandbox/operation.h"
 #include "sandbox/quiet_thread.h"
 #include "sandbox/runs/run.h"
 
@@ -96,6 +97,8 @@ struct thaw_job {  // NOLINT(readability-identifier-naming): C's name.
     thread_ = start_quiet_thread([this, sandbox, pool] {
       try {
         sandbox != nullptr ? run_in(sandbox->get()) : run_fresh(pool);
+      } catch (const GuestError& refusal) {  // Of the request's files.
+        mailbox.end(std::make_exception_ptr(BadInput{refusal.what()}));
       } catch (const std::exception&) {
         mailbox.end(std::current_exception());
       }

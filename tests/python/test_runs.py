@@ -56,6 +56,7 @@ class FreshRuns(unittest.TestCase):
             ({"timeout": 0}, "timeout: '0' is not a usable time"),
             ({"env": {"A": 1}}, "env.A: found a JSON number"),
             ({"command": "true"}, "both code and command"),
+            ({"files": {"/etc/x": ""}}, "cannot write '/etc/x' in the sandbox: Permission denied"),
             ({"image": "no-such-image"}, "no-such-image"),
         ]:
             with self.subTest(options), self.assertRaisesRegex(thaw.RequestError, cause):
@@ -75,7 +76,13 @@ class FreshRuns(unittest.TestCase):
         async def later():
             return ["é", None]
 
-        tools = {"point": point, "later": later, "broken": lambda: 1 / 0, "odd": object, "huge": lambda: "x" * 5_000_000}
+        tools = {
+            "point": point,
+            "later": later,
+            "broken": lambda: 1 / 0,
+            "odd": object,
+            "huge": lambda: "x" * 5_000_000,
+        }
         code = """
 print(point(x=1), later())
 for tool in broken, odd, point, huge:
@@ -84,7 +91,9 @@ for tool in broken, odd, point, huge:
 """
         lines = thaw.run(code, tools=tools).check().stdout.splitlines()
         self.assertEqual(lines[:2], ["{'x': 1} ['é', None]", "ZeroDivisionError: division by zero"])
-        for line, cause in zip(lines[2:], ["object, which is not JSON", "missing 1 required", "more than 4M"], strict=True):
+        for line, cause in zip(
+            lines[2:], ["object, which is not JSON", "missing 1 required", "more than 4M"], strict=True
+        ):
             self.assertIn(cause, line)
         self.assertEqual(threads, {threading.current_thread()})
 

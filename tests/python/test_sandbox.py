@@ -42,7 +42,11 @@ class OneSandbox(unittest.TestCase):
         sandbox.write_file("new folder/ü&?#.bin", data)
         sandbox.write_file("/root/private", "", user="root")
         self.assertEqual(sandbox.read_file("/home/user/new folder/ü&?#.bin", limit=len(data)), data)
-        self.assertEqual((sandbox.read_file("given.txt"), sandbox.read_file("/root/private", user="root")), (b"given", b""))
+        self.assertEqual(
+            (sandbox.read_file("given.txt"), sandbox.read_file("/root/private", user="root")), (b"given", b"")
+        )
+        sandbox.write_file("~/roots", "here", user="root")
+        self.assertEqual(sandbox.run(command="cat ./~/roots /tmp/g", files={"/tmp/g": "!"}).stdout, "here!")
         for number, attempt in [
             (errno.ENOENT, lambda: sandbox.read_file("absent")),
             (errno.EISDIR, lambda: sandbox.read_file("/etc")),
@@ -113,7 +117,7 @@ class Lives(unittest.TestCase):
             sandbox.read_file("x")
 
     def test_one_with_a_lifetime_outlives_its_process_and_can_be_saved(self):
-        code = "import thaw; box = thaw.Sandbox(lifetime=600, files={'f': 'kept'}); print(box.id); thaw.run(command='true')"
+        code = "import thaw; print(thaw.Sandbox(lifetime=600, files={'f': 'kept'}).id); thaw.run(command='true')"
         made = subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True)
         self.assertEqual((made.returncode, made.stderr), (0, ""))
         sandbox = thaw.Sandbox.connect(made.stdout.strip())
@@ -124,6 +128,7 @@ class Lives(unittest.TestCase):
             self.assertEqual(later.read_file("f"), b"kept")
             with self.assertRaisesRegex(thaw.RequestError, "give it a lifetime"):
                 later.pause()
+        self.assertEqual(thaw.run(command="cat f g", files={"g": "!"}, saved="from-python").stdout, "kept!")
         sandbox.kill()
         with self.assertRaisesRegex(thaw.RequestError, sandbox.id):
             thaw.Sandbox.connect(sandbox.id)

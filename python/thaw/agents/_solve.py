@@ -111,8 +111,8 @@ def _feedback(result: Result, verify: Callable[[Result], str | bool | None] | No
     if problem is None and verify is not None:
         try:
             verdict = verify(result)
-        except AssertionError as error:
-            verdict = str(error) or False
+        except AssertionError as refusal:
+            verdict = str(refusal) or False
         if verdict is not None and verdict is not True:
             problem = f"it ran, but its result is wrong{f': {verdict}' if verdict else ''}"
     if problem is None:

@@ -13,7 +13,6 @@ from .._sandbox import Sandbox
 
 # The APIs refuse a whole request for one picture of over 5 MB in base64.
 _MOST_IMAGES, _IMAGE_BYTES = 4, 3_500_000
-_FILE_BYTES = 16 << 20
 _MOST_LISTED = 20
 
 
@@ -124,7 +123,9 @@ class Toolbox:
             return ToolOutput(shorten(f"Failed: {error}", self._text_limit), is_error=True)
         images = [image for image in output.images if len(image) <= _IMAGE_BYTES][: self._most_images]
         left_out = len(output.images) - len(images)
-        return ToolOutput(output.text + (f"\nPictures not shown: {left_out}" if left_out else ""), images, output.is_error)
+        return ToolOutput(
+            output.text + (f"\nPictures not shown: {left_out}" if left_out else ""), images, output.is_error
+        )
 
     def _call(self, name: str, given: dict[str, Any]) -> ToolOutput:
         if name == "run_code":
@@ -138,11 +139,11 @@ class Toolbox:
 
     def _read(self, path: str) -> ToolOutput:
         # Through a command, whose output has the sandbox's secrets masked. A file's bytes do not.
-        result = self.sandbox.run(command=["cat", "--", path], output_limit=_FILE_BYTES, artifact_limit=0)
+        result = self.sandbox.run(command=["cat", "--", path], artifact_limit=0)
         if not result.ok:
             return ToolOutput(shorten(f"Failed: {result.stderr.strip() or result.problem}", 1000), is_error=True)
         if result.stdout_truncated:
-            raise RequestError("the file is larger than 16 MiB; read a part of it with run_command")
+            raise RequestError("the file is too large; read a part of it with run_command")
         if mime := picture_type(result.stdout_bytes):
             return ToolOutput(f"A picture ({mime}).", [result.stdout_bytes])
         if "\0" in result.stdout:
@@ -198,7 +199,10 @@ class Toolbox:
         for each in _ours(content, "tool_use"):
             answer = self.call(_get(each, "name"), _get(each, "input"))
             images = [
-                {"type": "image", "source": {"type": "base64", "media_type": picture_type(data), "data": to_base64(data)}}
+                {
+                    "type": "image",
+                    "source": {"type": "base64", "media_type": picture_type(data), "data": to_base64(data)},
+                }
                 for data in answer.images
             ]
             blocks.append(

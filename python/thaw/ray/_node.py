@@ -79,7 +79,11 @@ def fetch(reference: Any, node_id: str) -> Any:
         return ray.get(reference)
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None
-    except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.ActorUnschedulableError) as error:
+    except (
+        ray.exceptions.RayActorError,
+        ray.exceptions.ObjectLostError,
+        ray.exceptions.ActorUnschedulableError,
+    ) as error:
         raise UnreachableError(f"the node {node_id} is lost") from error
     except KeyboardInterrupt:
         ray.cancel(reference)
