@@ -1,0 +1,34 @@
+#include "apps/serve/attendant.h"
+
+#include <csignal>
+
+namespace thaw::serve {
+
+Attendant::Attendant(Exchange& exchange, Clock::duration interval, std::function<void(bool)> tick)
+    : thread_{[this, &exchange, interval, tick = std::move(tick)] {
+        using enum Exchange::Woken;
+        try {
+          auto woken = kLate;
+          while (woken == kLate) {
+            woken = exchange.await(done_.fd(), Clock::now() + interval);
+            if (woken == kReady) return;
+            tick(woken != kLate);
+          }
+          while (!becomes_readable(done_.fd(), Clock::now() + interval)) tick(true);
+        } catch (const std::exception&) {
+          exchange.cut();
+        }
+      }} {}
+
+Attendant::~Attendant() {
+  done_.raise();
+  thread_.join();
+}
+
+void Interrupter::operator()() {
+  if (Clock::now() < next_) return;
+  next_ = Clock::now() + std::chrono::seconds{1};
+  process_.signal(interrupts_left_-- > 0 ? SIGINT : SIGKILL);
+}
+
+}  // namespace thaw::serve

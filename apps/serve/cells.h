@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "thaw/command.h"
+#include "thaw/result.h"
+
+// Cells as E2B's code interpreter knows them.
+namespace thaw::serve {
+
+// Source for cells of our own. An interpreter has the variables of its first cell, so these change them from within.
+std::string source_to_set(Language language, const Variables& variables);  // Throws HttpError for an odd name.
+std::string source_to_restore(Language language, const Variables& variables);
+std::string source_to_exit(Language language);
+
+// The messages below are lines of JSON, all ASCII, since a client may decode each chunk of a response on its own.
+
+// Gathers one of a cell's streams into whole lines, as Jupyter would give them.
+class LineGatherer {
+ public:
+  explicit LineGatherer(std::string_view type) : type_{type} {}
+
+  // Each returns a message, or nothing.
+  std::string add(std::string_view data);
+  std::string tick();  // Lets go of what has waited since the last tick, such as a progress bar.
+  std::string finish() { return take(held_.size()); }
+
+ private:
+  std::string take(std::size_t count);
+
+  std::string_view type_;
+  std::string held_;
+  bool has_waited_ = false;
+};
+
+std::string count_message(std::uint64_t cells);
+std::string closing_messages(const Result& result);  // Its values, and its error.
+
+}  // namespace thaw::serve

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "apps/serve/times.h"
+#include "thaw/code.h"
+#include "thaw/command.h"
+
+namespace thaw::serve {
+
+// What a client has asked of the network. It can only take away from the operator's rules.
+struct Narrowing {
+  bool is_off = false;
+  std::optional<std::vector<std::string>> only;
+  std::vector<std::string> deny;
+};
+
+// A command that was started through E2B's API.
+struct JobInfo {
+  int pid = 0;
+  std::string tag;
+  std::vector<std::string> argv;
+  Variables env;
+  std::string workdir;
+};
+
+// An interpreter. A language's default one has the language's name for its id.
+struct ContextInfo {
+  std::string id;
+  Language language = Language::kPython;
+  std::string workdir;
+  std::uint64_t cells = 0;
+};
+
+// What a copy of a guest has too.
+struct Contents {
+  std::vector<ContextInfo> contexts;
+  std::vector<JobInfo> inherited;  // Those that ran at a pause, a fork or a snapshot. Their streams are gone.
+};
+
+// All that the server knows of a sandbox, beside its guest.
+struct Description {
+  std::string id, template_id;
+  std::string access_token, traffic_token, idempotency_key;
+  Variables metadata;
+  Moment started, ends;
+  bool pauses_at_end = false, resumes_on_traffic = false, has_public_ports = true;
+  Narrowing network;
+  std::uint32_t cpus = 0;
+  std::uint64_t memory_bytes = 0, disk_bytes = 0;
+  Contents contents;
+};
+
+}  // namespace thaw::serve

@@ -1,0 +1,75 @@
+#include "apps/serve/fleet.h"
+
+#include "apps/serve/log.h"
+#include "apps/serve/tokens.h"
+
+namespace thaw::serve {
+namespace {
+
+void log_failed_pause(const Hosted& sandbox, const std::exception& error) {
+  log_event("pause_failed", {{"sandbox", short_id(sandbox.id())}, {"error", hide_secrets(error.what(), {{"id", sandbox.id()}})}});
+}
+
+}  // namespace
+
+Fleet::Fleet(Launcher& launcher, Shelf& shelf) : launcher_{launcher}, shelf_{shelf} {
+  for (const auto& [name, description] : shelf.all()) {
+    if (name != Shelf::paused_name(description.id)) continue;
+    sandboxes_.add(description.id, std::make_shared<Hosted>(launcher, shelf, description, nullptr));
+  }
+}
+
+std::shared_ptr<Hosted> Fleet::add(Description description, std::shared_ptr<Machine> machine,
+                                   std::chrono::seconds timeout) {
+  const auto id = description.id = new_id();
+  description.access_token = new_token();
+  description.traffic_token = new_token();
+  description.started = wall_clock();
+  description.ends = description.started + timeout;
+  description.cpus = machine->options().cpus;
+  description.memory_bytes = machine->options().memory_bytes;
+  description.disk_bytes = machine->options().disk_bytes;
+  auto sandbox = sandboxes_.add(id, std::make_shared<Hosted>(launcher_, shelf_, std::move(description), std::move(machine)));
+  if (!is_closed_) return sandbox;
+  kill(id);
+  throw HttpError{503, "the server is stopping"};
+}
+
+bool Fleet::kill(const std::string& id) {
+  const auto sandbox = sandboxes_.remove(id);
+  return sandbox && sandbox->kill();
+}
+
+void Fleet::expire_those_due(Workers& workers) {
+  for (const auto& sandbox : all()) {
+    if (!sandbox->is_due() || sandbox->is_expiring.exchange(true)) continue;
+    if (!workers.try_run([this, sandbox] { expire(*sandbox); })) sandbox->is_expiring = false;
+  }
+}
+
+void Fleet::expire(Hosted& sandbox) {
+  try {
+    sandbox.expire();
+  } catch (const std::exception& error) {
+    log_failed_pause(sandbox, error);
+  }
+  const auto state = sandbox.state();
+  if (state == Hosted::State::kOver) sandboxes_.remove(sandbox.id());
+  if (state != Hosted::State::kRunning) {
+    log_event(state == Hosted::State::kOver ? "ended" : "paused", {{"sandbox", short_id(sandbox.id())}});
+  }
+  sandbox.is_expiring = false;
+}
+
+void Fleet::close() {
+  is_closed_ = true;
+  for (const auto& sandbox : all()) {
+    try {
+      sandbox->close();
+    } catch (const std::exception& error) {
+      log_failed_pause(*sandbox, error);
+    }
+  }
+}
+
+}  // namespace thaw::serve

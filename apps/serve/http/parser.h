@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "apps/serve/http/message.h"
+
+namespace thaw::serve {
+
+constexpr std::size_t kMaxHead = 32 << 10;
+
+// Reads one message. Each call takes what it can use from the front of `input`, and throws HttpError for a fault.
+class Parser {
+ public:
+  enum class Kind { kRequest, kResponse };
+
+  explicit Parser(Kind kind = Kind::kRequest);
+  Parser(Parser&&) noexcept;
+  Parser& operator=(Parser&&) noexcept;
+  ~Parser();
+
+  bool read_head(std::string& input);         // Returns whether it is whole.
+  std::string read_body(std::string& input);  // Without the chunks' framing.
+
+  const Head& head() const;
+  bool is_done() const;
+
+  class State;
+
+ private:
+  std::unique_ptr<State> state_;
+};
+
+std::string reason_phrase(int status);
+
+}  // namespace thaw::serve

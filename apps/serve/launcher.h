@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "apps/serve/machine.h"
+#include "thaw/request.h"
+
+namespace thaw::serve {
+
+// Starts guests, within what the operator allows. Any thread may use it.
+class Launcher {
+ public:
+  // `base` is the operator's. This builds its template, and throws if no sandbox can be made from it.
+  Launcher(Request base, std::size_t max_sandboxes, std::size_t pool_size);
+
+  const Request& base() const { return base_; }
+  const Locations& locations() const { return actual_.locations; }
+
+  // The names that E2B's clients send when they are given none.
+  static bool is_default_template(std::string_view name) { return name == "base" || name == "code-interpreter-v1"; }
+  bool is_image(const std::string& name) const;
+
+  // `base` with another image, or a saved sandbox, in the place of its own.
+  Request from_image(const std::string& name) const;
+  Request from_saved(const std::string& name) const;
+
+  // These throw HttpError for more than the operator has allowed.
+  void check_limits(const Command& command) const;
+  void check_shape(const SandboxOptions& options) const;
+  Network network_for(const Narrowing& narrowing) const;
+
+  // Both refuse at once if too many run.
+  std::shared_ptr<Machine> start(SandboxOptions options, const Narrowing& narrowing);
+  std::vector<std::shared_ptr<Machine>> fork(const Machine& original, unsigned count);
+
+  std::size_t running() const { return places_.used(); }
+  std::size_t ready() const { return pool_.ready(); }
+
+ private:
+  Quota::Place take_place();
+
+  const Request base_;
+  const SandboxOptions actual_;
+  Quota places_;
+  Pool pool_;
+};
+
+}  // namespace thaw::serve

@@ -1,0 +1,127 @@
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "apps/options.h"
+#include "apps/serve/log.h"
+#include "apps/serve/service.h"
+#include "apps/serve/tokens.h"
+#include "apps/signals.h"
+#include "base/units.h"
+
+namespace thaw::serve {
+namespace {
+
+using cli::CommandLine;
+using cli::takes;
+
+constexpr std::string_view kUsage = R"(usage: thaw serve [OPTION...]
+
+Serves sandboxes to E2B's clients, and to thaw's Python package. Set E2B_API_URL and E2B_SANDBOX_URL to its address, and
+E2B_API_KEY to its key. The key is THAW_API_KEY; without that, one is made and printed.
+The options shape each sandbox. A client can ask for less memory, disk, CPUs, network or limits, but not for more.
+)";
+
+cli::po::options_description describe_options() {
+  cli::po::options_description options;
+  auto add = options.add_options();
+  add("listen", takes("ADDRESS:PORT"), "default: 127.0.0.1:8429");
+  add("domain", takes("NAME[:PORT]"), "a sandbox's port is at PORT-ID.NAME; default: localhost, with this port");
+  add("max-sandboxes", takes("N"), "how many may run at once; default: 64");
+  add("pool-size", takes("N"), "how many are kept ready; default: 4");
+  add("rate", takes("N"), "requests with the key, each second; default: 1000");
+  add("patience", takes("TIME"), "how long a client may stall; default: 30s");
+  add("grace", takes("TIME"), "how long requests may go on after a signal; default: 10s");
+  cli::add_setting_options(add);
+  cli::add_machine_options(add);
+  cli::add_mount_option(add);
+  cli::add_network_options(add);
+  add("help,h", "print this");
+  return options;
+}
+
+std::uint32_t read_count(const CommandLine& line, const char* option, std::uint32_t usual, std::uint32_t least) {
+  constexpr std::uint32_t kMost = 1'000'000;
+  const auto text = line.value(option);
+  const auto count = text ? parse_number(*text).value_or(UINT64_MAX) : usual;
+  if (count < least || count > kMost) throw BadInput{"--", option, ": give a number from ", least, " to ", kMost};
+  return static_cast<std::uint32_t>(count);
+}
+
+// Empty if none is set.
+std::string read_key() {
+  const char* value = std::getenv("THAW_API_KEY");  // NOLINT(concurrency-mt-unsafe): we never change the environment.
+  std::string key = value == nullptr ? "" : value;
+  if (!std::ranges::all_of(key, [](char c) { return c > ' ' && c <= '~'; })) {
+    throw BadInput{"THAW_API_KEY has to fit in a header; use ASCII, without spaces or line ends"};
+  }
+  return key;
+}
+
+// A sandbox takes a dozen or so.
+void make_room_for_descriptors() {
+  rlimit limit{};
+  check(::getrlimit(RLIMIT_NOFILE, &limit), "getrlimit");
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+  grow_descriptor_table(1000);
+}
+
+[[noreturn]] void serve(const CommandLine& line) {
+  ListenerLimits limits;
+  limits.patience = cli::read_time(line, "patience").value_or(limits.patience);
+  limits.grace = cli::read_time(line, "grace").value_or(limits.grace);
+  const auto max_sandboxes = read_count(line, "max-sandboxes", 64, 1), pool_size = read_count(line, "pool-size", 4, 0);
+  const auto rate = read_count(line, "rate", 1000, 1);
+  auto base = cli::read_request(line);
+  base.sandbox.progress = [](std::string_view step) { log_event("progress", {{"step", step}}); };
+  const auto given_key = read_key(), key = given_key.empty() ? "e2b_" + new_token() : given_key;
+
+  // The address is taken first, as the template may take a while.
+  make_room_for_descriptors();
+  Listener listener{line.value("listen").value_or("127.0.0.1:8429"), limits};
+  {
+    Services services{base, max_sandboxes, pool_size, line.value("domain").value_or(concat("localhost:", listener.port()))};
+    Service service{services, key, rate};
+    const cli::HeldSignals signals{SIGINT, SIGTERM, SIGHUP};
+    signals.watch([&listener](int) { listener.stop(); });
+
+    if (!listener.is_on_loopback()) {
+      log_event("warning", {{"message", "there is no TLS, so the key crosses the network in the clear; put a proxy in front"}});
+    }
+    log_event("listening", {{"url", listener.url()}});
+    write_all(STDOUT_FILENO, concat("export E2B_API_URL=", listener.url(), " E2B_SANDBOX_URL=", listener.url(),
+                                    given_key.empty() ? " E2B_API_KEY=" + key : "", '\n'));
+    listener.run(service);
+  }
+  log_event("stopped");
+  ::_exit(0);
+}
+
+void start(cli::Words words) {
+  const auto options = describe_options();
+  const CommandLine line{"thaw serve", options, words};
+  if (line.has("help")) return cli::print_help(kUsage, options);
+  try {
+    if (!line.operands().empty()) throw BadInput{quote(line.operands().front()), " is one word too many; see thaw serve --help"};
+    serve(line);
+  } catch (const std::exception& error) {
+    throw BadInput{hide_secrets(error.what(), cli::secrets_to_hide(line))};
+  }
+}
+
+}  // namespace
+}  // namespace thaw::serve
+
+int main(int argc, char** argv) {
+  try {
+    thaw::fill_standard_streams();
+    std::signal(SIGPIPE, SIG_IGN);
+    thaw::serve::start(std::vector<std::string>{argv + std::min(argc, 1), argv + argc});
+    return 0;
+  } catch (const std::exception& error) {
+    thaw::cli::say(error.what());
+    return thaw::cli::kFailed;
+  }
+}

@@ -1,0 +1,26 @@
+#include "apps/serve/routes/call.h"
+
+namespace thaw::serve {
+
+void Call::reply(int status, const Json& body, Pairs headers) const {
+  exchange.reply(status, "application/json", dump(body), std::move(headers));
+}
+
+Hosted& Call::find_subject() {
+  sandbox = services.fleet.find(subject);
+  if (!sandbox) throw no_such_sandbox(subject);
+  return *sandbox;
+}
+
+void Call::enter(std::shared_ptr<Machine> running) {
+  machine = std::move(running);
+  exchange.stop_with(machine->ended());
+}
+
+void Call::in_background(std::function<void()> task) const {
+  const auto held = std::make_shared<std::pair<std::shared_ptr<Machine>, Quota::Place>>(machine, machine->take_stream());
+  if (services.background.try_run([held, task = std::move(task)] { task(); })) return;
+  throw HttpError{429, "the server has ", Services::kMaxBackground, " commands and watches, which is the limit"};
+}
+
+}  // namespace thaw::serve

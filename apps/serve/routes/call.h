@@ -1,0 +1,94 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "apps/serve/fields.h"
+#include "apps/serve/fleet.h"
+#include "apps/serve/http/exchange.h"
+
+namespace thaw::serve {
+
+constexpr std::size_t kMaxJsonBody = 1 << 20;
+constexpr std::size_t kMaxPayloadBody = 64 << 20;  // Of JSON that holds code, files or input.
+
+// The version of E2B's guest daemon whose features are here. The clients refuse what only later ones have.
+constexpr std::string_view kEnvdVersion = "0.5.7";
+
+// A running command waits for these requests, so the limit on the rate leaves them alone.
+constexpr std::string_view kAnswerPattern = "/v1/calls/{}";
+
+struct PendingCall;
+
+// What all requests share.
+struct Services {
+  static constexpr std::size_t kMaxBackground = 4096;
+
+  Services(const Request& base, std::size_t max_sandboxes, std::size_t pool_size, std::string sandbox_domain)
+      : domain{std::move(sandbox_domain)}, launcher{base, max_sandboxes, pool_size} {}
+
+  const std::string domain;
+  Launcher launcher;
+  Shelf shelf{launcher.locations()};
+  Fleet fleet{launcher, shelf};
+  Table<std::string, PendingCall> tool_calls;
+  std::mutex idempotent_creates, snapshot_names;
+  Workers background{kMaxBackground};  // Last, as its tasks use the others.
+};
+
+// One request on its way through a route. The caller has shown the key or the token that the route needs.
+struct Call {
+  Exchange& exchange;
+  Services& services;
+  std::string subject;  // What stood for the pattern's `{}`.
+  // These two are set before a route of a guest's is called.
+  std::shared_ptr<Hosted> sandbox;
+  std::shared_ptr<Machine> machine;
+
+  const Head& head() const { return exchange.head(); }
+  Fields fields(std::size_t limit = kMaxJsonBody) const { return Fields::parse(exchange.read_all(limit)); }
+  void reply(int status, const Json& body, Pairs headers = {}) const;
+
+  Hosted& find_subject();  // Throws 404.
+  void enter(std::shared_ptr<Machine> running);
+
+  // Runs a task that may outlast this request, and counts it among the machine's streams.
+  void in_background(std::function<void()> task) const;
+};
+
+struct Route {
+  // How a failure is told.
+  enum class Style {
+    kPlain,   // As E2B's API does. A response that has begun is cut off.
+    kLines,   // The same, but a response that has begun gets a last line.
+    kUnary,   // As the Connect protocol does,
+    kStream,  // and at the end of one of its streams.
+  };
+
+  std::string_view method, pattern;
+  void (*handle)(Call&);
+  Style style = Style::kPlain;
+};
+
+using Routes = std::span<const Route>;
+
+// These need the key,
+Routes sandbox_routes();
+Routes listing_routes();
+Routes run_routes();
+// these a sandbox's access token,
+Routes process_routes();
+Routes filesystem_routes();
+Routes transfer_routes();
+Routes cell_routes();
+// and these either of its tokens.
+Routes context_routes();
+
+// Passes the request on to a port in the guest, without the headers whose values are credentials of ours.
+void relay_to_port(Call& call, std::uint16_t port, const std::function<bool(std::string_view)>& is_credential);
+
+// The sandbox whose token has signed this request for a file, if any.
+std::shared_ptr<Hosted> signer_of(const Head& head, const std::vector<std::shared_ptr<Hosted>>& candidates);
+
+}  // namespace thaw::serve

@@ -1,0 +1,212 @@
+#include <algorithm>
+#include <array>
+
+#include "apps/serve/attendant.h"
+#include "apps/serve/routes/connect.h"
+#include "apps/serve/routes/visitor.h"
+#include "apps/serve/tokens.h"
+
+// E2B's service `filesystem.Filesystem`.
+namespace thaw::serve {
+
+// A watch whose client asks for the changes from time to time.
+struct Watcher {
+  static constexpr std::size_t kMaxWaiting = 10'000;
+
+  explicit Watcher(Watch started) : watch{std::move(started)} {}
+
+  void gather() {
+    try {
+      while (auto event = watch.next()) {
+        const std::lock_guard lock{mutex};
+        if (events.size() == kMaxWaiting) throw BadInput{"more than ", kMaxWaiting, " changes were waiting"};
+        events.push_back(std::move(*event));
+      }
+    } catch (const std::exception& error) {
+      watch.stop();
+      const std::lock_guard lock{mutex};
+      failure = error.what();
+    }
+  }
+
+  Watch watch;
+  std::mutex mutex;
+  std::vector<FileEvent> events;
+  std::string failure;
+};
+
+namespace {
+
+using connect::read_unary;
+
+std::string permissions_of(const FileInfo& file) {
+  using enum FileInfo::Kind;
+  std::string text = file.kind == kFolder ? "drwxrwxrwx" : file.kind == kLink ? "Lrwxrwxrwx" : "-rwxrwxrwx";
+  for (unsigned bit = 0; bit < 9; ++bit) {
+    if ((file.mode >> bit & 1) == 0) text[9 - bit] = '-';
+  }
+  return text;
+}
+
+// A link has the type of what it leads to.
+Json entry_of(const FileInfo& file) {
+  const auto owner = [](std::uint32_t id) { return id == 0 ? "root" : id == 1000 ? "user" : concat(id); };
+  Json entry{{"name", name_in(file.path)},
+             {"type", file.leads_to_folder ? "FILE_TYPE_DIRECTORY" : "FILE_TYPE_FILE"},
+             {"path", file.path},
+             {"size", concat(std::min<std::uint64_t>(file.size, INT64_MAX))},
+             {"mode", file.mode & 0777},
+             {"permissions", permissions_of(file)},
+             {"owner", owner(file.uid)},
+             {"group", owner(file.gid)},
+             {"modifiedTime", format_moment(std::chrono::floor<Moment::duration>(file.modified))}};
+  if (file.kind == FileInfo::Kind::kLink) entry.update({{"symlinkTarget", file.target}, {"isSymlink", true}});
+  return entry;
+}
+
+Json event_of(const FileEvent& event) {
+  constexpr std::array kKinds{"CREATE", "WRITE", "REMOVE", "RENAME", "CHMOD"};
+  return {{"name", event.path}, {"type", concat("EVENT_TYPE_", kKinds.at(static_cast<std::size_t>(event.kind)))}};
+}
+
+// An empty string is left out of a message.
+std::string path_in(Fields& request, const Visitor& visitor, const char* name = "path") {
+  return visitor.path(request.text(name).value_or(""));
+}
+
+void reply_with_entry(const Call& call, const Visitor& visitor, const std::string& path) {
+  call.reply(200, {{"entry", entry_of(visitor.guest().file_info(path))}});
+}
+
+void stat(Call& call) {
+  auto request = read_unary(call);
+  const Visitor visitor{call};
+  try {
+    reply_with_entry(call, visitor, path_in(request, visitor));
+  } catch (const std::system_error& error) {
+    if (error.code().value() == ENOTDIR) throw HttpError{404, error.what()};
+    throw;
+  }
+}
+
+void list(Call& call) {
+  auto request = read_unary(call);
+  const Visitor visitor{call};
+  const auto path = path_in(request, visitor);
+  const auto depth = std::max(static_cast<unsigned>(request.number("depth", UINT32_MAX).value_or(1)), 1U);
+  const auto files = visitor.guest().list(path, depth);
+  auto entries = Json::array();
+  for (const auto& file : files) entries.push_back(entry_of(file));
+  call.reply(200, {{"entries", std::move(entries)}});
+}
+
+void make_folder(Call& call) {
+  auto request = read_unary(call);
+  const Visitor visitor{call};
+  const auto path = path_in(request, visitor);
+  if (visitor.guest().is_folder(path + '/')) throw HttpError{409, "the folder ", quote(path), " is there already"};
+  try {
+    visitor.guest().make_folder(path);
+  } catch (const std::system_error& error) {  // The clients would take "already exists" for a folder.
+    if (error.code().value() == EEXIST) throw HttpError{400, error.what()};
+    throw;
+  }
+  reply_with_entry(call, visitor, path);
+}
+
+void move(Call& call) {
+  auto request = read_unary(call);
+  const Visitor visitor{call};
+  const auto from = visitor.path(request.required_text("source")), to = visitor.path(request.required_text("destination"));
+  visitor.guest().file_info(from);
+  const auto folder = to.substr(0, to.rfind('/') + 1);
+  if (!visitor.guest().is_folder(folder)) visitor.guest().make_folder(visitor.path(folder));
+  visitor.guest().rename(from, to);
+  reply_with_entry(call, visitor, to);
+}
+
+// What is not there counts as removed. The path has to be given, or a slip would empty the home.
+void remove(Call& call) {
+  auto request = read_unary(call);
+  const Visitor visitor{call};
+  const auto path = request.text("path").value_or("");
+  if (path.empty()) throw HttpError{400, "path is missing"};
+  try {
+    visitor.guest().remove(visitor.path(path));
+  } catch (const std::system_error& error) {
+    if (error.code().value() != ENOENT) throw;
+  }
+  call.reply(200, Json::object());
+}
+
+Watch begin_watch(const Call& call, Fields request) {
+  const Visitor visitor{call};
+  const auto path = path_in(request, visitor);
+  const bool recursive = request.flag("recursive").value_or(false);
+  request.finish();
+  return visitor.guest().watch(path, recursive);
+}
+
+void watch(Call& call) {
+  auto& exchange = call.exchange;
+  const auto place = call.machine->take_stream();
+  auto changes = begin_watch(call, connect::Reader{exchange}.only());
+  const auto timeout = connect::timeout_of(call.head()).value_or(kForever);
+  const auto deadline = Clock::now() + timeout;
+  connect::send(exchange, {{"start", Json::object()}});
+  const auto interval = std::min<Clock::duration>(timeout, connect::keepalive_of(call.head()));
+  const Attendant attendant{exchange, interval, [&](bool is_over) {
+                              if (is_over || Clock::now() >= deadline) return changes.stop();
+                              connect::send(exchange, {{"keepalive", Json::object()}});
+                            }};
+  while (const auto event = changes.next()) connect::send(exchange, {{"filesystem", event_of(*event)}});
+  throw connect::deadline_exceeded();
+}
+
+void create_watcher(Call& call) {
+  const auto watcher = std::make_shared<Watcher>(begin_watch(call, read_unary(call)));
+  call.in_background([watcher] { watcher->gather(); });
+  const auto id = new_id();
+  call.machine->watchers.add(id, watcher);
+  call.reply(200, {{"watcherId", id}});
+}
+
+HttpError no_watcher() { return {404, "there is no such watcher; none outlasts a pause"}; }
+
+void take_events(Call& call) {
+  const auto watcher = call.machine->watchers.find(read_unary(call).required_text("watcherId"));
+  if (!watcher) throw no_watcher();
+  std::unique_lock lock{watcher->mutex};
+  if (watcher->events.empty() && !watcher->failure.empty()) throw HttpError{412, "the watch has ended: ", watcher->failure};
+  const auto waiting = std::exchange(watcher->events, {});
+  lock.unlock();
+  auto events = Json::array();
+  for (const auto& event : waiting) events.push_back(event_of(event));
+  call.reply(200, {{"events", std::move(events)}});
+}
+
+void remove_watcher(Call& call) {
+  const auto watcher = call.machine->watchers.remove(read_unary(call).required_text("watcherId"));
+  if (!watcher) throw no_watcher();
+  watcher->watch.stop();
+  call.reply(200, Json::object());
+}
+
+using enum Route::Style;
+constexpr auto kRoutes = std::to_array<Route>({
+    {"POST", "/filesystem.Filesystem/Stat", on_files<stat>, kUnary},
+    {"POST", "/filesystem.Filesystem/ListDir", on_files<list>, kUnary},
+    {"POST", "/filesystem.Filesystem/MakeDir", on_files<make_folder>, kUnary},
+    {"POST", "/filesystem.Filesystem/Move", on_files<move>, kUnary},
+    {"POST", "/filesystem.Filesystem/Remove", on_files<remove>, kUnary},
+    {"POST", "/filesystem.Filesystem/WatchDir", on_files<watch>, kStream},
+    {"POST", "/filesystem.Filesystem/CreateWatcher", on_files<create_watcher>, kUnary},
+    {"POST", "/filesystem.Filesystem/GetWatcherEvents", take_events, kUnary},
+    {"POST", "/filesystem.Filesystem/RemoveWatcher", remove_watcher, kUnary},
+});
+
+}  // namespace
+
+Routes filesystem_routes() { return kRoutes; }
+
+}  // namespace thaw::serve

@@ -1,0 +1,144 @@
+#include <algorithm>
+#include <array>
+
+#include "apps/serve/log.h"
+#include "apps/serve/routes/sandbox_json.h"
+#include "apps/serve/tokens.h"
+
+// Lists of sandboxes, and snapshots.
+namespace thaw::serve {
+namespace {
+
+// By a key that sorts as text, and that is the token of the page after it.
+using Entries = std::map<std::string, Json>;
+
+std::string key_for(Moment started, const std::string& name) {
+  return concat(format_moment(started), '_', name);
+}
+
+void reply_with_page(const Call& call, const Entries& entries, std::uint64_t usual_limit) {
+  const auto& head = call.head();
+  const auto limit = head.parameter("limit") ? parse_number(head.parameter("limit").value_or("")).value_or(0) : usual_limit;
+  if (limit == 0) throw HttpError{400, "limit: give a number above zero"};
+  const auto order = head.parameter("order").value_or("desc");
+  if (order != "asc" && order != "desc") throw HttpError{400, "order: give asc or desc"};
+  const auto after = head.parameter("nextToken").value_or("");
+
+  auto page = Json::array();
+  Pairs headers;
+  const auto fill = [&](auto next, auto end) {
+    for (; next != end && page.size() < limit; ++next) page.push_back(next->second);
+    if (next != end) headers.emplace_back("X-Next-Token", std::prev(next)->first);
+  };
+  if (order == "asc") {
+    fill(entries.upper_bound(after), entries.end());
+  } else {
+    fill(std::make_reverse_iterator(after.empty() ? entries.end() : entries.lower_bound(after)), entries.rend());
+  }
+  call.reply(200, page, std::move(headers));
+}
+
+class Filter {
+ public:
+  explicit Filter(const Head& head) : template_{head.parameter("template")} {
+    // Each name and value is encoded a third time.
+    for (const auto& [name, value] : parse_query(head.parameter("metadata").value_or(""))) {
+      metadata_[percent_decoded(name)] = percent_decoded(value);
+    }
+    for (const auto& [name, value] : head.query()) {
+      if (name == "state") std::ranges::for_each(split_at(value, ","), [this](const auto& state) { add_state(state); });
+    }
+    if (const auto text = head.parameter("startedAfter")) {
+      after_ = parse_moment(*text);
+      if (!after_) throw HttpError{400, "startedAfter: give a time as in 2030-01-31T12:00:00Z"};
+    }
+  }
+
+  void add_state(const std::string& name) {
+    if (name != "running" && name != "paused") throw HttpError{400, "state: give running or paused"};
+    states_.push_back(name == "running" ? Hosted::State::kRunning : Hosted::State::kPaused);
+  }
+
+  Entries apply(const Fleet& fleet) const {
+    Entries entries;
+    for (const auto& sandbox : fleet.all()) {
+      const auto state = sandbox->state();
+      if (state == Hosted::State::kOver || (!states_.empty() && std::ranges::count(states_, state) == 0)) continue;
+      const auto own = sandbox->describe();
+      if (!std::ranges::includes(own.metadata, metadata_) || own.started < after_) continue;
+      if (template_.value_or(own.template_id) != own.template_id) continue;
+      entries[key_for(own.started, short_id(own.id))] = listed_json(own, state);
+    }
+    return entries;
+  }
+
+ private:
+  std::optional<std::string> template_;
+  Variables metadata_;
+  std::vector<Hosted::State> states_;
+  std::optional<Moment> after_;
+};
+
+void list(Call& call) { reply_with_page(call, Filter{call.head()}.apply(call.services.fleet), 100); }
+
+void list_running(Call& call) {
+  Filter filter{call.head()};
+  filter.add_state("running");
+  reply_with_page(call, filter.apply(call.services.fleet), UINT64_MAX);
+}
+
+Json snapshot_json(const std::string& name) { return {{"snapshotID", name}, {"names", Json::array({name})}}; }
+
+// A snapshot replaces only another of this server's, and never hides an image.
+void take_snapshot(Call& call) {
+  auto& services = call.services;
+  auto fields = call.fields();
+  const auto name = fields.text("name").value_or("snapshot-" + random_name());
+  fields.refuse_flag("memory", false, "thaw keeps memory and files together");
+  fields.finish();
+  auto& sandbox = call.find_subject();
+  const std::lock_guard lock{services.snapshot_names};
+  if (name.starts_with(Shelf::kPausedPrefix) || Launcher::is_default_template(name) || services.launcher.is_image(name) ||
+      (!services.shelf.find(name) && services.shelf.is_saved(name))) {
+    throw HttpError{409, "the name ", quote(name), " is reserved, or is an image's or another saved sandbox's"};
+  }
+  sandbox.snapshot(name);
+  call.reply(201, snapshot_json(name));
+}
+
+void list_snapshots(Call& call) {
+  const auto origin = call.head().parameter("sandboxID"), wanted = call.head().parameter("name");
+  Entries entries;
+  for (const auto& [name, snapshot] : call.services.shelf.all()) {
+    if (name.starts_with(Shelf::kPausedPrefix) || origin.value_or(snapshot.id) != snapshot.id) continue;
+    if (wanted.value_or(name) == name) entries[key_for(snapshot.started, name)] = snapshot_json(name);
+  }
+  reply_with_page(call, entries, 100);
+}
+
+void remove_snapshot(Call& call) {
+  auto& services = call.services;
+  const auto& name = call.subject;
+  const std::lock_guard lock{services.snapshot_names};
+  if (name.starts_with(Shelf::kPausedPrefix) || !services.shelf.remove(name)) {
+    if (Launcher::is_default_template(name) || services.launcher.is_image(name) || services.shelf.is_saved(name)) {
+      throw HttpError{403, quote(name), " is no snapshot of this server's; its operator can remove it"};
+    }
+    throw HttpError{404, "the snapshot ", quote(name), " was not found"};
+  }
+  call.exchange.reply(204);
+}
+
+constexpr auto kRoutes = std::to_array<Route>({
+    {"GET", "/v2/sandboxes", list},
+    {"GET", "/sandboxes", list_running},
+    {"POST", "/sandboxes/{}/snapshots", take_snapshot},
+    {"GET", "/snapshots", list_snapshots},
+    {"DELETE", "/templates/{}", remove_snapshot},
+});
+
+}  // namespace
+
+Routes listing_routes() { return kRoutes; }
+
+}  // namespace thaw::serve

@@ -1,0 +1,248 @@
+#include <algorithm>
+#include <array>
+#include <csignal>
+
+#include "apps/serve/routes/connect.h"
+#include "apps/serve/routes/visitor.h"
+
+// E2B's service `process.Process`.
+namespace thaw::serve {
+namespace {
+
+using connect::read_unary;
+
+Json event(const char* kind, Json details) { return {{"event", {{kind, std::move(details)}}}}; }
+
+struct Selector {
+  explicit Selector(Fields& request) {
+    auto fields = request.object("process");
+    pid = static_cast<int>(fields.number("pid", INT32_MAX).value_or(0));
+    tag = fields.text("tag").value_or("");
+    fields.finish();
+  }
+
+  bool operator()(const JobInfo& job) const { return tag.empty() ? job.pid == pid : job.tag == tag; }
+  HttpError not_found() const { return {404, "there is no running command ", tag.empty() ? concat(pid) : quote(tag)}; }
+
+  int pid = 0;
+  std::string tag;
+};
+
+// Those that still run. The others are forgotten, before their ids can be reused.
+std::vector<JobInfo> inherited_jobs(const Call& call) {
+  auto jobs = call.sandbox->with_description([](const Description& own) { return own.contents.inherited; });
+  std::erase_if(jobs, [&](const JobInfo& job) { return !call.machine->handle().is_folder(concat("/proc/", job.pid)); });
+  call.sandbox->with_description([&](Description& own) { own.contents.inherited = jobs; });
+  return jobs;
+}
+
+std::shared_ptr<Job> own_job(const Call& call, const Selector& selector) {
+  for (auto& job : call.machine->jobs.all()) {
+    if (selector(job->info())) return job;
+  }
+  return nullptr;
+}
+
+std::shared_ptr<Job> find_job(const Call& call, const Selector& selector) {
+  if (auto job = own_job(call, selector)) return job;
+  if (std::ranges::none_of(inherited_jobs(call), selector)) throw selector.not_found();
+  throw HttpError{412, "the command runs, but thaw does not keep its streams across a pause, a fork or a snapshot"};
+}
+
+Json ending_of(const Result& result) {
+  if (result.status == Status::kVmFailure) throw HttpError{500, "the sandbox has failed: ", result.failure};
+  if (result.status == Status::kTimeout) throw connect::deadline_exceeded();
+  const bool exited = result.status == Status::kExited;
+  const auto code = result.exit_code.value_or(-1);
+  auto status = exited ? concat("exit status ", code) : concat("signal ", result.signal.value_or(0));
+  if (!exited && result.status != Status::kSignaled) status += concat(": ", status_name(result.status));
+  Json ending{{"exitCode", code}, {"exited", exited}, {"status", status}};
+  if (code != 0) ending["error"] = status;
+  return ending;
+}
+
+void send_output(Exchange& exchange, const Job& job, const Output& output) {
+  const char* stream = job.has_terminal() ? "pty" : output.stream == Output::Stream::kStdout ? "stdout" : "stderr";
+  connect::send(exchange, event("data", {{stream, base64(output.data)}}));
+}
+
+// A client may hold a background command's stream without reading it. The command then waits, and loses nothing.
+void follow(const Call& call, Job& job, Clock::time_point deadline, const std::function<void()>& once_listening = {}) {
+  using enum Exchange::Woken;
+  auto& exchange = call.exchange;
+  exchange.wait_for_ever();
+  auto woken = kLate;
+  {
+    std::mutex first;
+    std::unique_lock announcing{first};
+    const Job::Listener listener{job, [&](const Output& output) {
+                                   const std::lock_guard after_the_start{first};
+                                   send_output(exchange, job, output);
+                                 }};
+    {
+      const auto announced = std::move(announcing);
+      if (once_listening) once_listening();
+      connect::send(exchange, event("start", {{"pid", job.info().pid}}));
+    }
+    const auto interval = connect::keepalive_of(call.head());
+    while ((woken = exchange.await(job.ended_fd(), std::min(deadline, Clock::now() + interval))) == kLate) {
+      if (Clock::now() >= deadline) throw connect::deadline_exceeded();
+      connect::send(exchange, event("keepalive", Json::object()));
+    }
+  }
+  if (woken == kStopped) throw sandbox_gone();
+  if (woken == kHungUp) return exchange.cut();
+  if (job.result().out.truncated || job.result().err.truncated) {
+    send_output(exchange, job, {Output::Stream::kStderr, "\nthaw: the output was cut at this server's limit\n"});
+  }
+  connect::finish(exchange, event("end", ending_of(job.result())));
+}
+
+TerminalSize read_size(Fields terminal) {
+  auto size = terminal.object("size");
+  const auto read = [&](const char* name, std::uint16_t usual) {
+    return static_cast<std::uint16_t>(size.number(name, UINT16_MAX).value_or(usual));
+  };
+  return {read("rows", TerminalSize{}.rows), read("cols", TerminalSize{}.columns)};
+}
+
+void start(Call& call) {
+  auto request = connect::Reader{call.exchange}.only();
+  auto config = request.object("process");
+  const Visitor visitor{call};
+  auto command = visitor.settings();
+  command.argv = config.words("args").value_or(command.argv);
+  command.argv.insert(command.argv.begin(), config.required_text("cmd"));
+  command.env = config.variables("envs");
+  const auto folder = config.text("cwd").value_or("");
+  command.workdir = visitor.path(folder);
+  if (request.has("pty")) command.terminal = read_size(request.object("pty"));
+  command.has_input = request.flag("stdin").value_or(true) || command.terminal;
+  // As at E2B, the stream's deadline is the command's, even if its client has let go of it.
+  command.timeout = std::min(connect::timeout_of(call.head()).value_or(kForever),
+                             call.machine->options().defaults.timeout.value_or(kForever));
+  JobInfo info{.tag = request.text("tag").value_or(""), .argv = command.argv, .env = command.env, .workdir = folder};
+  config.finish();
+  request.finish();
+  if (!folder.empty() && !visitor.guest().is_folder(*command.workdir + '/')) {
+    throw HttpError{400, "cwd: there is no folder ", quote(*command.workdir)};
+  }
+
+  auto process = call.machine->handle().start(command);
+  const auto job = std::make_shared<Job>(std::move(process), std::move(info), command.has_input, command.terminal.has_value());
+  follow(call, *job, Clock::time_point::max(), [&] {
+    const auto forget = [machine = call.machine, pid = job->info().pid] { machine->jobs.remove(pid); };
+    call.machine->jobs.add(job->info().pid, job);
+    try {
+      call.in_background([job, forget] { job->pump(forget); });
+    } catch (const std::exception&) {
+      forget();
+      throw;
+    }
+  });
+}
+
+void attach(Call& call) {
+  auto request = connect::Reader{call.exchange}.only();
+  const auto job = find_job(call, Selector{request});
+  follow(call, *job, Clock::now() + connect::timeout_of(call.head()).value_or(kForever));
+}
+
+void list(Call& call) {
+  read_unary(call).finish();
+  auto jobs = inherited_jobs(call);
+  for (const auto& job : call.machine->jobs.all()) jobs.push_back(job->info());
+  auto listed = Json::array();
+  for (const auto& [pid, tag, argv, env, workdir] : jobs) {
+    Json config{{"cmd", argv.at(0)}, {"args", std::vector(argv.begin() + 1, argv.end())}, {"envs", env}};
+    if (!workdir.empty()) config["cwd"] = workdir;
+    listed.push_back({{"pid", pid}, {"config", std::move(config)}});
+    if (!tag.empty()) listed.back()["tag"] = tag;
+  }
+  call.reply(200, {{"processes", std::move(listed)}});
+}
+
+void write_input(Job& job, Fields input) {
+  const auto data = input.text(job.has_terminal() && input.has("pty") ? "pty" : "stdin");
+  if (input.has("pty")) throw HttpError{412, "the command has no terminal"};
+  job.write(from_base64(data.value_or("")));
+}
+
+void send_input(Call& call) {
+  auto request = read_unary(call, kMaxPayloadBody);
+  write_input(*find_job(call, Selector{request}), request.object("input"));
+  call.reply(200, Json::object());
+}
+
+void stream_input(Call& call) {
+  connect::Reader reader{call.exchange};
+  call.exchange.wait_for_ever();
+  std::shared_ptr<Job> job;
+  while (auto message = reader.next()) {
+    if (message->has("start")) {
+      auto opening = message->object("start");
+      job = find_job(call, Selector{opening});
+    } else if (message->has("data")) {
+      if (!job) throw HttpError{400, "the input has come before its command was named"};
+      write_input(*job, message->object("data").object("input"));
+    }
+  }
+  connect::finish(call.exchange, Json::object());
+}
+
+void close_input(Call& call) {
+  auto request = read_unary(call);
+  const auto job = find_job(call, Selector{request});
+  if (job->has_terminal()) throw HttpError{412, "a terminal's input cannot be closed; send it Ctrl-D"};
+  job->close_input();
+  call.reply(200, Json::object());
+}
+
+void update(Call& call) {
+  auto request = read_unary(call);
+  const auto job = find_job(call, Selector{request});
+  if (request.has("pty") && !job->has_terminal()) throw HttpError{412, "the command has no terminal"};
+  if (request.has("pty")) job->resize(read_size(request.object("pty")));
+  call.reply(200, Json::object());
+}
+
+// Each command leads a process group.
+void signal_inherited(const Call& call, const Selector& selector, int number) {
+  const auto jobs = inherited_jobs(call);
+  const auto job = std::ranges::find_if(jobs, selector);
+  if (job == jobs.end()) throw selector.not_found();
+  const Command kill{.argv = {"/bin/sh", "-c", concat("kill -", number, " -", job->pid)}, .user = "root", .workdir = "/"};
+  auto process = call.machine->handle().start(kill);
+  if (process.wait().shell_code() != 0) throw selector.not_found();
+}
+
+void send_signal(Call& call) {
+  auto request = read_unary(call);
+  const Selector selector{request};
+  const auto name = request.take("signal").value_or(Json{});
+  const int number = name == "SIGNAL_SIGKILL" || name == SIGKILL   ? SIGKILL
+                     : name == "SIGNAL_SIGTERM" || name == SIGTERM ? SIGTERM
+                                                                   : 0;
+  if (number == 0) throw HttpError{400, "signal: give SIGNAL_SIGKILL or SIGNAL_SIGTERM"};
+  const auto job = own_job(call, selector);
+  job ? job->signal(number) : signal_inherited(call, selector, number);
+  call.reply(200, Json::object());
+}
+
+using enum Route::Style;
+constexpr auto kRoutes = std::to_array<Route>({
+    {"POST", "/process.Process/Start", start, kStream},
+    {"POST", "/process.Process/Connect", attach, kStream},
+    {"POST", "/process.Process/StreamInput", stream_input, kStream},
+    {"POST", "/process.Process/List", list, kUnary},
+    {"POST", "/process.Process/SendInput", send_input, kUnary},
+    {"POST", "/process.Process/CloseStdin", close_input, kUnary},
+    {"POST", "/process.Process/Update", update, kUnary},
+    {"POST", "/process.Process/SendSignal", send_signal, kUnary},
+});
+
+}  // namespace
+
+Routes process_routes() { return kRoutes; }
+
+}  // namespace thaw::serve

@@ -1,0 +1,67 @@
+#include "apps/serve/routes/sandbox_json.h"
+
+#include <algorithm>
+
+#include "base/units.h"
+
+namespace thaw::serve {
+namespace {
+
+constexpr std::string_view kAllTraffic = "0.0.0.0/0";
+
+Json identity_json(const Description& sandbox) {
+  return {{"templateID", sandbox.template_id},
+          {"sandboxID", sandbox.id},
+          {"clientID", "thaw"},
+          {"alias", sandbox.template_id},
+          {"envdVersion", kEnvdVersion},
+          {"cpuCount", sandbox.cpus},
+          {"memoryMB", sandbox.memory_bytes / kMiB}};
+}
+
+}  // namespace
+
+Json access_json(const Services& services, const Description& sandbox) {
+  auto json = identity_json(sandbox);
+  json["envdAccessToken"] = sandbox.access_token;
+  json["trafficAccessToken"] = sandbox.traffic_token;
+  json["domain"] = services.domain;
+  return json;
+}
+
+Json listed_json(const Description& sandbox, Hosted::State state) {
+  auto json = identity_json(sandbox);
+  json["startedAt"] = format_moment(sandbox.started);
+  json["endAt"] = format_moment(sandbox.ends);
+  json["diskSizeMB"] = sandbox.disk_bytes / kMiB;
+  json["state"] = state == Hosted::State::kPaused ? "paused" : "running";
+  json["metadata"] = sandbox.metadata;
+  json["pausedRetentionSeconds"] = json["expiresAt"] = nullptr;
+  return json;
+}
+
+Json detail_json(const Services& services, const Description& sandbox, Hosted::State state) {
+  auto json = listed_json(sandbox, state);
+  json["envdAccessToken"] = sandbox.access_token;
+  json["domain"] = services.domain;
+  json["allowInternetAccess"] = services.launcher.network_for(sandbox.network).has_proxy();
+  auto& network = json["network"];
+  network["allowPublicTraffic"] = sandbox.has_public_ports;
+  if (sandbox.network.only) network["allowOut"] = *sandbox.network.only;
+  if (!sandbox.network.deny.empty()) network["denyOut"] = sandbox.network.deny;
+  if (sandbox.network.is_off) network["denyOut"].push_back(kAllTraffic);
+  json["lifecycle"] = {{"autoResume", sandbox.resumes_on_traffic}, {"onTimeout", sandbox.pauses_at_end ? "pause" : "kill"}};
+  return json;
+}
+
+// At E2B, a list of what is allowed goes with a denial of all traffic, and wins over it. Here the list alone says that.
+Narrowing read_narrowing(Fields& network, std::optional<bool> allows_internet) {
+  const auto is_everything = [](const std::string& rule) { return rule == kAllTraffic || rule == "::/0"; };
+  Narrowing narrowing{.only = network.words("allowOut"), .deny = network.words("denyOut").value_or(std::vector<std::string>{})};
+  const bool denies_all = std::erase_if(narrowing.deny, is_everything) != 0 || allows_internet == false;
+  narrowing.is_off = denies_all && !narrowing.only;
+  if (narrowing.only && std::ranges::any_of(*narrowing.only, is_everything)) narrowing.only.reset();
+  return narrowing;
+}
+
+}  // namespace thaw::serve

@@ -1,0 +1,205 @@
+#include <array>
+
+#include "apps/serve/routes/sandbox_json.h"
+#include "base/units.h"
+
+// A sandbox's life, through E2B's API.
+namespace thaw::serve {
+namespace {
+
+constexpr std::uint64_t kMaxTimeout = 24 * 60 * 60, kMaxForks = 20;
+constexpr std::string_view kKeepsMemory = "thaw keeps memory and files together";
+
+std::chrono::seconds read_timeout(Fields& request) {
+  return std::chrono::seconds{request.number("timeout", kMaxTimeout).value_or(Hosted::kUsualTimeout.count())};
+}
+
+// The operator's options for a template's name.
+Request resolve_template(const Services& services, const std::string& name) {
+  const auto& launcher = services.launcher;
+  if (Launcher::is_default_template(name)) return launcher.base();
+  if (launcher.is_image(name)) return launcher.from_image(name);
+  if (!name.starts_with(Shelf::kPausedPrefix) && services.shelf.is_saved(name)) return launcher.from_saved(name);
+  throw HttpError{404, "the template ", quote(name), " was not found; give an image or a saved sandbox of thaw's"};
+}
+
+void read_shape_and_defaults(Fields& fields, Request& request) {
+  if (const auto count = fields.number("cpuCount", UINT32_MAX)) request.sandbox.cpus = static_cast<std::uint32_t>(*count);
+  if (const auto size = fields.number("memoryMB", UINT32_MAX)) request.sandbox.memory_bytes = *size * kMiB;
+  for (auto& [name, value] : fields.variables("envVars")) request.command.env[name] = std::move(value);
+  const auto own = fields.object("thaw");
+  if (own.rest().empty()) return;
+  request = parse_request(dump(own.rest()), std::move(request));
+  if (request.command.code || !request.command.argv.empty() || !request.input.empty()) {
+    throw HttpError{400, "thaw: a sandbox takes no code, command or input; run those in it"};
+  }
+}
+
+Description read_description(Fields& fields) {
+  auto network = fields.object("network"), resumption = fields.object("autoResume");
+  Description description{.template_id = fields.text("templateID").value_or("base"),
+                          .metadata = fields.variables("metadata"),
+                          .pauses_at_end = fields.flag("autoPause").value_or(false),
+                          .resumes_on_traffic = resumption.flag("enabled").value_or(false),
+                          .has_public_ports = network.flag("allowPublicTraffic").value_or(true),
+                          .network = read_narrowing(network, fields.flag("allow_internet_access"))};
+  fields.flag("secure");  // Every sandbox has tokens.
+  fields.refuse_flag("autoPauseMemory", false, kKeepsMemory);
+  network.refuse_flag("exposeLocalhostPorts", false, "thaw reaches every port through the guest's loopback");
+  network.finish();
+  resumption.finish();
+  return description;
+}
+
+std::shared_ptr<Hosted> made_before(const Fleet& fleet, const std::string& key) {
+  for (auto& sandbox : fleet.all()) {
+    if (sandbox->with_description([&](const Description& own) { return own.idempotency_key == key; })) return sandbox;
+  }
+  return nullptr;
+}
+
+void create(Call& call) {
+  auto& services = call.services;
+  auto fields = call.fields();
+  auto description = read_description(fields);
+  const auto timeout = read_timeout(fields);
+  auto request = resolve_template(services, description.template_id);
+  read_shape_and_defaults(fields, request);
+  fields.finish();
+  services.launcher.check_shape(request.sandbox);
+  services.launcher.check_limits(request.command);
+
+  std::unique_lock one_at_a_time{services.idempotent_creates, std::defer_lock};
+  description.idempotency_key = call.head().header("Idempotency-Key");
+  if (!description.idempotency_key.empty()) {
+    one_at_a_time.lock();
+    call.sandbox = made_before(services.fleet, description.idempotency_key);
+  }
+  if (!call.sandbox) {
+    if (const auto snapshot = services.shelf.find(request.sandbox.from)) description.contents = snapshot->contents;
+    if (description.template_id.starts_with("code-interpreter")) request.sandbox.workload = Workload::kPython;
+    request.sandbox.defaults = request.command;
+    auto machine = services.launcher.start(request.sandbox, description.network);
+    if (!request.files.empty()) copy_inputs(machine->handle(), request);
+    call.sandbox = services.fleet.add(std::move(description), std::move(machine), timeout);
+  }
+  call.reply(201, access_json(services, call.sandbox->describe()));
+}
+
+void describe(Call& call) {
+  const auto& sandbox = call.find_subject();
+  call.reply(200, detail_json(call.services, sandbox.describe(), sandbox.state()));
+}
+
+void kill(Call& call) {
+  if (!call.services.fleet.kill(call.find_subject().id())) throw no_such_sandbox(call.subject);
+  call.exchange.reply(204);
+}
+
+void set_timeout(Call& call) {
+  auto fields = call.fields();
+  if (!fields.has("timeout")) throw HttpError{400, "timeout is missing"};
+  const auto timeout = read_timeout(fields);
+  fields.finish();
+  call.find_subject().set_timeout(timeout);
+  call.exchange.reply(204);
+}
+
+void set_network(Call& call) {
+  auto fields = call.fields();
+  const auto narrowing = read_narrowing(fields, fields.flag("allow_internet_access"));
+  fields.finish();
+  call.find_subject().set_network(narrowing);
+  call.exchange.reply(204);
+}
+
+void pause(Call& call) {
+  auto fields = call.fields();
+  fields.refuse_flag("memory", false, kKeepsMemory);
+  fields.flag("requireHealthyGuest");  // A guest has to answer for any pause.
+  fields.finish();
+  call.find_subject().pause();
+  call.exchange.reply(204);
+}
+
+bool reach(Call& call) {
+  auto fields = call.fields();
+  const auto timeout = read_timeout(fields);
+  fields.refuse_flag("memory", false, kKeepsMemory);
+  fields.finish();
+  return call.find_subject().connect(timeout);
+}
+
+void connect(Call& call) {
+  const bool was_paused = reach(call);
+  call.reply(was_paused ? 201 : 200, access_json(call.services, call.sandbox->describe()));
+}
+
+// Of clients that have no `connect` yet.
+void resume(Call& call) {
+  if (!reach(call)) throw HttpError{409, "the sandbox is running already"};
+  call.reply(201, access_json(call.services, call.sandbox->describe()));
+}
+
+void fork(Call& call) {
+  auto fields = call.fields();
+  const auto timeout = read_timeout(fields);
+  const auto count = static_cast<unsigned>(fields.number("count", kMaxForks).value_or(1));
+  if (count == 0) throw HttpError{400, "count: give a number from 1 to ", kMaxForks};
+  fields.finish();
+  auto [machines, description] = call.find_subject().fork(count);
+  description.idempotency_key.clear();
+  auto copies = Json::array();
+  for (auto& machine : machines) {
+    const auto copy = call.services.fleet.add(description, std::move(machine), timeout);
+    copies.push_back({{"sandbox", access_json(call.services, copy->describe())}});
+  }
+  call.reply(201, copies);
+}
+
+void usage(Call& call) {
+  const auto bound = [&](const char* name, std::uint64_t usual) {
+    const auto text = call.head().parameter(name);
+    if (const auto seconds = text ? parse_number(*text) : usual) return *seconds;
+    throw HttpError{400, name, ": give seconds since 1970"};
+  };
+  const auto first = bound("start", 0), last = bound("end", UINT64_MAX);
+  auto& sandbox = call.find_subject();
+  const auto cpus = sandbox.describe().cpus;
+  auto samples = Json::array();
+  for (const auto& [time, used, cpu_percent] : sandbox.sample_usage()) {
+    const auto seconds = static_cast<std::uint64_t>(time.time_since_epoch().count() / 1000);
+    if (seconds < first || seconds > last) continue;
+    samples.push_back({{"timestamp", format_moment(time)},
+                       {"timestampUnix", seconds},
+                       {"cpuCount", cpus},
+                       {"cpuUsedPct", cpu_percent},
+                       {"memUsed", used.memory_used_bytes},
+                       {"memTotal", used.memory_bytes},
+                       {"memCache", nullptr},
+                       {"diskUsed", used.disk_used_bytes},
+                       {"diskTotal", used.disk_bytes}});
+  }
+  call.reply(200, samples);
+}
+
+constexpr auto kRoutes = std::to_array<Route>({
+    {"POST", "/v2/sandboxes", create},
+    {"POST", "/sandboxes", create},
+    {"GET", "/sandboxes/{}", describe},
+    {"DELETE", "/sandboxes/{}", kill},
+    {"POST", "/sandboxes/{}/timeout", set_timeout},
+    {"PUT", "/sandboxes/{}/network", set_network},
+    {"POST", "/sandboxes/{}/pause", pause},
+    {"POST", "/v2/sandboxes/{}/connect", connect},
+    {"POST", "/sandboxes/{}/connect", connect},
+    {"POST", "/sandboxes/{}/resume", resume},
+    {"POST", "/sandboxes/{}/fork", fork},
+    {"GET", "/sandboxes/{}/metrics", usage},
+});
+
+}  // namespace
+
+Routes sandbox_routes() { return kRoutes; }
+
+}  // namespace thaw::serve

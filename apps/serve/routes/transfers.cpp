@@ -1,0 +1,115 @@
+#include <array>
+
+#include "apps/serve/http/bodies.h"
+#include "apps/serve/routes/visitor.h"
+#include "apps/serve/tokens.h"
+#include "base/units.h"
+
+// `/files`, whose bodies pass through a piece at a time.
+namespace thaw::serve {
+namespace {
+
+constexpr std::string_view kBytes = "application/octet-stream";
+
+// A file's stated size may be wrong, as in /proc, or change. So only one that has been read whole gets a length.
+void download(Call& call) {
+  constexpr std::size_t kHeldBack = 256 * kKiB;
+  auto& exchange = call.exchange;
+  const Visitor visitor{call};
+  const auto path = call.head().parameter("path");
+  if (!path) throw HttpError{400, "the parameter path is missing"};
+  const Pairs headers{{"Content-Disposition", "attachment"}};
+  std::string start;
+  bool is_whole = true;
+  visitor.guest().download(visitor.path(*path), [&](std::string_view data) {
+    if (exchange.status() != 0) return is_whole = exchange.write(data) && call.machine->is_running();
+    start += data;
+    if (start.size() > kHeldBack) exchange.begin(kBytes, start, headers);
+    return true;
+  });
+  if (exchange.status() == 0) return exchange.reply(200, kBytes, start, headers);
+  is_whole ? exchange.end() : exchange.cut();
+}
+
+// A script that is edited stays executable.
+std::uint32_t mode_for(const Visitor& visitor, const std::string& path) {
+  constexpr std::uint32_t kUsual = 0644;
+  try {
+    const auto file = visitor.guest().file_info(path);
+    return file.kind == FileInfo::Kind::kFile ? file.mode & 0777 : kUsual;
+  } catch (const std::system_error&) {
+    return kUsual;
+  }
+}
+
+Json store(const Visitor& visitor, const std::string& name, const Source& source) {
+  if (name.empty()) throw HttpError{400, "the parameter path is missing"};
+  const auto path = visitor.path(name);
+  auto piece = source();  // A body that is wrong from its start then costs no file its contents.
+  auto file = visitor.guest().upload(path, mode_for(visitor, path));
+  for (; !piece.empty(); piece = source()) file.write(piece);
+  file.finish();
+  return {{"name", name_in(path)}, {"type", "file"}, {"path", path}};
+}
+
+void upload(Call& call) {
+  const auto& head = call.head();
+  const Visitor visitor{call};
+  Source body = [&] { return call.exchange.read_some(); };
+  if (const auto coding = lower_case(head.header("Content-Encoding")); coding == "gzip") {
+    body = gunzipped(std::move(body));
+  } else if (!coding.empty() && coding != "identity") {
+    throw HttpError{415, "the only Content-Encoding is gzip"};
+  }
+
+  const auto path = head.parameter("path");
+  auto written = Json::array();
+  if (head.media_type() != "multipart/form-data") {
+    written.push_back(store(visitor, path.value_or(""), body));
+    return call.reply(200, written);
+  }
+  Multipart parts{head.header("Content-Type"), body};
+  while (const auto part = parts.next()) {
+    if (part->name != "file") continue;
+    if (path && !written.empty()) throw HttpError{400, "the parameter path names one file, but the body has more"};
+    written.push_back(store(visitor, path.value_or(part->file_name), [&] { return parts.read_some(); }));
+  }
+  if (written.empty()) throw HttpError{400, "the body has no part with the name 'file'"};
+  while (!body().empty()) {
+  }
+  call.reply(200, written);
+}
+
+void health(Call& call) { call.exchange.reply(204); }
+
+constexpr auto kRoutes = std::to_array<Route>({
+    {"GET", "/files", on_files<download>},
+    {"POST", "/files", on_files<upload>},
+    {"GET", "/health", health},
+});
+
+}  // namespace
+
+Routes transfer_routes() { return kRoutes; }
+
+// The URL does not name its sandbox, so each one's token is tried.
+std::shared_ptr<Hosted> signer_of(const Head& head, const std::vector<std::shared_ptr<Hosted>>& candidates) {
+  const auto signature = head.parameter("signature"), expiration = head.parameter("signature_expiration");
+  if (!signature || head.path() != "/files") return nullptr;
+  const auto now = std::chrono::floor<std::chrono::seconds>(wall_clock()).time_since_epoch().count();
+  if (expiration && parse_number(*expiration).value_or(0) < static_cast<std::uint64_t>(now)) {
+    throw HttpError{401, "the signature has expired"};
+  }
+  const auto user = head.parameter("username").value_or("");
+  // A colon here could make one URL's text out of another's.
+  if (user.find(':') != std::string::npos) return nullptr;
+  const auto start = concat(head.parameter("path").value_or(""), head.method == "GET" ? ":read:" : ":write:", user, ':');
+  for (const auto& sandbox : candidates) {
+    const auto token = sandbox->with_description([](const Description& own) { return own.access_token; });
+    const auto digest = base64(sha256(concat(start, token, expiration ? ':' + *expiration : "")));
+    if (is_secret(*signature, "v1_" + digest.substr(0, digest.find('=')))) return sandbox;
+  }
+  return nullptr;
+}
+
+}  // namespace thaw::serve

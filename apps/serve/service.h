@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+
+#include "apps/serve/http/listener.h"
+#include "apps/serve/routes/call.h"
+#include "apps/serve/tally.h"
+
+namespace thaw::serve {
+
+// Lets a request in, finds its route, and tells of its failure. No body is read before the first of those.
+class Service final : public Responder {
+ public:
+  Service(Services& services, std::string key, unsigned rate) : services_{services}, key_{std::move(key)}, rate_{rate} {}
+
+  void respond(Exchange& exchange) override;
+  std::string refuse(const HttpError& error) override;
+  void tick() override { services_.fleet.expire_those_due(services_.background); }
+  void close() override { services_.fleet.close(); }
+
+ private:
+  struct Visit;
+  struct Address;
+
+  std::optional<Address> address_of(const Head& head) const;
+  void serve_api(Visit& visit);
+  void serve_guest(Visit& visit, const Address& address);
+  void serve_port(Visit& visit, std::uint16_t port);
+  std::string metrics() const;
+
+  Services& services_;
+  const std::string key_;
+  Rate rate_;
+  Tally tally_;
+};
+
+}  // namespace thaw::serve
