@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::array kSubcommands{&kRun,  &kBatch, &kReplay, &kCreate,  &kExec,   &kShell,
                                   &kEval, &kCopy,  &kList,   &kRemove,  &kPause,  &kResume,
-                                  &kFork, &kSave,  &kImage,  &kCollect, &kVerify, &kDoctor};
+                                  &kFork, &kSave,  &kImage,  &kCollect, &kVerify, &kDoctor, &kServe};
 
 std::string usage() {
   constexpr std::size_t kNameWidth = 10;
@@ -51,6 +51,7 @@ int invoke(const Subcommand& command, Words words) {
 int dispatch(Words words) {
   if (words.empty()) throw BadInput{"no command given; see thaw --help"};
   const auto& name = words.front();
+  if (name == kServe.name) become_server(words.subspan(1));
   for (const auto* command : kSubcommands) {
     if (command->name == name) return invoke(*command, words.subspan(1));
   }

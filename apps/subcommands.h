@@ -26,4 +26,8 @@ extern const Subcommand kRun, kBatch, kReplay;
 extern const Subcommand kCreate, kExec, kShell, kEval, kCopy, kList, kRemove, kPause, kResume, kFork, kSave;
 extern const Subcommand kImage, kCollect, kVerify, kDoctor;
 
+// `thaw serve` is only listed here: its words go to the server, which takes this program's place.
+extern const Subcommand kServe;
+[[noreturn]] void become_server(Words words);
+
 }  // namespace thaw::cli

@@ -3,6 +3,7 @@
 #include "base/units.h"
 #include "bench/live_measures.h"
 #include "bench/measures.h"
+#include "bench/serve_measures.h"
 #include "vmm/protocol.h"
 
 namespace thaw::bench {
@@ -47,6 +48,16 @@ std::vector<Variant> other_commands(const SandboxOptions& options) {
   return variants;
 }
 
+std::vector<Variant> servers(const SandboxOptions& options, const Command& command) {
+  const auto variant = [&](const char* name, Way way, unsigned pool_size) {
+    return Variant{name, options, [=](System& system, const SandboxOptions& given) {
+                     return run_through_server(system, given, command, way, pool_size);
+                   }};
+  };
+  return {variant("E2B's API, no pool", Way::kE2b, 0), variant("E2B's API, ready pool", Way::kE2b, 4),
+          variant("/v1/run, no pool", Way::kNative, 0)};
+}
+
 std::vector<Variant> techniques(const SandboxOptions& options, const Command& command) {
   std::vector<Variant> variants;
   const auto add = [&](const std::string& name, const Tuning& tuning, bool boots) {
@@ -89,6 +100,8 @@ std::vector<Scenario> all_scenarios(const SandboxOptions& options, const Command
       {"boot-exec", "the same, with a cold boot", 10, only(with(boot_and_run, command))},
       {"live-exec", "a command in a guest that is already running", 10, only(with(run_in_live_guest, command))},
       {"pool-exec", "a command in a sandbox from the pool", 10, alone(run_from_pool, command), false},
+      {"serve-exec", "restore-exec through `thaw serve`, and what that adds", 10, servers(options, command), false,
+       kEveryTechnique},
       {"pause", "pausing a live sandbox with 16 MiB changed", 3, alone(pause_changed, command), false, kEveryTechnique},
       {"resume-exec", "resuming that, to a command's exit status", 5, alone(resume_and_run, command), false,
        kEveryTechnique},

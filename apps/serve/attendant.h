@@ -24,7 +24,8 @@ class Attendant {
   std::thread thread_;
 };
 
-// Stops a process that another thread reads, by repeated calls. A cell keeps its state if it heeds an interrupt in time.
+// Stops a process that another thread reads, by repeated calls. A cell keeps its state if it heeds an interrupt in
+// time.
 class Interrupter {
  public:
   Interrupter(Process& process, bool is_cell) : process_{process}, interrupts_left_{is_cell ? 3 : 0} {}

@@ -53,7 +53,8 @@ std::optional<std::string> as_ascii_json(const std::string& text) {
 
 // E2B gives a string's text without its quotes.
 std::string_view unquoted(std::string_view text) {
-  const bool is_quoted = text.size() >= 2 && text.front() == text.back() && (text.front() == '\'' || text.front() == '"');
+  const bool is_quoted =
+      text.size() >= 2 && text.front() == text.back() && (text.front() == '\'' || text.front() == '"');
   return is_quoted ? text.substr(1, text.size() - 2) : text;
 }
 
@@ -91,7 +92,9 @@ bool is_figure(const Display& display) {
 std::optional<CodeError> error_of(const Result& result) {
   const std::string lost = result.context_lost ? "; the interpreter has ended, and its state is lost" : "";
   if (result.status != Status::kExited) {
-    const auto type = result.status == Status::kTimeout ? "TimeoutError" : result.status == Status::kOutOfMemory ? "MemoryError" : "ExecutionAborted";
+    const auto type = result.status == Status::kTimeout       ? "TimeoutError"
+                      : result.status == Status::kOutOfMemory ? "MemoryError"
+                                                              : "ExecutionAborted";
     return CodeError{.type = type, .message = concat("the cell was stopped: ", status_name(result.status), lost)};
   }
   if (result.error || (result.exit_code == 0 && !result.context_lost)) return result.error;
@@ -110,14 +113,19 @@ std::string source_to_set(Language language, const Variables& variables) {
     assignments += concat(' ', name, '=', shell_word(value));
   }
   if (language == Language::kPython) {
-    return concat("(lambda os, new: (setattr(os, '__thaw_before', {name: os.environ.get(name) for name in new}), "
-                  "os.environ.update(new)))(__import__('os'), ", dump(variables), ");");
+    return concat(
+        "(lambda os, new: (setattr(os, '__thaw_before', {name: os.environ.get(name) for name in new}), "
+        "os.environ.update(new)))(__import__('os'), ",
+        dump(variables), ");");
   }
   if (language == Language::kJavaScript) {
-    return concat("((process, added) => { process.__thaw_before = Object.keys(added).map((name) => [name, process.env[name]]); "
-                  "Object.assign(process.env, added); })(require('process'), ", dump(variables), ");");
+    return concat(
+        "((process, added) => { process.__thaw_before = Object.keys(added).map((name) => [name, process.env[name]]); "
+        "Object.assign(process.env, added); })(require('process'), ",
+        dump(variables), ");");
   }
-  return concat("__thaw_before=$(builtin declare -p", names_in(variables), " 2>/dev/null || :); builtin export", assignments);
+  return concat("__thaw_before=$(builtin declare -p", names_in(variables), " 2>/dev/null || :); builtin export",
+                assignments);
 }
 
 std::string source_to_restore(Language language, const Variables& variables) {
@@ -160,7 +168,8 @@ std::string count_message(std::uint64_t cells) {
   return message({{"type", "number_of_executions"}, {"execution_count", cells}});
 }
 
-// The value of a cell's last expression comes after all that it has displayed, and before the figures that it left open.
+// The value of a cell's last expression comes after all that it has displayed, and before the figures that it left
+// open.
 std::string closing_messages(const Result& result) {
   const auto error = error_of(result);
   std::string messages;
@@ -171,10 +180,13 @@ std::string closing_messages(const Result& result) {
     }
   }
   if (result.results_truncated || result.out.truncated || result.err.truncated) {
-    messages += text_message("stderr", "thaw: some of the cell's output or results were over their limit, and left out\n");
+    messages +=
+        text_message("stderr", "thaw: some of the cell's output or results were over their limit, and left out\n");
   }
   if (!error) return messages;
-  return messages + message({{"type", "error"}, {"name", error->type}, {"value", error->message}, {"traceback", error->traceback}});
+  return messages +
+         message(
+             {{"type", "error"}, {"name", error->type}, {"value", error->message}, {"traceback", error->traceback}});
 }
 
 }  // namespace thaw::serve

@@ -48,7 +48,8 @@ std::optional<std::uint64_t> Fields::number(const char* name, std::uint64_t most
   const auto value = take(name, &Json::is_number, "a number");
   if (!value) return std::nullopt;
   const auto number = value->get<double>();
-  if (number < 0 || number > static_cast<double>(most)) throw HttpError{400, place_, name, ": give a number from 0 to ", most};
+  if (number < 0 || number > static_cast<double>(most))
+    throw HttpError{400, place_, name, ": give a number from 0 to ", most};
   return static_cast<std::uint64_t>(std::ceil(number));
 }
 
@@ -62,7 +63,8 @@ std::optional<std::vector<std::string>> Fields::words(const char* name) {
 Variables Fields::variables(const char* name) {
   const auto value = take(name, &Json::is_object, "an object from names to strings");
   if (!value) return {};
-  if (!std::ranges::all_of(*value, &Json::is_string)) throw HttpError{400, place_, name, ": each value must be a string"};
+  if (!std::ranges::all_of(*value, &Json::is_string))
+    throw HttpError{400, place_, name, ": each value must be a string"};
   return value->get<Variables>();
 }
 

@@ -7,7 +7,8 @@ namespace thaw::serve {
 namespace {
 
 void log_failed_pause(const Hosted& sandbox, const std::exception& error) {
-  log_event("pause_failed", {{"sandbox", short_id(sandbox.id())}, {"error", hide_secrets(error.what(), {{"id", sandbox.id()}})}});
+  log_event("pause_failed",
+            {{"sandbox", short_id(sandbox.id())}, {"error", hide_secrets(error.what(), {{"id", sandbox.id()}})}});
 }
 
 }  // namespace
@@ -29,7 +30,8 @@ std::shared_ptr<Hosted> Fleet::add(Description description, std::shared_ptr<Mach
   description.cpus = machine->options().cpus;
   description.memory_bytes = machine->options().memory_bytes;
   description.disk_bytes = machine->options().disk_bytes;
-  auto sandbox = sandboxes_.add(id, std::make_shared<Hosted>(launcher_, shelf_, std::move(description), std::move(machine)));
+  auto sandbox =
+      sandboxes_.add(id, std::make_shared<Hosted>(launcher_, shelf_, std::move(description), std::move(machine)));
   if (!is_closed_) return sandbox;
   kill(id);
   throw HttpError{503, "the server is stopping"};

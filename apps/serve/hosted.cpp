@@ -139,7 +139,8 @@ std::vector<UsageSample> Hosted::sample_usage() {
   const auto before = samples_.empty() ? UsageSample{wall_clock(), guest.usage()} : samples_.back();
   std::this_thread::sleep_for(std::min(kShortest, before.time + kShortest - wall_clock()));
   UsageSample sample{wall_clock(), guest.usage()};
-  const auto available = static_cast<double>(std::max(sample.time - before.time, kShortest).count()) * guest.options().cpus;
+  const auto available =
+      static_cast<double>(std::max(sample.time - before.time, kShortest).count()) * guest.options().cpus;
   sample.cpu_percent = std::clamp(100 * (sample.usage.cpu_ms - before.usage.cpu_ms) / available, 0.0, 100.0);
   if (samples_.size() == kMaxSamples) samples_.pop_front();
   samples_.push_back(sample);

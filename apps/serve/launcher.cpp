@@ -68,7 +68,9 @@ void Launcher::check_limits(const Command& command) const {
 }
 
 void Launcher::check_shape(const SandboxOptions& options) const {
-  const auto shape_of = [](const SandboxOptions& of) { return std::tie(of.image, of.memory_bytes, of.disk_bytes, of.cpus); };
+  const auto shape_of = [](const SandboxOptions& of) {
+    return std::tie(of.image, of.memory_bytes, of.disk_bytes, of.cpus);
+  };
   if (!options.from.empty()) {
     if (shape_of(options) == shape_of(base_.sandbox)) return;
     throw HttpError{400, "a saved sandbox goes on as it was; leave out the image, memory, disk and CPUs"};

@@ -15,7 +15,9 @@
 namespace thaw::serve {
 
 // E2B's clients know a sandbox's end by this status and these words.
-inline HttpError sandbox_gone() { return {502, "The sandbox was not found: it was killed or paused, or has timed out"}; }
+inline HttpError sandbox_gone() {
+  return {502, "The sandbox was not found: it was killed or paused, or has timed out"};
+}
 
 struct Watcher;
 

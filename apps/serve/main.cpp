@@ -82,13 +82,15 @@ void make_room_for_descriptors() {
   make_room_for_descriptors();
   Listener listener{line.value("listen").value_or("127.0.0.1:8429"), limits};
   {
-    Services services{base, max_sandboxes, pool_size, line.value("domain").value_or(concat("localhost:", listener.port()))};
+    Services services{base, max_sandboxes, pool_size,
+                      line.value("domain").value_or(concat("localhost:", listener.port()))};
     Service service{services, key, rate};
     const cli::HeldSignals signals{SIGINT, SIGTERM, SIGHUP};
     signals.watch([&listener](int) { listener.stop(); });
 
     if (!listener.is_on_loopback()) {
-      log_event("warning", {{"message", "there is no TLS, so the key crosses the network in the clear; put a proxy in front"}});
+      log_event("warning",
+                {{"message", "there is no TLS, so the key crosses the network in the clear; put a proxy in front"}});
     }
     log_event("listening", {{"url", listener.url()}});
     write_all(STDOUT_FILENO, concat("export E2B_API_URL=", listener.url(), " E2B_SANDBOX_URL=", listener.url(),
@@ -104,7 +106,8 @@ void start(cli::Words words) {
   const CommandLine line{"thaw serve", options, words};
   if (line.has("help")) return cli::print_help(kUsage, options);
   try {
-    if (!line.operands().empty()) throw BadInput{quote(line.operands().front()), " is one word too many; see thaw serve --help"};
+    if (!line.operands().empty())
+      throw BadInput{quote(line.operands().front()), " is one word too many; see thaw serve --help"};
     serve(line);
   } catch (const std::exception& error) {
     throw BadInput{hide_secrets(error.what(), cli::secrets_to_hide(line))};

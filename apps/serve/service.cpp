@@ -30,7 +30,8 @@ std::optional<std::string> match(std::string_view pattern, std::string_view path
   const auto gap = pattern.find("{}");
   if (gap == std::string_view::npos) return pattern == path ? std::optional<std::string>{""} : std::nullopt;
   const auto before = pattern.substr(0, gap), after = pattern.substr(gap + 2);
-  if (path.size() <= before.size() + after.size() || !path.starts_with(before) || !path.ends_with(after)) return std::nullopt;
+  if (path.size() <= before.size() + after.size() || !path.starts_with(before) || !path.ends_with(after))
+    return std::nullopt;
   const auto subject = path.substr(before.size(), path.size() - before.size() - after.size());
   return subject.find('/') == std::string_view::npos ? std::optional{percent_decoded(subject)} : std::nullopt;
 }
@@ -68,7 +69,8 @@ void tell(const Call& call, Route::Style style, const HttpError& error) {
   using enum Route::Style;
   auto& exchange = call.exchange;
   if (style == kStream) return connect::fail(exchange, error);
-  if (exchange.status() != 0) return style == kLines ? exchange.end(dump({{"error", error_json(error)}}) + '\n') : exchange.cut();
+  if (exchange.status() != 0)
+    return style == kLines ? exchange.end(dump({{"error", error_json(error)}}) + '\n') : exchange.cut();
   call.reply(error.status(), style == kUnary ? connect::error_body(error) : error_json(error),
              error.status() == 429 ? Pairs{{"Retry-After", "1"}} : Pairs{});
 }
@@ -84,7 +86,8 @@ std::string for_the_log(std::string_view message) {
 bool Service::Visit::choose(std::initializer_list<Routes> tables) {
   for (const auto& table : tables) {
     for (const auto& candidate : table) {
-      auto subject = candidate.method == call.head().method ? match(candidate.pattern, call.head().path()) : std::nullopt;
+      auto subject =
+          candidate.method == call.head().method ? match(candidate.pattern, call.head().path()) : std::nullopt;
       if (!subject) continue;
       route = candidate;
       call.subject = std::move(*subject);
@@ -141,14 +144,16 @@ void Service::serve_guest(Visit& visit, const Address& address) {
   if (address.port != kEnvdPort && address.port != kInterpreterPort) return serve_port(visit, address.port);
 
   const bool manages_contexts = visit.choose({context_routes()});
-  const bool is_known = manages_contexts || visit.choose({process_routes(), filesystem_routes(), transfer_routes(), cell_routes()});
+  const bool is_known =
+      manages_contexts || visit.choose({process_routes(), filesystem_routes(), transfer_routes(), cell_routes()});
   if (!call.sandbox) throw sandbox_gone();
   const bool has_token = call.sandbox->with_description([&](const Description& own) {
     // The clients send only the traffic token with their calls about contexts.
     return is_secret(head.header("X-Access-Token"), own.access_token) ||
            (manages_contexts && is_secret(head.header("E2B-Traffic-Access-Token"), own.traffic_token));
   });
-  if (!has_token && !signer_of(head, {call.sandbox})) throw HttpError{401, "the access token is missing, or is not this sandbox's"};
+  if (!has_token && !signer_of(head, {call.sandbox}))
+    throw HttpError{401, "the access token is missing, or is not this sandbox's"};
   if (!is_known) throw unsupported(head);
   call.enter(call.sandbox->machine());
   visit.route.handle(call);

@@ -11,7 +11,8 @@ namespace thaw::serve {
 // Lets a request in, finds its route, and tells of its failure. No body is read before the first of those.
 class Service final : public Responder {
  public:
-  Service(Services& services, std::string key, unsigned rate) : services_{services}, key_{std::move(key)}, rate_{rate} {}
+  Service(Services& services, std::string key, unsigned rate)
+      : services_{services}, key_{std::move(key)}, rate_{rate} {}
 
   void respond(Exchange& exchange) override;
   std::string refuse(const HttpError& error) override;

@@ -30,9 +30,9 @@ std::string Tally::text() const {
       const auto bound = std::to_string(kBoundsMs.at(i) / 1000.0);
       times += concat("thaw_request_seconds_bucket", label, ",le=\"", bound, "\"} ", counts.within.at(i), '\n');
     }
-    times += concat("thaw_request_seconds_bucket", label, ",le=\"+Inf\"} ", counts.all, '\n', "thaw_request_seconds_sum",
-                    label, "} ", std::to_string(counts.seconds), '\n', "thaw_request_seconds_count", label, "} ",
-                    counts.all, '\n');
+    times += concat("thaw_request_seconds_bucket", label, ",le=\"+Inf\"} ", counts.all, '\n',
+                    "thaw_request_seconds_sum", label, "} ", std::to_string(counts.seconds), '\n',
+                    "thaw_request_seconds_count", label, "} ", counts.all, '\n');
   }
   return totals + times;
 }

@@ -11,7 +11,8 @@ namespace thaw::serve {
 namespace chrono = std::chrono;
 
 std::string format_moment(Moment moment) {
-  constexpr Moment kFirst = chrono::sys_days{chrono::year{1} / 1 / 1}, kLast = chrono::sys_days{chrono::year{9999} / 12 / 31};
+  constexpr Moment kFirst = chrono::sys_days{chrono::year{1} / 1 / 1},
+                   kLast = chrono::sys_days{chrono::year{9999} / 12 / 31};
   moment = std::clamp(moment, kFirst, kLast);
   const auto whole = chrono::floor<chrono::seconds>(moment);
   const std::time_t seconds = whole.time_since_epoch().count();
@@ -19,7 +20,8 @@ std::string format_moment(Moment moment) {
   ::gmtime_r(&seconds, &parts);
   std::array<char, 32> rest{};
   std::strftime(rest.data(), rest.size(), "-%m-%dT%H:%M:%S.", &parts);
-  return concat(concat(11'900 + parts.tm_year).substr(1), rest.data(), concat(1000 + (moment - whole).count()).substr(1), 'Z');
+  return concat(concat(11'900 + parts.tm_year).substr(1), rest.data(),
+                concat(1000 + (moment - whole).count()).substr(1), 'Z');
 }
 
 std::optional<Moment> parse_moment(const std::string& text) {

@@ -26,16 +26,16 @@ def free_port():
 
 
 class Server:
-    """`thaw serve` where there is KVM. `prefix` is a program that is given the server's command line to run."""
+    """`thaw serve` where there is KVM. In an option, `{port}` stands for the server's own."""
 
-    def __init__(self, *options, prefix=()):
+    def __init__(self, *options):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.key = "e2b_" + secrets.token_hex(20)
         self._log = tempfile.NamedTemporaryFile(prefix="thaw-serve-", suffix=".log")  # noqa: SIM115
-        serve = [THAW, "serve", "--listen", f"127.0.0.1:{port}", *options]
+        serve = [THAW, "serve", "--listen", f"127.0.0.1:{port}", *(word.replace("{port}", str(port)) for word in options)]
         self._process = subprocess.Popen(
-            [WITH_KVM, "--forward", str(port), *prefix, *serve],
+            [WITH_KVM, "--forward", str(port), *serve],
             cwd=ROOT,
             env={**os.environ, "THAW_API_KEY": self.key},
             stdin=subprocess.DEVNULL,

@@ -13,7 +13,7 @@ TEST(Bench, ItsScenariosRunAndTheirPhasesAddUp) {
             folder / "plot"};
   if (soak(0, 1) == 0) {
     for (const char* name : {"whole-command", "whole-python", "restore-exec", "boot-exec", "live-exec", "pool-exec",
-                             "fork-exec", "restore-cold-cache", "snapshot", "block"}) {
+                             "fork-exec", "restore-cold-cache", "snapshot", "block", "serve-exec"}) {
       argv.insert(argv.end(), {"--scenario", name});
     }
   }
@@ -26,11 +26,12 @@ TEST(Bench, ItsScenariosRunAndTheirPhasesAddUp) {
     EXPECT_GT(whole, 0) << row;
     if (!row.contains("phases_ms")) continue;
     double sum = 0;
-    for (const auto& [name, ms] : row["phases_ms"].items()) sum += ms.get<double>();
+    for (const auto& [phase, ms] : row["phases_ms"].items()) sum += ms.get<double>();
     EXPECT_GT(sum, 0) << row;
     EXPECT_LE(sum, whole + 0.01) << row;
-    const bool has_a_keeper = row["scenario"] == "fork-exec" || row["scenario"] == "resume-exec";
-    EXPECT_TRUE(has_a_keeper || row.at("page_faults") > 0) << row;
+    const auto& name = row["scenario"];
+    const bool has_another_owner = name == "fork-exec" || name == "resume-exec" || name == "serve-exec";
+    EXPECT_TRUE(has_another_owner || row.at("page_faults") > 0) << row;
   }
   EXPECT_THAT(read_file(folder / "plot", 1 << 20), HasSubstr("restore-exec"));
 }

@@ -40,7 +40,8 @@ Wire::Received Wire::receive() {
 
 // Whatever happens on the socket is kHungUp here.
 Exchange::Woken Exchange::wait(short events, int other, Clock::time_point deadline) const {
-  std::array fds{pollfd{other, POLLIN, 0}, pollfd{wire_.socket, events, 0}, pollfd{stop_ ? stop_->fd() : -1, POLLIN, 0}};
+  std::array fds{pollfd{other, POLLIN, 0}, pollfd{wire_.socket, events, 0},
+                 pollfd{stop_ ? stop_->fd() : -1, POLLIN, 0}};
   if (!poll_until(fds, deadline)) return Woken::kLate;
   return fds[0].revents != 0 ? Woken::kReady : fds[1].revents != 0 ? Woken::kHungUp : Woken::kStopped;
 }
@@ -53,7 +54,8 @@ std::string Exchange::read_some(Clock::time_point deadline) {
   while (true) {
     auto piece = wire_.parser.read_body(wire_.input);
     if (!piece.empty() || wire_.parser.is_done()) return piece;
-    if (!std::exchange(has_asked_, true) && status_ == 0 && same_but_for_case(head().header("Expect"), "100-continue")) {
+    if (!std::exchange(has_asked_, true) && status_ == 0 &&
+        same_but_for_case(head().header("Expect"), "100-continue")) {
       write_raw(response_head(100, {}));
     }
     if (wait(POLLIN, -1, deadline) != Woken::kHungUp || Clock::now() > deadline) {

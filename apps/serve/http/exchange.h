@@ -48,7 +48,8 @@ class Exchange {
   void end(std::string_view last = {});
   void cut();
 
-  // For a connection that is handed on. It serves no further request. `read_raw` waits for ever, and is empty at the end.
+  // For a connection that is handed on. It serves no further request. `read_raw` waits for ever, and is empty at the
+  // end.
   void begin_raw(int status, const Pairs& headers);
   bool write_raw(std::string_view data);
   std::string read_raw();

@@ -151,7 +151,8 @@ class Listener::Loop {
     const bool started = workers_->try_run([this, held = client]() mutable {
       Exchange exchange{held->wire, limits_.patience};
       responder_->respond(exchange);
-      asio::post(context_, [this, served = std::move(held), again = exchange.is_reusable()] { take_back(served, again); });
+      asio::post(context_,
+                 [this, served = std::move(held), again = exchange.is_reusable()] { take_back(served, again); });
     });
     if (!started) throw HttpError{503, "the server has ", limits_.requests, " requests under way, which is its limit"};
     client->state = kServed;

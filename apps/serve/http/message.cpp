@@ -14,7 +14,8 @@ bool same_but_for_case(std::string_view one, std::string_view other) {
 }
 
 std::string_view Head::header(std::string_view name) const {
-  const auto found = std::ranges::find_if(headers, [&](const auto& pair) { return same_but_for_case(pair.first, name); });
+  const auto found =
+      std::ranges::find_if(headers, [&](const auto& pair) { return same_but_for_case(pair.first, name); });
   return found == headers.end() ? std::string_view{} : found->second;
 }
 
@@ -67,6 +68,8 @@ std::string response_head(int status, const Pairs& headers) {
   return concat("HTTP/1.1 ", status, ' ', reason_phrase(status), "\r\n", header_lines(headers));
 }
 
-std::string chunk_of(std::string_view data) { return data.empty() ? "" : concat(hex(data.size()), "\r\n", data, "\r\n"); }
+std::string chunk_of(std::string_view data) {
+  return data.empty() ? "" : concat(hex(data.size()), "\r\n", data, "\r\n");
+}
 
 }  // namespace thaw::serve

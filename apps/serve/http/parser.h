@@ -15,7 +15,8 @@ class Parser {
  public:
   enum class Kind { kRequest, kResponse };
 
-  explicit Parser(Kind kind = Kind::kRequest);
+  Parser() : Parser{Kind::kRequest} {}
+  explicit Parser(Kind kind);
   Parser(Parser&&) noexcept;
   Parser& operator=(Parser&&) noexcept;
   ~Parser();

@@ -18,7 +18,8 @@ void Call::enter(std::shared_ptr<Machine> running) {
 }
 
 void Call::in_background(std::function<void()> task) const {
-  const auto held = std::make_shared<std::pair<std::shared_ptr<Machine>, Quota::Place>>(machine, machine->take_stream());
+  const auto held =
+      std::make_shared<std::pair<std::shared_ptr<Machine>, Quota::Place>>(machine, machine->take_stream());
   if (services.background.try_run([held, task = std::move(task)] { task(); })) return;
   throw HttpError{429, "the server has ", Services::kMaxBackground, " commands and watches, which is the limit"};
 }

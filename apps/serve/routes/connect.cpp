@@ -97,7 +97,9 @@ void finish(Exchange& exchange, const Json& last_message) {
   end_with(exchange, (last_message.is_null() ? "" : envelope(kMessage, last_message)) + envelope(kEnd, Json::object()));
 }
 
-void fail(Exchange& exchange, const HttpError& error) { end_with(exchange, envelope(kEnd, {{"error", error_body(error)}})); }
+void fail(Exchange& exchange, const HttpError& error) {
+  end_with(exchange, envelope(kEnd, {{"error", error_body(error)}}));
+}
 
 Json error_body(const HttpError& error) { return {{"code", code_for(error.status())}, {"message", error.what()}}; }
 

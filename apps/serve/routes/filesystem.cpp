@@ -117,7 +117,8 @@ void make_folder(Call& call) {
 void move(Call& call) {
   auto request = read_unary(call);
   const Visitor visitor{call};
-  const auto from = visitor.path(request.required_text("source")), to = visitor.path(request.required_text("destination"));
+  const auto from = visitor.path(request.required_text("source")),
+             to = visitor.path(request.required_text("destination"));
   visitor.guest().file_info(from);
   const auto folder = to.substr(0, to.rfind('/') + 1);
   if (!visitor.guest().is_folder(folder)) visitor.guest().make_folder(visitor.path(folder));
@@ -177,7 +178,8 @@ void take_events(Call& call) {
   const auto watcher = call.machine->watchers.find(read_unary(call).required_text("watcherId"));
   if (!watcher) throw no_watcher();
   std::unique_lock lock{watcher->mutex};
-  if (watcher->events.empty() && !watcher->failure.empty()) throw HttpError{412, "the watch has ended: ", watcher->failure};
+  if (watcher->events.empty() && !watcher->failure.empty())
+    throw HttpError{412, "the watch has ended: ", watcher->failure};
   const auto waiting = std::exchange(watcher->events, {});
   lock.unlock();
   auto events = Json::array();

@@ -116,22 +116,26 @@ void execute(Call& call) {
   exchange.begin("application/x-ndjson", count_message(count));
   const auto result = stream_cell(exchange, std::move(cell), *interpreter);
   if (result.status == Status::kVmFailure) throw HttpError{502, "the sandbox has failed: ", result.failure};
-  if (!setting.empty() && !result.context_lost) start_cell(call, context, source_to_restore(context.language, variables)).wait();
+  if (!setting.empty() && !result.context_lost)
+    start_cell(call, context, source_to_restore(context.language, variables)).wait();
   exchange.end(closing_messages(result));
 }
 
 void create(Call& call) {
   auto fields = call.fields();
   const Visitor visitor{call};
-  const ContextInfo context{new_id(), read_language(fields.text("language")), visitor.path(fields.text("cwd").value_or(""))};
+  const ContextInfo context{new_id(), read_language(fields.text("language")),
+                            visitor.path(fields.text("cwd").value_or(""))};
   fields.finish();
-  if (!visitor.guest().is_folder(context.workdir + '/')) throw HttpError{400, "cwd: there is no folder ", quote(context.workdir)};
+  if (!visitor.guest().is_folder(context.workdir + '/'))
+    throw HttpError{400, "cwd: there is no folder ", quote(context.workdir)};
   call.reply(200, context_json(add_context(call, context)));
 }
 
 void list(Call& call) {
   auto listed = Json::array();
-  for (const auto& context : with_contexts(call, [](auto& contexts) { return contexts; })) listed.push_back(context_json(context));
+  for (const auto& context : with_contexts(call, [](auto& contexts) { return contexts; }))
+    listed.push_back(context_json(context));
   call.reply(200, listed);
 }
 
@@ -155,7 +159,9 @@ void restart(Call& call) {
 }
 
 void remove(Call& call) {
-  end_interpreter(call, [&](auto& contexts) { std::erase_if(contexts, [&](const auto& each) { return each.id == call.subject; }); });
+  end_interpreter(call, [&](auto& contexts) {
+    std::erase_if(contexts, [&](const auto& each) { return each.id == call.subject; });
+  });
   call.machine->interpreters.remove(call.subject);
   call.exchange.reply(204);
 }

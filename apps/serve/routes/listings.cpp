@@ -12,13 +12,12 @@ namespace {
 // By a key that sorts as text, and that is the token of the page after it.
 using Entries = std::map<std::string, Json>;
 
-std::string key_for(Moment started, const std::string& name) {
-  return concat(format_moment(started), '_', name);
-}
+std::string key_for(Moment started, const std::string& name) { return concat(format_moment(started), '_', name); }
 
 void reply_with_page(const Call& call, const Entries& entries, std::uint64_t usual_limit) {
   const auto& head = call.head();
-  const auto limit = head.parameter("limit") ? parse_number(head.parameter("limit").value_or("")).value_or(0) : usual_limit;
+  const auto limit =
+      head.parameter("limit") ? parse_number(head.parameter("limit").value_or("")).value_or(0) : usual_limit;
   if (limit == 0) throw HttpError{400, "limit: give a number above zero"};
   const auto order = head.parameter("order").value_or("desc");
   if (order != "asc" && order != "desc") throw HttpError{400, "order: give asc or desc"};
@@ -98,8 +97,8 @@ void take_snapshot(Call& call) {
   fields.finish();
   auto& sandbox = call.find_subject();
   const std::lock_guard lock{services.snapshot_names};
-  if (name.starts_with(Shelf::kPausedPrefix) || Launcher::is_default_template(name) || services.launcher.is_image(name) ||
-      (!services.shelf.find(name) && services.shelf.is_saved(name))) {
+  if (name.starts_with(Shelf::kPausedPrefix) || Launcher::is_default_template(name) ||
+      services.launcher.is_image(name) || (!services.shelf.find(name) && services.shelf.is_saved(name))) {
     throw HttpError{409, "the name ", quote(name), " is reserved, or is an image's or another saved sandbox's"};
   }
   sandbox.snapshot(name);

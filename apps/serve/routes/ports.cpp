@@ -114,7 +114,8 @@ void relay_to_port(Call& call, std::uint16_t port, const std::function<bool(std:
   }
   // By their values, since the guest's own server may want a key of its own under the same name.
   auto headers = for_one_use(call.head().headers, call.head().upgrades);
-  std::erase_if(headers, [&](const auto& header) { return is_among(header.first, kOurHeaders) || is_credential(header.second); });
+  std::erase_if(
+      headers, [&](const auto& header) { return is_among(header.first, kOurHeaders) || is_credential(header.second); });
   Relay{call.exchange, std::move(guest)}.run(headers);
 }
 

@@ -129,7 +129,8 @@ void start(Call& call) {
   }
 
   auto process = call.machine->handle().start(command);
-  const auto job = std::make_shared<Job>(std::move(process), std::move(info), command.has_input, command.terminal.has_value());
+  const auto job =
+      std::make_shared<Job>(std::move(process), std::move(info), command.has_input, command.terminal.has_value());
   follow(call, *job, Clock::time_point::max(), [&] {
     const auto forget = [machine = call.machine, pid = job->info().pid] { machine->jobs.remove(pid); };
     call.machine->jobs.add(job->info().pid, job);
@@ -211,7 +212,8 @@ void signal_inherited(const Call& call, const Selector& selector, int number) {
   const auto jobs = inherited_jobs(call);
   const auto job = std::ranges::find_if(jobs, selector);
   if (job == jobs.end()) throw selector.not_found();
-  const Command kill{.argv = {"/bin/sh", "-c", concat("kill -", number, " -", job->pid)}, .user = "root", .workdir = "/"};
+  const Command kill{
+      .argv = {"/bin/sh", "-c", concat("kill -", number, " -", job->pid)}, .user = "root", .workdir = "/"};
   auto process = call.machine->handle().start(kill);
   if (process.wait().shell_code() != 0) throw selector.not_found();
 }

@@ -22,7 +22,8 @@ using namespace std::chrono_literals;
 constexpr std::string_view kLines = "application/x-ndjson";
 
 // On the thread that reads the command.
-std::string ask_client(const Call& call, const std::string& tool, const ToolCall& arguments, Clock::time_point deadline) {
+std::string ask_client(const Call& call, const std::string& tool, const ToolCall& arguments,
+                       Clock::time_point deadline) {
   const auto id = new_token();
   const auto pending = call.services.tool_calls.add(id, std::make_shared<PendingCall>());
   // The arguments are JSON on one line already.
@@ -63,7 +64,8 @@ Request read_request(const Launcher& launcher, Fields fields, Request base) {
   launcher.check_limits(command);
 
   for (const auto& [name, data] : files) {
-    if (name.empty() || name.ends_with('/')) throw HttpError{400, "files_base64: ", quote(name), " is not a file's name"};
+    if (name.empty() || name.ends_with('/'))
+      throw HttpError{400, "files_base64: ", quote(name), " is not a file's name"};
     request.files.push_back({.contents = from_base64(data), .guest_path = name});
   }
   if (input) request.input = from_base64(*input);
@@ -126,9 +128,12 @@ std::string run(const Call& call, Request request) {
     throw HttpError{400, error.what()};
   }
   // By then the guest has ended the command, so the result says that it timed out.
-  const auto deadline = Clock::now() + with_defaults(command, call.machine->options().defaults).timeout.value_or(kForever) + 1s;
+  const auto deadline =
+      Clock::now() + with_defaults(command, call.machine->options().defaults).timeout.value_or(kForever) + 1s;
   for (auto& [name, tool] : command.tools) {
-    tool = [&call, deadline, own = name](const ToolCall& arguments) { return ask_client(call, own, arguments, deadline); };
+    tool = [&call, deadline, own = name](const ToolCall& arguments) {
+      return ask_client(call, own, arguments, deadline);
+    };
   }
   auto process = call.machine->handle().start(command);
   call.exchange.begin(kLines);

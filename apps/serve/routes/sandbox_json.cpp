@@ -10,12 +10,8 @@ namespace {
 constexpr std::string_view kAllTraffic = "0.0.0.0/0";
 
 Json identity_json(const Description& sandbox) {
-  return {{"templateID", sandbox.template_id},
-          {"sandboxID", sandbox.id},
-          {"clientID", "thaw"},
-          {"alias", sandbox.template_id},
-          {"envdVersion", kEnvdVersion},
-          {"cpuCount", sandbox.cpus},
+  return {{"templateID", sandbox.template_id},      {"sandboxID", sandbox.id},     {"clientID", "thaw"},
+          {"alias", sandbox.template_id},           {"envdVersion", kEnvdVersion}, {"cpuCount", sandbox.cpus},
           {"memoryMB", sandbox.memory_bytes / kMiB}};
 }
 
@@ -50,14 +46,16 @@ Json detail_json(const Services& services, const Description& sandbox, Hosted::S
   if (sandbox.network.only) network["allowOut"] = *sandbox.network.only;
   if (!sandbox.network.deny.empty()) network["denyOut"] = sandbox.network.deny;
   if (sandbox.network.is_off) network["denyOut"].push_back(kAllTraffic);
-  json["lifecycle"] = {{"autoResume", sandbox.resumes_on_traffic}, {"onTimeout", sandbox.pauses_at_end ? "pause" : "kill"}};
+  json["lifecycle"] = {{"autoResume", sandbox.resumes_on_traffic},
+                       {"onTimeout", sandbox.pauses_at_end ? "pause" : "kill"}};
   return json;
 }
 
 // At E2B, a list of what is allowed goes with a denial of all traffic, and wins over it. Here the list alone says that.
 Narrowing read_narrowing(Fields& network, std::optional<bool> allows_internet) {
   const auto is_everything = [](const std::string& rule) { return rule == kAllTraffic || rule == "::/0"; };
-  Narrowing narrowing{.only = network.words("allowOut"), .deny = network.words("denyOut").value_or(std::vector<std::string>{})};
+  Narrowing narrowing{.only = network.words("allowOut"),
+                      .deny = network.words("denyOut").value_or(std::vector<std::string>{})};
   const bool denies_all = std::erase_if(narrowing.deny, is_everything) != 0 || allows_internet == false;
   narrowing.is_off = denies_all && !narrowing.only;
   if (narrowing.only && std::ranges::any_of(*narrowing.only, is_everything)) narrowing.only.reset();

@@ -24,7 +24,8 @@ Request resolve_template(const Services& services, const std::string& name) {
 }
 
 void read_shape_and_defaults(Fields& fields, Request& request) {
-  if (const auto count = fields.number("cpuCount", UINT32_MAX)) request.sandbox.cpus = static_cast<std::uint32_t>(*count);
+  if (const auto count = fields.number("cpuCount", UINT32_MAX))
+    request.sandbox.cpus = static_cast<std::uint32_t>(*count);
   if (const auto size = fields.number("memoryMB", UINT32_MAX)) request.sandbox.memory_bytes = *size * kMiB;
   for (auto& [name, value] : fields.variables("envVars")) request.command.env[name] = std::move(value);
   const auto own = fields.object("thaw");

@@ -103,7 +103,8 @@ std::shared_ptr<Hosted> signer_of(const Head& head, const std::vector<std::share
   const auto user = head.parameter("username").value_or("");
   // A colon here could make one URL's text out of another's.
   if (user.find(':') != std::string::npos) return nullptr;
-  const auto start = concat(head.parameter("path").value_or(""), head.method == "GET" ? ":read:" : ":write:", user, ':');
+  const auto start =
+      concat(head.parameter("path").value_or(""), head.method == "GET" ? ":read:" : ":write:", user, ':');
   for (const auto& sandbox : candidates) {
     const auto token = sandbox->with_description([](const Description& own) { return own.access_token; });
     const auto digest = base64(sha256(concat(start, token, expiration ? ':' + *expiration : "")));

@@ -1,0 +1,104 @@
+#include <sys/stat.h>
+
+#include "apps/serve/cells.h"
+#include "apps/serve/http/message.h"
+#include "apps/serve/quota.h"
+#include "apps/serve/shelf.h"
+#include "base/json.h"
+#include "base/units.h"
+#include "tests/support/files.h"
+#include "tests/support/matchers.h"
+
+// The server's parts that need no guest.
+namespace thaw::test {
+namespace {
+
+using namespace std::chrono_literals;
+using namespace serve;
+
+TEST(Serve, BadOptionsAreRefusedBeforeAnyGuestStarts) {
+  const auto serve = [](const std::string& option) { return run_program({built("bin/thaw"), "serve", option}); };
+  expect_refusal(serve("--listen=example.test:80"), "is not ADDRESS:PORT");
+  expect_refusal(serve("--listen=127.0.0.1:65536"), "is not ADDRESS:PORT");
+  expect_refusal(serve("--max-sandboxes=0"), "--max-sandboxes: give a number from 1");
+  expect_refusal(serve("--rate=fast"), "--rate: give a number");
+  expect_refusal(serve("word"), "one word too many");
+  expect_refusal(run_program({"env", "THAW_API_KEY=key\r", built("bin/thaw"), "serve"}), "THAW_API_KEY");
+  EXPECT_THAT(serve("--help").out, HasSubstr("--listen"));
+}
+
+TEST(Serve, TheRateAllowsABurstAndThenItsShare) {
+  Rate rate{10};
+  const auto allowed_at = [&](Clock::duration time) {
+    int count = 0;
+    while (rate.allows(Clock::time_point{1h + time})) ++count;
+    return count;
+  };
+  EXPECT_EQ(allowed_at(0s), 10);
+  EXPECT_EQ(allowed_at(350ms), 3);
+  EXPECT_EQ(allowed_at(1min), 10);
+}
+
+TEST(Serve, MomentsAreReadAsClientsWriteThem) {
+  for (const char* text :
+       {"2030-01-31T12:00:00.250Z", "2030-01-31T14:00:00.250999+02:00", "2030-01-31T11:30:00.25-0030"}) {
+    EXPECT_EQ(format_moment(parse_moment(text).value_or(Moment{})), "2030-01-31T12:00:00.250Z") << text;
+  }
+  for (const char* text : {"", "2030-01-31", "2030-01-31T12:00:00", "2030-01-31T12:00:00Zx"})
+    EXPECT_FALSE(parse_moment(text));
+  EXPECT_EQ(format_moment(Moment::min()), "0001-01-01T00:00:00.000Z");
+}
+
+TEST(Serve, QueriesAreDecodedOnce) {
+  EXPECT_EQ(parse_query("path=a+b%2Bc%2541&&empty&odd=%zz%4"),
+            (Pairs{{"path", "a b+c%41"}, {"empty", ""}, {"odd", "%zz%4"}}));
+}
+
+TEST(Serve, ACellsOutputComesInWholeLinesAndCharacters) {
+  LineGatherer lines{"stdout"};
+  const auto text_of = [](const std::string& message) { return parse_json(message).at("text").get<std::string>(); };
+  EXPECT_EQ(lines.add("one"), "");
+  EXPECT_EQ(text_of(lines.add("\n50% \xe2\x82")), "one\n");
+  EXPECT_EQ(lines.tick(), "");
+  EXPECT_EQ(text_of(lines.tick()), "50% ");
+  EXPECT_THAT(lines.add("\xac\xff\n"), HasSubstr(R"("\u20ac\ufffd\n")"));
+  EXPECT_EQ(lines.finish(), "");
+}
+
+TEST(Serve, AGuestsJsonCannotBreakOutOfItsMessage) {
+  for (const auto& text :
+       {std::string{"1}\n{\"type\":\"error\""}, std::string(100'000, '[') + std::string(100'000, ']')}) {
+    const Result result{{.status = Status::kExited, .exit_code = 0, .results = {{{{"application/json", text}}}}}};
+    EXPECT_EQ(closing_messages(result), "{\"type\":\"result\",\"is_main_result\":true}\n");
+  }
+}
+
+TEST(Shelf, RecordsArePrivateAndOutlastTheirServer) {
+  const TempFolder home;
+  const Locations locations{built(""), home.path()};
+  const Description paused{.id = "1",
+                           .access_token = "token",
+                           .metadata = {{"owner", "é"}},
+                           .network = {.only = std::vector<std::string>{}},
+                           .contents = {.contexts = {{"c", Language::kBash, "/tmp", 3}}}};
+  {
+    Shelf shelf{locations};
+    for (const char* name : {"kept", "damaged"}) shelf.keep(name, paused, [] {});
+    EXPECT_EQ(error_of([&] { shelf.keep("kept", {}, [] { throw BadInput{"full"}; }); }), "full");
+    EXPECT_TRUE(Shelf{locations}.all().empty()) << "a second server must not resume the first one's";
+  }
+  write_file(home / "served/0/damaged.record", "thawserv");
+  const auto found = Shelf{locations}.all();
+  ASSERT_EQ(found.size(), 1U);
+  const auto& kept = found.at("kept");
+  EXPECT_EQ(std::tie(kept.access_token, kept.metadata, kept.network.only),
+            std::tie(paused.access_token, paused.metadata, paused.network.only));
+  EXPECT_EQ(kept.contents.contexts.at(0).language, Language::kBash);
+  EXPECT_EQ(read_file(home / "served/0/damaged.record", kKiB), "thawserv");
+
+  ::chmod((home / "served").c_str(), 0755);
+  EXPECT_THAT(error_of([&] { const Shelf open{locations}; }), HasSubstr("is not private"));
+}
+
+}  // namespace
+}  // namespace thaw::test
