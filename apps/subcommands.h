@@ -22,7 +22,7 @@ struct Subcommand {
   int (*run)(const CommandLine&){};  // Returns the exit code.
 };
 
-extern const Subcommand kRun, kBatch, kReplay;
+extern const Subcommand kRun, kBatch, kReplay, kMcp;
 extern const Subcommand kCreate, kExec, kShell, kEval, kCopy, kList, kRemove, kPause, kResume, kFork, kSave;
 extern const Subcommand kImage, kCollect, kVerify, kDoctor;
 

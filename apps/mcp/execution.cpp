@@ -1,0 +1,158 @@
+#include "apps/mcp/execution.h"
+
+#include <algorithm>
+#include <array>
+#include <condition_variable>
+#include <csignal>
+#include <mutex>
+#include <span>
+#include <thread>
+
+#include "base/error.h"
+#include "base/units.h"
+
+namespace thaw::mcp {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t kMostImages = 8, kMostFilesNamed = 20;
+
+struct Step {
+  std::chrono::milliseconds wait;
+  int signal;
+};
+
+// As at a timeout. An interpreter that has yet to read its cell ignores an interrupt, so that is repeated.
+constexpr std::array kStepsForCell{Step{0ms, SIGINT}, Step{300ms, SIGINT}, Step{700ms, SIGINT}, Step{1s, SIGINT},
+                                   Step{1s, SIGKILL}};
+constexpr std::array kStepsForCommand{Step{0ms, SIGKILL}};
+
+void insist(Process& process, std::span<const Step> steps, const std::stop_token& over) {
+  std::mutex mutex;
+  std::condition_variable_any never;
+  std::unique_lock held{mutex};
+  try {
+    for (const auto& step : steps) {
+      if (never.wait_for(held, over, step.wait, [&] { return over.stop_requested(); })) return;
+      process.signal(step.signal);
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its timeout will end it.
+  }
+}
+
+Result attend(Process& process, bool is_cell, const OutputHandler& handler, const std::stop_token& stop) {
+  const auto steps = is_cell ? std::span<const Step>{kStepsForCell} : kStepsForCommand;
+  std::jthread insister;
+  const std::stop_callback on_stop{
+      stop, [&] { insister = std::jthread{[&](const std::stop_token& over) { insist(process, steps, over); }}; }};
+  return process.stream(handler);
+}
+
+void add_image(Answer& answer, std::string bytes, const Policy& policy) {
+  auto image = as_image(std::move(bytes));
+  if (!image) return;
+  if (image->bytes.size() > policy.image_bytes) {
+    answer.add(concat("[a picture over ", format_size(policy.image_bytes), " was left out]"));
+  } else {
+    answer.images.push_back(*std::move(image));
+  }
+}
+
+std::optional<std::string> picture_of(const Display& display) {
+  for (const char* mime : {"image/png", "image/jpeg"}) {
+    const auto found = display.find(mime);
+    if (found == display.end()) continue;
+    auto text = found->second;
+    std::erase(text, '\n');  // Some libraries encode in lines.
+    try {
+      return from_base64(text);
+    } catch (const BadInput&) {  // NOLINT(bugprone-empty-catch): its plain text still shows.
+    }
+  }
+  return std::nullopt;
+}
+
+void add_values(Answer& answer, const std::vector<Display>& displays, const Policy& policy) {
+  Excerpt values{policy.text_bytes};
+  std::vector<std::string> pictures;
+  for (const auto& display : displays) {
+    if (const auto text = display.find("text/plain"); text != display.end()) values.add(text->second + '\n');
+    if (auto picture = picture_of(display)) pictures.push_back(*std::move(picture));
+  }
+  answer.add(values.text());
+  if (pictures.size() > kMostImages) {
+    answer.add(concat("[only the first ", kMostImages, " of ", pictures.size(), " pictures are shown]"));
+    pictures.resize(kMostImages);
+  }
+  for (auto& picture : pictures) add_image(answer, std::move(picture), policy);
+}
+
+void add_saved_images(Answer& answer, Sandbox& sandbox, const std::vector<Artifact>& files, const Policy& policy) {
+  std::size_t tried = 0;
+  for (const auto& file : files) {
+    if (file.skipped || !file.mime.starts_with("image/") || ++tried > kMostImages) continue;
+    try {
+      add_image(answer, sandbox.read_file(file.path, policy.image_bytes), policy);
+    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): it has changed since, and is still named.
+    }
+  }
+}
+
+std::string name_files(const std::vector<Artifact>& files) {
+  constexpr std::size_t kLongestName = 200;
+  if (files.empty()) return "";
+  std::string names;
+  for (const auto& file : std::span{files}.first(std::min(files.size(), kMostFilesNamed))) {
+    names += concat(names.empty() ? "" : ", ", printable(whole_start(file.path, kLongestName)));
+  }
+  if (files.size() > kMostFilesNamed) names += concat(" and ", files.size() - kMostFilesNamed, " more");
+  return concat("[files written: ", names, ']');
+}
+
+std::string describe_ending(const Result& result, std::chrono::milliseconds timeout) {
+  switch (result.status) {
+    case Status::kExited: break;
+    case Status::kSignaled: return concat("[ended by signal ", result.signal.value_or(0), ']');
+    case Status::kTimeout: return concat("[stopped at its time limit of ", timeout.count(), " ms]");
+    case Status::kCpuLimit: return "[stopped at its limit on CPU time]";
+    case Status::kOutOfMemory: return "[ran out of memory]";
+    case Status::kForbiddenSyscall: return "[stopped at a system call that the sandbox forbids]";
+    case Status::kVmFailure: return concat("[the virtual machine failed: ", result.failure, ']');
+  }
+  return result.exit_code == 0 || result.error ? "" : concat("[exit code ", result.exit_code.value_or(0), ']');
+}
+
+std::string describe_error(const CodeError& error, std::size_t limit) {
+  Excerpt excerpt{limit};
+  excerpt.add(error.traceback.empty() ? concat(error.type, ": ", error.message) : error.traceback);
+  return excerpt.text();
+}
+
+}  // namespace
+
+Answer execute(Sandbox& sandbox, Command command, const Policy& policy, const std::stop_token& stop) {
+  if (stop.stop_requested()) return {};
+  const auto timeout = std::min(command.timeout.value_or(kForever), policy.timeout);
+  command.timeout = timeout;
+  command.list_artifacts = true;
+  Excerpt out{policy.text_bytes}, err{policy.text_bytes};
+  const auto keep = [&](const Output& piece) { (piece.stream == Output::Stream::kStdout ? out : err).add(piece.data); };
+  auto process = sandbox.start(command);
+  const auto result = attend(process, command.context.has_value(), keep, stop);
+
+  Answer answer{.text = out.text(), .failed = result.shell_code() != 0 || result.error};
+  if (result.results) add_values(answer, *result.results, policy);
+  if (const auto text = err.text(); !text.empty()) answer.add("[stderr]\n" + text);
+  if (result.error) answer.add(describe_error(*result.error, policy.text_bytes));
+  // A figure that is both shown and saved comes once.
+  if (answer.images.empty()) add_saved_images(answer, sandbox, result.artifacts, policy);
+  answer.add(name_files(result.artifacts));
+  if (result.out.truncated || result.err.truncated || result.results_truncated) answer.add("[some output was dropped]");
+  answer.add(describe_ending(result, timeout));
+  if (result.context_lost) answer.add("[the interpreter has ended: its variables are lost, but files remain]");
+  if (answer.text.empty()) answer.text = "[no output]";
+  return answer;
+}
+
+}  // namespace thaw::mcp

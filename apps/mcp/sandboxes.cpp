@@ -1,0 +1,52 @@
+#include "apps/mcp/sandboxes.h"
+
+#include "base/error.h"
+
+namespace thaw::mcp {
+
+std::shared_ptr<Sandbox> Sandboxes::find(const std::string& name) {
+  const std::lock_guard held{mutex_};
+  if (const auto found = sandboxes_.find(name); found != sandboxes_.end()) return found->second;
+  std::string names;
+  for (const auto& entry : sandboxes_) names += concat(names.empty() ? "" : ", ", entry.first);
+  throw BadInput{"there is no sandbox ", quote(name), "; give one of: ", names};
+}
+
+std::shared_ptr<Sandbox> Sandboxes::get(const std::string& name) {
+  auto sandbox = find(name);
+  if (sandbox && !sandbox->is_running()) {
+    discard(name);
+    throw BadInput{"the sandbox ", quote(name), " has ended, and its state is lost",
+                   name == kMainSandbox ? "; the next call gets a fresh one" : ""};
+  }
+  if (sandbox) return sandbox;
+  sandbox = std::make_shared<Sandbox>(policy_.setup.sandbox);
+  copy_inputs(*sandbox, policy_.setup);
+  const std::lock_guard held{mutex_};
+  return sandboxes_[name] = sandbox;
+}
+
+std::string Sandboxes::fork(const std::string& name) {
+  const auto original = get(name);
+  const std::lock_guard alone{forking_};
+  if (const std::lock_guard held{mutex_}; sandboxes_.size() > policy_.forks) {
+    throw BadInput{"the limit on forks is ", policy_.forks, "; discard one with reset_sandbox"};
+  }
+  auto copy = std::make_shared<Sandbox>(std::move(original->fork().front()));
+  auto copy_name = concat("fork-", ++forks_made_);
+  const std::lock_guard held{mutex_};
+  sandboxes_[copy_name] = std::move(copy);
+  return copy_name;
+}
+
+void Sandboxes::discard(const std::string& name) {
+  const auto ending = find(name);  // So that its machine is torn down outside the lock.
+  const std::lock_guard held{mutex_};
+  if (name == kMainSandbox) {
+    sandboxes_[name] = nullptr;
+  } else {
+    sandboxes_.erase(name);
+  }
+}
+
+}  // namespace thaw::mcp

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "apps/mcp/policy.h"
+
+namespace thaw::mcp {
+
+constexpr std::string_view kMainSandbox = "main";
+
+// The main sandbox, which is made when it is first needed, and the forks.
+// Threads may call at once, but not with the same name. All throw std::runtime_error, in words for the model.
+class Sandboxes {
+ public:
+  explicit Sandboxes(const Policy& policy) : policy_{policy} {}
+
+  std::shared_ptr<Sandbox> get(const std::string& name);
+  std::string fork(const std::string& name);  // Returns the copy's name, which is never used again.
+  void discard(const std::string& name);
+
+ private:
+  std::shared_ptr<Sandbox> find(const std::string& name);  // None, for a main one that has yet to be made.
+
+  const Policy& policy_;
+  std::mutex forking_;  // Held from the count to the insertion, and taken first.
+  std::uint64_t forks_made_ = 0;
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<Sandbox>> sandboxes_{{std::string{kMainSandbox}, nullptr}};
+};
+
+}  // namespace thaw::mcp

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "apps/mcp/policy.h"
+
+namespace thaw::mcp {
+
+// Speaks MCP, a JSON-RPC message a line, until the input ends and the calls under way have been answered.
+void serve(Policy policy, int input, int output);
+
+}  // namespace thaw::mcp
