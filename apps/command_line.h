@@ -41,6 +41,9 @@ class CommandLine {
 // An option's value, with its name in the help. Where an option is given twice, the last one counts.
 po::value_semantic* takes(const char* value_name);
 
+// "; did you mean 'NAME'?" for the name that is nearest to a mistyped word, or else "; see PROGRAM --help".
+std::string hint_for(std::string_view word, const std::vector<std::string>& names, std::string_view program);
+
 // Leaves out the options that have no description.
 void print_help(std::string_view usage, const po::options_description& options);
 

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -11,9 +12,23 @@
 namespace thaw::cli {
 namespace {
 
-constexpr std::array kSubcommands{&kRun,  &kBatch, &kReplay, &kCreate,  &kExec,   &kShell,
-                                  &kEval, &kCopy,  &kList,   &kRemove,  &kPause,  &kResume,
-                                  &kFork, &kSave,  &kImage,  &kCollect, &kVerify, &kDoctor};
+constexpr std::array kSubcommands{&kRun,   &kBatch,   &kReplay, &kCreate, &kExec,   &kShell, &kEval,
+                                  &kCopy,  &kList,    &kRemove, &kPause,  &kResume, &kFork,  &kSave,
+                                  &kImage, &kCollect, &kVerify, &kDoctor, &kMcp};
+
+constexpr std::string_view kExamples = R"(
+Examples:
+  thaw run -c 'print(6 * 7)'
+  thaw run --file sales.csv --out plots analysis.py
+  thaw run --json --timeout 5s --memory 256M -- uname -a
+  id=$(thaw create); thaw eval "$id" -c 'x = 6 * 7; x'; thaw rm "$id"
+
+`thaw COMMAND --help` lists a command's options, and `thaw doctor` says whether this host can run sandboxes.
+)";
+
+// What other tools call the same thing.
+constexpr auto kOtherNames = std::to_array<std::pair<std::string_view, std::string_view>>(
+    {{"list", "ls"}, {"ps", "ls"}, {"remove", "rm"}, {"delete", "rm"}, {"kill", "rm"}, {"stop", "rm"}, {"copy", "cp"}});
 
 std::string usage() {
   constexpr std::size_t kNameWidth = 10;
@@ -21,7 +36,22 @@ std::string usage() {
   for (const auto* command : kSubcommands) {
     text += concat("  ", command->name, std::string(kNameWidth - command->name.size(), ' '), command->summary, '\n');
   }
-  return text + "\n`thaw COMMAND --help` lists a command's options.\n";
+  return concat(text, kExamples);
+}
+
+[[noreturn]] void refuse_command(std::string_view word) {
+  if (word.starts_with('-')) {
+    word = word.substr(0, word.find('='));
+    throw BadInput{"unknown option ", quote(word), hint_for(word, {"--help", "--version"}, "thaw")};
+  }
+  if (word.find_first_of("./") != std::string_view::npos) {
+    throw BadInput{"unknown command ", quote(word), "; to run a file, put `thaw run` before it"};
+  }
+  std::vector<std::string> names{"--version"};
+  for (const auto* command : kSubcommands) names.emplace_back(command->name);
+  const auto* other = std::ranges::find(kOtherNames, word, [](const auto& entry) { return entry.first; });
+  throw BadInput{"unknown command ", quote(word),
+                 hint_for(other == kOtherNames.end() ? word : other->second, names, "thaw")};
 }
 
 int invoke(const Subcommand& command, Words words) {
@@ -54,12 +84,14 @@ int dispatch(Words words) {
   for (const auto* command : kSubcommands) {
     if (command->name == name) return invoke(*command, words.subspan(1));
   }
+  if (name == "help" && words.size() > 1 && words[1] != name)
+    return dispatch(std::vector<std::string>{words[1], "--help"});
   if (name == "--help" || name == "-h" || name == "help") {
     write_all(STDOUT_FILENO, usage());
   } else if (name == "--version") {
     write_all(STDOUT_FILENO, "thaw " THAW_VERSION "\n");
   } else {
-    throw BadInput{"unknown ", name.starts_with('-') ? "option " : "command ", quote(name), "; see thaw --help"};
+    refuse_command(name);
   }
   return 0;
 }

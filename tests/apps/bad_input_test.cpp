@@ -18,6 +18,23 @@ void expect_refusals(const Argv& head, const Cases& cases) {
   }
 }
 
+TEST(BadInput, ThatIsMistypedGetsASuggestion) {
+  expect_refusals({built("bin/thaw")}, {{{"rnu"}, "did you mean 'run'?"},
+                                        {{"Doctor"}, "did you mean 'doctor'?"},
+                                        {{"images"}, "did you mean 'image'?"},
+                                        {{"list"}, "did you mean 'ls'?"},
+                                        {{"version"}, "did you mean '--version'?"},
+                                        {{"help", "exce"}, "did you mean 'exec'?"},
+                                        {{"analysis.py"}, "put `thaw run` before it"},
+                                        {{"frobnicate"}, "'frobnicate'; see thaw --help"},
+                                        {{""}, "''; see thaw --help"},
+                                        {{"run", "--timout=5s"}, "'--timout'; did you mean '--timeout'?"},
+                                        {{"run", "--cpu_time", "1"}, "did you mean '--cpu-time'?"},
+                                        {{"run", "--mem", "1G"}, "did you mean '--memory'?"},
+                                        {{"run", "-json"}, "did you mean '--json'?"},
+                                        {{"run", "-x"}, "'-x'; see thaw run --help"}});
+}
+
 TEST(BadInput, ToThaw) {
   expect_refusals({built("bin/thaw")}, {
                                            {{}, "--help"},
