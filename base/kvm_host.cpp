@@ -26,7 +26,7 @@ UniqueFd open_kvm(const HostCpu& cpu, const std::string& device) {
   if (!cpu.has_vmx() && !cpu.has_svm()) {
     throw BadInput{
         "no usable KVM: this CPU offers neither VT-x (vmx) nor AMD-V (svm); enable (nested) virtualization, "
-        "or run this command under scripts/with-kvm, which emulates a host"};
+        "or run this command under thaw-with-kvm (in a checkout, scripts/with-kvm), which emulates a host"};
   }
   UniqueFd kvm{::open(device.c_str(), O_RDWR | O_CLOEXEC)};
   if (kvm) return kvm;

@@ -1,6 +1,8 @@
 #include "sandbox/installation.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <sys/stat.h>
 
 #include <array>
@@ -18,7 +20,8 @@
 namespace thaw {
 namespace {
 
-constexpr std::string_view kRemedy = "; run scripts/setup, or point THAW_PREFIX at an installation";
+constexpr std::string_view kRemedy =
+    "; run thaw-setup (in a checkout, scripts/setup), or point THAW_PREFIX at an installation";
 constexpr std::size_t kSha256Digits = 64;
 
 std::string variable(const char* name) {
@@ -26,8 +29,19 @@ std::string variable(const char* name) {
   return value == nullptr ? "" : value;
 }
 
+// The installation that this code was loaded from as a shared library, if it was.
+std::string library_prefix() {
+  Dl_info symbol{};
+  void* object = nullptr;
+  if (::dladdr1(kRemedy.data(), &symbol, &object, RTLD_DL_LINKMAP) == 0) return "";
+  std::error_code error;  // The program itself has no name here.
+  const auto folder = std::filesystem::canonical(static_cast<link_map*>(object)->l_name, error).parent_path();
+  return !error && std::filesystem::exists(folder / "../bin/thaw-vmm", error) ? folder.parent_path() : "";
+}
+
 std::string default_prefix() {
   if (auto given = variable("THAW_PREFIX"); !given.empty()) return given;
+  if (auto own = library_prefix(); !own.empty()) return own;
   std::array<char, PATH_MAX> buffer;  // NOLINT(*-member-init): filled by the call.
   const auto size = check(::readlink("/proc/self/exe", buffer.data(), buffer.size()), "finding this program");
   std::string_view path{buffer.data(), static_cast<std::size_t>(size)};
