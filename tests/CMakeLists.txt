@@ -25,7 +25,7 @@ add_library(test_images STATIC support/images.cpp)
 target_link_libraries(test_images PUBLIC test_support libthaw nlohmann_json::nlohmann_json)
 
 add_executable(native-tests
-  apps/bad_input_test.cpp
+  apps/bad_input_test.cpp apps/mcp_test.cpp apps/mcp_tools_test.cpp
   base/base_test.cpp base/jail_test.cpp
   bench/results_test.cpp
   devices/block_test.cpp devices/event_loop_test.cpp devices/legacy_test.cpp devices/scratch_test.cpp
@@ -38,7 +38,7 @@ add_executable(native-tests
   sandbox/session_test.cpp sandbox/store_test.cpp sandbox/verify_test.cpp
   vmm/changes_test.cpp vmm/formats_test.cpp vmm/intel_test.cpp vmm/snapshot_test.cpp vmm/x86_test.cpp)
 target_link_libraries(native-tests PRIVATE test_images thaw_monitor thaw_bench_results libthaw nlohmann_json::nlohmann_json)
-target_link_libraries(native-tests PRIVATE fuzz_targets)
+target_link_libraries(native-tests PRIVATE fuzz_targets thaw_mcp)
 gtest_discover_tests(native-tests DISCOVERY_TIMEOUT 60 PROPERTIES LABELS ${native_label} TIMEOUT 120)
 
 add_test(NAME microbenchmarks COMMAND thaw-microbench --benchmark_min_time=0.001)
@@ -46,6 +46,12 @@ set_tests_properties(microbenchmarks PROPERTIES LABELS native FAIL_REGULAR_EXPRE
 
 add_test(NAME drivers COMMAND /usr/bin/python3 -B -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/drivers)
 set_tests_properties(drivers PROPERTIES LABELS native TIMEOUT 600)
+
+add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/project/check-install ${PROJECT_BINARY_DIR})
+set_tests_properties(install PROPERTIES LABELS native TIMEOUT 300)
+# So that the compiler and clang-tidy see this file with our settings too.
+add_library(embedder OBJECT project/embedder/main.cpp)
+target_link_libraries(embedder PRIVATE libthaw)
 
 add_executable(script-tests project/with_kvm_test.cpp)
 target_link_libraries(script-tests PRIVATE test_support)

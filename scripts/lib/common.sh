@@ -77,11 +77,12 @@ has_hardware_kvm() { grep -qwE 'vmx|svm' /proc/cpuinfo && [[ -r /dev/kvm && -w /
 hash_files() { cat "$@" | sha256sum | cut -c 1-16; }
 
 # cached NAME TITLE COMMAND...: makes $cache_dir/NAME, unless it is there, by running `COMMAND... WORK OUT`.
-# The entry appears whole or not at all, and concurrent callers build it once.
+# The entry appears whole or not at all, and concurrent callers build it once. With THAW_CACHED_ONLY, a missing one fails.
 cached() {
   local entry=$cache_dir/$1 title=$2
   shift 2
   [[ -d $entry ]] && return
+  [[ -z ${THAW_CACHED_ONLY:-} ]] || exit 1
   need_root "$title"
   mkdir -p "$cache_dir"
   (
