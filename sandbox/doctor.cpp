@@ -60,6 +60,8 @@ std::vector<Finding> examine_host(const SandboxOptions& options) {
       examine("KVM", look_at_kvm),
       examine("monitor", [&] { return printable(installation().monitor()); }),
       examine("keeper", [&] { return printable(installation().keeper()); }),
+      examine("packer", [&] { return printable(installation().packer()); }),
+      examine("proxy", [&] { return printable(installation().proxy()); }),
       examine("kernel", [&] { return printable(installation().kernel().path); }),
       examine("init", [&] { return printable(installation().initrd().path); }),
       examine("image", [&] { return printable(installation().image(options.image).path); }),

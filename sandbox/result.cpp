@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "sandbox/result_json.h"
+#include "thaw/command.h"
 
 namespace thaw {
 namespace {

@@ -28,9 +28,9 @@ std::string target_of(std::string_view from, const std::string& to, bool to_is_f
                                                          : to;
 }
 
-class Upload {
+class CopyIn {
  public:
-  explicit Upload(const GuestFiles& guest) : guest_{guest} {}
+  explicit CopyIn(const GuestFiles& guest) : guest_{guest} {}
 
   // Only what the user has named may be a link to follow, or a pipe to read.
   void add(const fs::path& from, const std::string& to, bool is_named) {
@@ -120,7 +120,7 @@ void copy_file_out(const GuestFiles& guest, const std::string& from, exec::Entry
 }  // namespace
 
 void copy_in(const GuestFiles& guest, const std::string& from, const std::string& to) {
-  Upload upload{guest};
+  CopyIn upload{guest};
   upload.add(from, target_of(from, to, guest.is_folder(to)), true);
   upload.finish();
 }

@@ -83,6 +83,27 @@ TEST(BadInput, ToTheOptionsOfARun) {
                                                           {{"--secret", "THAW_TEST_UNSET"}, "not in the environment"}});
 }
 
+TEST(BadInput, ToMountsAndTheNetwork) {
+  const TempFolder folder;
+  const auto here = folder.path(), file = folder.add("file", "");
+  expect_refusals({built("bin/thaw"), "run", "-c", "1"},
+                  {{{"--mount", here}, "HOST:GUEST"},
+                   {{"--mount", "nowhere:/data"}, "nowhere"},
+                   {{"--mount", file + ":/data"}, "no folder"},
+                   {{"--mount", here + ":/"}, "cannot be mounted on"},
+                   {{"--mount", here + ":/data:rw"}, "read-only"},
+                   {{"--mount", here + ":/a/b", "--mount", here + ":/a"}, "would hide"},
+                   {{"--allow", ""}, "--allow"},
+                   {{"--allow", "https://example.org"}, "URL"},
+                   {{"--connection-limit", "1000"}, "--connection-limit"},
+                   {{"--publish", "http"}, "--publish"}});
+  expect_refusals({"env", "THAW_HOME=" + (folder / "home"), built("bin/thaw"), "image", "build"},
+                  {{{here}, "a folder and a name"},
+                   {{"nowhere", "name"}, "no folder"},
+                   {{here, "name"}, "Dockerfile"},
+                   {{here, "name", "-f", folder.add("other", "FROM default\nCMD true\n")}, "other:2: CMD"}});
+}
+
 TEST(BadInput, ToTheOtherSubcommands) {
   const TempFolder home;
   expect_refusals({"env", "THAW_HOME=" + home.path(), built("bin/thaw")},

@@ -18,6 +18,7 @@ struct Disk {
       : block{std::make_unique<FileStorage>(UniqueFd{::dup(file.get())}, read_only), "serial"} {
     driver.start();
   }
+  explicit Disk(std::unique_ptr<Storage> storage) : block{std::move(storage), "serial"} { driver.start(); }
 
   static std::string header(Type type, std::uint64_t sector) { return encode(BlockHeader{type, 0, sector}); }
 
@@ -51,6 +52,17 @@ TEST(Block, WritesReachTheFile) {
   ASSERT_EQ(disk.ask({Disk::header(Type::kWrite, kSectors - 2), data}, {1}), BlockStatus::kOk);
   EXPECT_EQ(disk.ask({Disk::header(Type::kFlush, 0)}, {1}), BlockStatus::kOk);
   EXPECT_EQ(contents_of(disk.file.get()), disk.original.substr(0, (kSectors - 2) * 512) + data);
+}
+
+TEST(Block, ASpareDiskShowsEachFileInItsSlotAndNothingElse) {
+  std::vector<UniqueFd> files;
+  for (const char fill : {'a', 'b'}) files.push_back(memory_file(std::string(1024, fill)));
+  Disk disk{std::make_unique<SpareStorage>(std::move(files), 3, kSectors * 512)};
+  ASSERT_EQ(disk.ask({Disk::header(Type::kRead, kSectors + 1)}, {513}), BlockStatus::kOk);
+  EXPECT_EQ(disk.last.written.substr(0, 512), std::string(512, 'b'));
+  for (const auto sector : {2UL, 2 * kSectors, 3 * kSectors})
+    EXPECT_EQ(disk.ask({Disk::header(Type::kRead, sector)}, {513}), BlockStatus::kIoError) << sector;
+  EXPECT_EQ(disk.ask({Disk::header(Type::kWrite, 0), std::string(512, 'x')}, {1}), BlockStatus::kIoError);
 }
 
 TEST(Block, AReadOnlyDiskRefusesWritesWhateverWasNegotiated) {

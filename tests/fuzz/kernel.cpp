@@ -72,8 +72,8 @@ unsigned kernel(std::string_view bytes) {
   Input in{bytes};
   const auto file = any_kernel(in);
   const std::string initrd(in.below(kPageSize + 2), 'i');
-  const BootSource source{.kernel = test::memory_file(file),
-                          .initrd = in.flag() ? test::memory_file(initrd) : UniqueFd{},
+  const BootSource source{.kernel = memory_file(file),
+                          .initrd = in.flag() ? memory_file(initrd) : UniqueFd{},
                           .command_line = std::string(in.rarely() ? in.below(4096) : 8, 'c')};
   const test::GuardedRam ram{kBase + kRoom};
   const GuestMemory memory{ram.bytes()};

@@ -69,7 +69,7 @@ BoardState any_board(Input& in) {
 UniqueFd sealed(Input& in, const FileFormat& format, const std::string& contents) {
   const auto file = memory_file();
   write_sealed(file.get(), format, contents);
-  auto damaged = test::memory_file(in.damage(test::contents_of(file.get())));
+  auto damaged = memory_file(in.damage(test::contents_of(file.get())));
   try {
     require(read_sealed(damaged.get(), format) == contents, "the envelope notices damage");
   } catch (const BadInput&) {  // NOLINT(bugprone-empty-catch): the reader under test has to refuse it too.

@@ -70,6 +70,32 @@ TEST_F(Files, ArtifactsAreWhatTheCommandChanged) {
               ElementsAre("only 0"));
 }
 
+TEST_F(Files, AreListedWatchedRenamedAndRemoved) {
+  using enum FileEvent::Kind;
+  using ::testing::Field;
+  using ::testing::FieldsAre;
+  auto& guest = sandbox();
+  guest.write_file("/tmp/top/in/file", "12345", 0640);
+  guest.make_link("/tmp/top/link", "in");
+  const auto path = [](const char* text) { return Field(&FileInfo::path, text); };
+  EXPECT_THAT(guest.list("/tmp/top"), ElementsAre(path("/tmp/top/in"), path("/tmp/top/link")));
+  const auto file = guest.list("/tmp/top", 2).at(1);
+  EXPECT_EQ(concat(file.path, ' ', file.size, ' ', file.uid), "/tmp/top/in/file 5 1000");
+  EXPECT_EQ(file.mode, 0640U);
+  EXPECT_TRUE(guest.file_info("/tmp/top/link").leads_to_folder);
+
+  auto watch = guest.watch("/tmp/top", true);
+  guest.rename("/tmp/top/in/file", "/tmp/top/moved");
+  EXPECT_THAT(watch.next().value(), FieldsAre(kMovedAway, "in/file"));
+  EXPECT_THAT(watch.next().value(), FieldsAre(kCreated, "moved"));
+  watch.stop();
+  EXPECT_FALSE(watch.next());
+
+  EXPECT_THAT(error_of([&] { guest.remove("/etc/passwd"); }), HasSubstr("Permission denied"));
+  guest.remove("/tmp/top");
+  EXPECT_THAT(error_of([&] { guest.file_info("/tmp/top"); }), HasSubstr("No such file"));
+}
+
 TEST(LargeFiles, PassInBoundedMemory) {
   const TempFolder host;
   const auto size = static_cast<std::uint64_t>(soak(24, 200)) * kMiB;

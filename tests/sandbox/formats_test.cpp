@@ -68,6 +68,14 @@ TEST(Version2, Manifest) {
   const auto manifest = read_manifest(open_file(checked_out("tests/fixtures/v2/manifest"), O_RDONLY).get());
   EXPECT_EQ(manifest.lived, 10s);
   EXPECT_TRUE(manifest.options.require_jail);
+  EXPECT_THAT(manifest.options.mounts, ElementsAre(FieldsAre("/srv/data", "/data", "xxh3:1")));
+  EXPECT_EQ(manifest.options.network, (Network{.allow = {"*.example.org"},
+                                               .deny = {"a.example.org"},
+                                               .only = std::vector<std::string>{"b.example.org"},
+                                               .always_proxy = true,
+                                               .connection_limit = 11,
+                                               .byte_limit = 12,
+                                               .publish = {{"127.0.0.1", 13, 14}}}));
 }
 
 TEST_F(Version1Home, ASandboxWithoutSumsOutlivesTheCollectorAndIsNotCalledIntact) {

@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sched.h>
+#include <net/if.h>
+#include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/ptrace.h>
 #include <sys/statvfs.h>
@@ -78,15 +80,13 @@ bool changes_no_file(const Call& call) {
   return std::ranges::count(kHarmless, static_cast<int>(call.entry.nr)) != 0;
 }
 
-void leave_the_shared_mounts() {
-  if (::unshare(CLONE_NEWNS) < 0) {
-    const auto user = ::geteuid(), group = ::getegid();
-    check(::unshare(CLONE_NEWUSER | CLONE_NEWNS), "making a user namespace");
-    write_file("/proc/self/setgroups", "deny");
-    write_file("/proc/self/uid_map", concat(user, ' ', user, " 1"));
-    write_file("/proc/self/gid_map", concat(group, ' ', group, " 1"));
-  }
-  check(::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "making the mounts private");
+void enter_new_namespace(int kind) {
+  if (::unshare(kind) == 0) return;
+  const auto user = ::geteuid(), group = ::getegid();
+  check(::unshare(CLONE_NEWUSER | kind), "making a user namespace");
+  write_file("/proc/self/setgroups", "deny");
+  write_file("/proc/self/uid_map", concat(user, ' ', user, " 1"));
+  write_file("/proc/self/gid_map", concat(group, ' ', group, " 1"));
 }
 
 struct statvfs usage_of(const std::string& path) {
@@ -120,9 +120,22 @@ std::vector<std::string> flushes_and_renames(const std::function<void()>& work) 
   return steps;
 }
 
+void with_only_loopback(const std::function<void()>& test) {
+  const auto child = start_child([&] {
+    enter_new_namespace(CLONE_NEWNET);
+    const UniqueFd socket{::socket(AF_INET, SOCK_DGRAM, 0)};
+    ifreq request{.ifr_ifrn = {"lo"}};
+    request.ifr_flags = IFF_UP;
+    check(::ioctl(socket.get(), SIOCSIFFLAGS, &request), "bringing loopback up");
+    test();
+  });
+  EXPECT_EQ(wait_for(child), 0);
+}
+
 void SmallDisk::mounted_at(const std::string& path, const std::function<void(const SmallDisk&)>& test) {
   const auto child = start_child([&] {
-    leave_the_shared_mounts();
+    enter_new_namespace(CLONE_NEWNS);
+    check(::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "making the mounts private");
     check(::mount("tmpfs", path.c_str(), "tmpfs", 0, concat("mode=700,", kPlenty).c_str()), "mounting a tmpfs");
     test(SmallDisk{path});
   });

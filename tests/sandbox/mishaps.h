@@ -18,6 +18,9 @@ bool killed_when(const std::function<bool()>& condition, const std::vector<std::
 // What `work` flushes and renames, in order: "flush PATH" and "rename".
 std::vector<std::string> flushes_and_renames(const std::function<void()>& work);
 
+// Runs `test` in a child that has a network of its own, which leads nowhere. That child's failures fail the test.
+void with_only_loopback(const std::function<void()>& test);
+
 // A small tmpfs, which only the child that runs `test` sees. That child's failures fail the test.
 class SmallDisk {
  public:

@@ -8,12 +8,6 @@
 
 namespace thaw::test {
 
-UniqueFd memory_file(std::string_view contents) {
-  auto file = memory_file();
-  write_all(file.get(), contents);
-  return file;
-}
-
 std::string contents_of(int fd) {
   std::string contents(file_size(fd), '\0');
   read_at(fd, std::as_writable_bytes(std::span{contents}), 0);

@@ -10,7 +10,6 @@
 namespace thaw::test {
 
 using thaw::memory_file;
-UniqueFd memory_file(std::string_view contents);
 std::string contents_of(int fd);
 
 // The same for the same seed.

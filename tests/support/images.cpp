@@ -91,15 +91,6 @@ std::string Layout::path_of_layer(const std::string& tar) const {
   return *this / ("blobs/sha256/" + digits_of(digest_of(tar)));
 }
 
-SilentServer::SilentServer() : socket_{check(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket")} {
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t size = sizeof address;
-  check(::bind(socket_.get(), reinterpret_cast<sockaddr*>(&address), size), "bind");
-  check(::listen(socket_.get(), SOMAXCONN), "listen");
-  check(::getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&address), &size), "getsockname");
-  address_ = concat("127.0.0.1:", ntohs(address.sin_port));
-}
-
 Registry::Registry() {
   const Json settings{{"version", "0.1"},
                       {"log", {{"accesslog", {{"disabled", true}}}}},
@@ -130,9 +121,9 @@ std::string ImageTest::file_of(const Image& image) const {
   return home_ / ("images/sha256/" + digits_of(image.digest));
 }
 
-std::unique_ptr<TempFolder> ImageTest::unpack(const Image& image) const {
+std::unique_ptr<TempFolder> unpack_erofs(const std::string& path) {
   auto root = std::make_unique<TempFolder>();
-  printed_by({"fsck.erofs", "--extract=" + root->path(), "--no-preserve", "--overwrite", file_of(image)});
+  printed_by({"fsck.erofs", "--extract=" + root->path(), "--no-preserve", "--overwrite", path});
   return root;
 }
 

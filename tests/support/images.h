@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "tests/support/files.h"
+#include "tests/support/loopback.h"
 #include "tests/support/matchers.h"
 #include "thaw/image.h"
 
@@ -40,17 +41,6 @@ class Layout : public TempFolder {
   std::string path_of_layer(const std::string& tar) const;
 };
 
-// A socket that listens on a free port of loopback, and never answers.
-class SilentServer {
- public:
-  SilentServer();
-  const std::string& address() const { return address_; }
-
- private:
-  UniqueFd socket_;
-  std::string address_;
-};
-
 // Debian's docker-registry, on loopback.
 class Registry {
  public:
@@ -65,7 +55,10 @@ class Registry {
   std::unique_ptr<Program> server_;
 };
 
-// A home of its own. What is imported there is read back with erofs-utils, which share no code with the packer.
+// With erofs-utils, which share no code with the packer.
+std::unique_ptr<TempFolder> unpack_erofs(const std::string& path);
+
+// A home of its own.
 class ImageTest : public ::testing::Test {
  protected:
   Image import(const std::string& source, const ImportOptions& options = {}) const {
@@ -73,7 +66,7 @@ class ImageTest : public ::testing::Test {
   }
   Image import_layers(const std::vector<std::vector<Member>>& layers) const;
   std::string file_of(const Image& image) const;
-  std::unique_ptr<TempFolder> unpack(const Image& image) const;
+  std::unique_ptr<TempFolder> unpack(const Image& image) const { return unpack_erofs(file_of(image)); }
   std::string inode_of(const Image& image, const std::string& path) const;
 
   // Also checks that nothing is left of the import.

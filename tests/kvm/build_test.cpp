@@ -1,0 +1,103 @@
+#include <filesystem>
+
+#include "base/units.h"
+#include "tests/kvm/support.h"
+#include "tests/kvm/web_server.h"
+#include "tests/support/images.h"
+
+namespace thaw::test {
+namespace {
+
+using enum Member::Type;
+
+class ImageBuild : public ImageTest {
+ protected:
+  void import_busybox() const {
+    std::vector<Member> members{{"bin/busybox", read_file(built("tests/tools/busybox"), 16 * kMiB)},
+                                {"etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:7:8::/app:/bin/sh\n"},
+                                {"old/file", "1"},
+                                {"gone", "1"}};
+    for (const char* name : {"sh", "cat", "id", "ls", "ln", "rm", "mkdir", "stat", "sleep", "httpd", "wget"})
+      members.push_back({concat("bin/", name), "busybox", kLink});
+    images_.import(TempFolder{}.add("base.tar", tar_of(members)), "base");
+  }
+
+  Ran build(const std::string& dockerfile, Argv words = {}) const {
+    files_.add("Dockerfile", dockerfile);
+    words.insert(words.begin(), {"image", "build", files_.path(), "made"});
+    return run_program(thaw(words));
+  }
+
+  Sandbox small_sandbox() const {
+    return Sandbox{{.image = "made", .memory_bytes = 64 * kMiB, .disk_bytes = 8 * kMiB, .locations = locations_}};
+  }
+
+  const Argv small_{"--memory=128M", "--disk=64M", "--build-arg=WORD=given", "--secret=KEY=hush-hush"};
+};
+
+TEST_F(ImageBuild, RunsEachKindOfStepAndCachesThem) {
+  import_busybox();
+  files_.add("source/file", "copied\n");
+  const std::string head = R"(FROM base
+    ARG WORD=usual
+    ENV GREETING="hello $WORD"
+    RUN rm -r /gone /old; mkdir /old; echo $WORD >/word; ln /word /twin; echo "the key is $KEY"
+    USER app
+    WORKDIR /app
+    COPY --chown=app --chmod=644 source/file .
+    )";
+  const auto first = build(head + "RUN id -u >who", small_);
+  ASSERT_EQ(first.code, 0) << first.err;
+  EXPECT_THAT(first.err, ::testing::AllOf(HasSubstr("the key is"), Not(HasSubstr("hush-hush"))));
+  auto sandbox = small_sandbox();
+  const auto look = "echo $GREETING $WORD $KEY; cat /twin /app/*; ls /old /gone; stat -c '%u:%g %h' /app/file /word";
+  EXPECT_EQ(sandbox.run({.argv = {"sh", "-c", look}}).out.data, "hello given\ngiven\ncopied\n7\n/old:\n7:8 1\n0:0 2\n");
+
+  const auto again = build(head + "RUN id -u >who", small_);
+  EXPECT_EQ(again.out, first.out);
+  EXPECT_THAT(again.err, HasSubstr("Dockerfile:8 (cached)"));
+
+  const auto failed = build(head + "RUN exit 3", small_);
+  EXPECT_EQ(failed.code, 125);
+  EXPECT_THAT(failed.err, HasSubstr("Dockerfile:4 (cached)"));
+  EXPECT_THAT(failed.err, HasSubstr("Dockerfile:8: the command exited with 3"));
+  EXPECT_EQ(images_.list().at(1).digest + '\n', first.out);
+}
+
+TEST_F(ImageBuild, RestoresAWarmUpsServerAlreadyRunning) {
+  import_busybox();
+  ASSERT_EQ(build("FROM base", {"--warm-up", "sleep 1; cat /proc/sys/kernel/random/uuid >/tmp/id; httpd -f -h /tmp"}).code, 0);
+  const Command ask{.argv = {"wget", "-qO-", "http://127.0.0.1/id"}};
+  auto first = small_sandbox(), second = small_sandbox();
+  const auto id = output_in(first, ask);
+  EXPECT_EQ(id.size(), 37U);
+  EXPECT_EQ(output_in(second, ask), id);
+
+  ASSERT_EQ(build("FROM base", {"--warm-up", "echo no good; exit 4"}).code, 0);
+  EXPECT_THAT(error_of([&] { small_sandbox(); }), HasSubstr("warm-up command ended with code 4: no good"));
+}
+
+TEST_F(ImageBuild, InstallsAWheelFromAnIndexOnlyIfThatIsAllowed) {
+  const WebServer index;
+  const TempFolder wheel;
+  wheel.add("tiny.py", "answer = 42\n");
+  wheel.add("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n");
+  wheel.add("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n");
+  wheel.add("tiny-1.dist-info/RECORD", "");
+  index.files.add("tiny/index.html", "<!DOCTYPE html><a href='tiny-1-py3-none-any.whl'>tiny</a>");
+  printed_by({"/usr/bin/python3", "-m", "zipfile", "-c", index.files / "tiny/tiny-1-py3-none-any.whl", wheel / "tiny.py",
+              wheel / "tiny-1.dist-info"});
+  const auto dockerfile = concat("FROM default\nRUN pip install --index-url ", index.url(""), " tiny\n");
+
+  const auto built = build(dockerfile, {"--memory=256M", "--disk=256M", "--allow", index.address()});
+  ASSERT_EQ(built.code, 0) << built.err;
+  Sandbox sandbox{{.image = "made", .memory_bytes = 128 * kMiB, .locations = locations_}};
+  EXPECT_EQ(output_in(sandbox, python("import tiny; print(tiny.answer)")), "42\n");
+
+  const auto refused = build(dockerfile, {"--memory=256M", "--disk=256M"});
+  EXPECT_EQ(refused.code, 125);
+  EXPECT_THAT(refused.err, HasSubstr("no rule allows it; add --allow " + index.address()));
+}
+
+}  // namespace
+}  // namespace thaw::test

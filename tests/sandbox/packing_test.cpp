@@ -1,0 +1,133 @@
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <filesystem>
+
+#include "base/units.h"
+#include "guest/protocol/files.h"
+#include "sandbox/images/import.h"
+#include "sandbox/mounts/pack_cache.h"
+#include "tests/support/images.h"
+
+// What the packer makes for builds and for mounts.
+namespace thaw::test {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::ElementsAre;
+using Change = exec::Change::Kind;
+
+class Packing : public ImageTest {
+ protected:
+  static std::string path_of(int file) { return concat("/proc/", ::getpid(), "/fd/", file); }
+  static std::unique_ptr<TempFolder> unpack_file(int file) { return unpack_erofs(path_of(file)); }
+
+  Installation installation_{locations_};
+};
+
+std::string change(Change kind, const std::string& path, std::uint32_t mode = 0, const std::string& data = "") {
+  const bool is_file = S_ISREG(mode);
+  const auto bytes = encode(
+      exec::Change{kind, {.path = path, .mode = mode, .size = is_file ? data.size() : 0, .target = is_file ? "" : data}});
+  return encode(bytes) + (is_file ? data : "");
+}
+
+class BuildStep : public Packing {
+ protected:
+  BuildStep() {
+    std::vector<Member> members{{"kept/large", random_bytes(9000, 1), Member::kFile, 04750, 70000, 42},
+                                {"kept/twin", "kept/large", Member::kHardLink},
+                                {"kept/link", "large", Member::kLink},
+                                {"gone/file", "1"},
+                                {"emptied/file", "1"}};
+    for (int i = 0; i < 500; ++i) members.push_back({concat("many/file-number-", i), concat(i)});
+    base_ = import_layers({members});
+  }
+
+  UniqueFd flatten(const std::string& changes) const {
+    const auto base = open_file(file_of(base_), O_RDONLY), step = memory_file(concat(images::kStepHeader, changes));
+    auto image = memory_file();
+    images::run_packer(installation_,
+                       {.kind = images::Job::Kind::kBuild, .size_limit = 64 * kMiB, .work_folder = files_.path()},
+                       std::array{base.get(), step.get()}, {}, image.get());
+    return image;
+  }
+
+  Image base_;
+};
+
+TEST_F(BuildStep, ThatChangesNothingKeepsEveryFileAndOwner) {
+  const auto image = flatten("");
+  printed_by({"diff", "-r", "--no-dereference", unpack(base_)->path(), unpack_file(image.get())->path()});
+  EXPECT_THAT(printed_by({"dump.erofs", "--path=/kept/twin", path_of(image.get())}),
+              ::testing::AllOf(HasSubstr("Links: 2"), HasSubstr("Uid: 70000"), HasSubstr("Gid: 42")));
+}
+
+TEST_F(BuildStep, IsLaidOverTheImage) {
+  const auto root = unpack_file(
+      flatten(change(Change::kRemove, "/gone") + change(Change::kReplace, "/emptied", S_IFDIR | 0755) +
+              change(Change::kPut, "/kept", S_IFDIR | 0755) + change(Change::kPut, "/kept/.wh.new", S_IFREG | 0644, "new") +
+              change(Change::kHardLink, "/kept/same", 0, "/kept/.wh.new"))
+          .get());
+  EXPECT_FALSE(fs::exists(*root / "gone"));
+  EXPECT_THAT(list_folder(*root / "emptied"), ElementsAre());
+  EXPECT_THAT(list_folder(*root / "kept"), ElementsAre(".wh.new", "large", "link", "same", "twin"));
+  EXPECT_EQ(read_file(*root / "kept/same", kKiB), "new");
+}
+
+TEST_F(BuildStep, FromAHostileGuestIsRefused) {
+  const auto whole = change(Change::kPut, "/file", S_IFREG, "data");
+  for (const auto& changes :
+       {whole.substr(0, whole.size() - 1), whole.substr(0, 9), encode(UINT32_MAX),
+        change(Change::kPut, "/../file", S_IFREG), change(Change::kPut, std::string{"/a\0b", 4}, S_IFREG),
+        change(Change::kPut, "/file", 0644), change(Change::kHardLink, "/file", 0, "/nothing"),
+        change(static_cast<Change>(9), "/file"),
+        encode(encode(exec::Change{Change::kPut, {.path = "/file", .mode = S_IFREG, .size = UINT64_MAX}}))}) {
+    const auto error = error_of([&] { flatten(changes); });
+    EXPECT_THAT(error, Not(::testing::AnyOf(HasSubstr("nothing was thrown"), HasSubstr("signal")))) << quote(changes);
+  }
+}
+
+class PackedFolder : public Packing {
+ protected:
+  Asset pack() const { return packed_folder(installation_, files_.path(), {}); }
+  FileId identity() const { return identify(pack().file.get()); }
+};
+
+TEST_F(PackedFolder, IsMadeAgainOnlyAfterAChange) {
+  const auto path = files_.add("deep/file", "one");
+  const auto first = pack();
+  EXPECT_EQ(identity(), identify(first.file.get()));
+
+  const auto time = fs::last_write_time(path);
+  files_.add("deep/file", "two");
+  fs::last_write_time(path, time);
+  const auto second = pack();
+  EXPECT_NE(second.digest, first.digest);
+  EXPECT_EQ(read_file(*unpack_file(second.file.get()) / "deep/file", kKiB), "two");
+  EXPECT_EQ(read_file(*unpack_file(first.file.get()) / "deep/file", kKiB), "one");
+  EXPECT_THAT(list_folder(home_ / "mounts"), ::testing::Contains(HasSubstr("-v1-")).Times(1));
+
+  EXPECT_EQ(remove_packed_folders(installation_, false), 0U);
+  EXPECT_GT(remove_packed_folders(installation_, true), 0U);
+}
+
+TEST_F(PackedFolder, KeepsLinksAsLinks) {
+  const TempFolder outside;
+  fs::create_symlink(outside.add("secret", "not for the guest"), files_ / "file");
+  fs::create_symlink(outside.path(), files_ / "folder");
+  const auto packed = pack();
+  EXPECT_THAT(contents_of(packed.file.get()), Not(HasSubstr("not for the guest")));
+  EXPECT_EQ(fs::read_symlink(*unpack_file(packed.file.get()) / "folder"), outside.path());
+}
+
+TEST_F(PackedFolder, LeavesOutThawsOwnHome) {
+  const Installation inside{{.prefix = built(""), .home = files_ / "state"}};
+  inside.make_state_folder("saved");
+  files_.add("state/saved/manifest", "not for the guest");
+  EXPECT_THAT(contents_of(packed_folder(inside, files_.path(), {}).file.get()), Not(HasSubstr("not for the guest")));
+  EXPECT_THAT(error_of([&] { packed_folder(inside, files_ / "state", {}); }), HasSubstr("thaw's own state"));
+}
+
+}  // namespace
+}  // namespace thaw::test
