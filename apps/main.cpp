@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::array kSubcommands{&kRun,   &kBatch,   &kReplay, &kCreate, &kExec,   &kShell, &kEval,
                                   &kCopy,  &kList,    &kRemove, &kPause,  &kResume, &kFork,  &kSave,
-                                  &kImage, &kCollect, &kVerify, &kDoctor, &kServe, &kMcp};
+                                  &kImage, &kCollect, &kVerify, &kDoctor, &kServe,  &kMcp};
 
 constexpr std::string_view kExamples = R"(
 Examples:

@@ -2,11 +2,13 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/statfs.h>
 
 #include <algorithm>
 #include <array>
@@ -99,6 +101,13 @@ void write_file(const std::string& path, std::string_view data, mode_t mode) {
   } catch (const std::system_error& error) {
     throw std::system_error{error.code(), concat("cannot write ", quote(path))};
   }
+}
+
+bool shows_kernel_state(const std::string& path) {
+  constexpr std::array kKinds{PROC_SUPER_MAGIC, SYSFS_MAGIC,   CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC,
+                              DEBUGFS_MAGIC,    TRACEFS_MAGIC, DEVPTS_SUPER_MAGIC};
+  struct statfs status{};
+  return ::statfs(path.c_str(), &status) == 0 && std::ranges::count(kKinds, status.f_type) != 0;
 }
 
 std::vector<std::string> list_folder(const std::string& path) {

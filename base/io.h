@@ -31,6 +31,9 @@ std::string read_whole(int file, std::size_t limit);  // Whatever its position.
 std::string read_file(const std::string& path, std::size_t limit);
 void write_file(const std::string& path, std::string_view data, mode_t mode = 0600);
 
+// Whether it lies in a file system that only shows the kernel's state, as /proc does.
+bool shows_kernel_state(const std::string& path);
+
 // Sorted names. A folder that is not there has none.
 std::vector<std::string> list_folder(const std::string& path);
 

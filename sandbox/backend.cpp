@@ -153,6 +153,9 @@ void OwnBackend::set_network(const Network& network) {
                                      net::Order{network, options.upstream ? *options.upstream : net::own_upstream()},
                                      [this](int socket) { join_to_init(socket); });
   network_ = gateway_->network();
+  for (const auto& port : network_.publish) {
+    if (options.progress) options.progress("publishing " + port.text());
+  }
 }
 
 net::Traffic OwnBackend::traffic_since(Clock::time_point time) {

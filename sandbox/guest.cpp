@@ -88,6 +88,11 @@ GuestSpec::GuestSpec(const SandboxOptions& options, std::optional<Asset> own_ima
 
 bool GuestSpec::has_scratch_disk() const { return needs_scratch_disk(disk_bytes, memory_bytes); }
 
+// What a warm-up command has written might not fit a smaller disk.
+bool GuestSpec::has_template_for_its_disk() const {
+  return has_scratch_disk() || !image_settings.warm_up.command.empty();
+}
+
 // How the monitor is started, and the files that are opened only for it. What other clones use too, it gets read-only
 // and with a file position of its own.
 struct Guest::Launch : Monitor::Launch {
@@ -179,7 +184,7 @@ Guest::Guest(const GuestSpec& spec, Clock::time_point requested, Purpose purpose
     : Guest{spec, Launch::boot(spec, purpose), InitClient::Connection::kNew, requested} {
   init_.await_greeting();
   phases_.push_back({"boot", phases_.back().end, Clock::now()});
-  init_.wake(requested, new_disk_bytes(spec));
+  init_.wake(requested, purpose == Purpose::kUse || spec.has_template_for_its_disk() ? new_disk_bytes(spec) : 0);
 }
 
 Guest::Guest(const GuestSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested)

@@ -23,6 +23,7 @@ struct GuestSpec {
   explicit GuestSpec(const SandboxOptions& options, std::optional<Asset> own_image = std::nullopt);
 
   bool has_scratch_disk() const;
+  bool has_template_for_its_disk() const;  // Or else one template serves all sizes.
 
   std::uint32_t cpus;
   std::uint64_t memory_bytes, disk_bytes;

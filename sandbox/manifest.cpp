@@ -16,7 +16,7 @@ std::chrono::milliseconds unix_time() {
 
 void give_up_ports(Manifest& manifest) {
   if (auto& network = manifest.options.network) {
-    for (auto& port : network->publish) port.host_port = 0;
+    for (auto& port : network->publish) port = {.guest_port = port.guest_port};
   }
 }
 

@@ -27,7 +27,7 @@ struct Manifest {
 
 std::chrono::milliseconds unix_time();
 
-// For a copy, which cannot have the same ports of the host's.
+// For a copy, which cannot have the same ports of the host's, and gets free ones on loopback.
 void give_up_ports(Manifest& manifest);
 
 // Returns the file, which has to be empty.

@@ -2,10 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/json.h"
 #include "base/units.h"
 #include "guest/protocol.h"
 #include "sandbox/masker.h"
-#include "base/json.h"
 
 namespace thaw {
 namespace {

@@ -69,7 +69,7 @@ std::string template_folder(const GuestSpec& spec) {
   return concat(spec.installation.home(), "/templates/",
                 template_generation(spec.kernel, spec.initrd, spec.image, spec.cpu), spec.cpus, "cpu-",
                 format_size(spec.memory_bytes),
-                spec.has_scratch_disk() ? concat('-', format_size(spec.disk_bytes)) : "");
+                spec.has_template_for_its_disk() ? concat('-', format_size(spec.disk_bytes)) : "");
 }
 
 void discard_template(const std::string& folder) {

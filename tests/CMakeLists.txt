@@ -75,4 +75,4 @@ add_test(NAME client-tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
   COMMAND ${CMAKE_CURRENT_BINARY_DIR}/clients/bin/python -B -m pytest -p no:cacheprovider --durations=10 tests/clients)
 set_tests_properties(client-tests PROPERTIES
   LABELS kvm RUN_SERIAL ON TIMEOUT 3600
-  ENVIRONMENT "THAW_HOME=${CMAKE_CURRENT_BINARY_DIR}/home;PYTHONDONTWRITEBYTECODE=1")
+  ENVIRONMENT PYTHONDONTWRITEBYTECODE=1)

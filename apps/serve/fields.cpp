@@ -10,7 +10,14 @@ Fields::Fields(Json object, std::string place) : object_(std::move(object)), pla
   if (!object_.is_object()) throw HttpError{400, "found a JSON ", object_.type_name(), "; a request is an object"};
 }
 
-Fields Fields::parse(std::string_view text) { return Fields{text.empty() ? Json::object() : parse_json(text)}; }
+// An object keeps its members in order, and parsing takes the square of their number.
+Fields Fields::parse(std::string_view text) {
+  constexpr std::size_t kMaxMembers = 20'000;
+  Nesting nesting;
+  for (const char next : text) nesting.step(next);
+  if (nesting.members() > kMaxMembers) throw HttpError{413, "the JSON has more than ", kMaxMembers, " members"};
+  return Fields{text.empty() ? Json::object() : parse_json(text)};
+}
 
 bool Fields::has(const char* name) const { return object_.contains(name) && !object_.at(name).is_null(); }
 

@@ -63,7 +63,7 @@ void Launcher::check_limits(const Command& command) const {
   check_limit("timeout", command.timeout, most.timeout);
   check_limit("cpu_time", command.cpu_time, most.cpu_time);
   check_limit("processes", command.processes, most.processes);
-  check_limit("output_limit", command.output_limit, most.output_limit);
+  check_limit("output_limit", command.output_limit, std::optional{most.output_limit.value_or(64 * kMiB)});
   check_limit("artifact_limit", command.artifact_limit, most.artifact_limit);
 }
 

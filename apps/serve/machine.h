@@ -30,7 +30,7 @@ struct Interpreter {
 // A running guest, with what lasts only as long as it runs. Any thread may use it.
 class Machine {
  public:
-  static constexpr std::size_t kMaxStreams = 256;
+  static constexpr std::size_t kMaxStreams = 256, kMaxRequests = 320;
 
   Machine(std::variant<Lease, Sandbox> guest, Quota::Place place);
 
@@ -46,6 +46,7 @@ class Machine {
   // For each command, watch and connection to a port, as those hold threads. Throws at the limit.
   Quota::Place take_stream();
 
+  Quota requests{kMaxRequests};
   Table<int, Job> jobs;  // By pid.
   Table<std::string, Watcher> watchers;
   Table<std::string, Interpreter> interpreters;

@@ -20,7 +20,8 @@ constexpr std::string_view kUsage = R"(usage: thaw serve [OPTION...]
 
 Serves sandboxes to E2B's clients, and to thaw's Python package. Set E2B_API_URL and E2B_SANDBOX_URL to its address, and
 E2B_API_KEY to its key. The key is THAW_API_KEY; without that, one is made and printed.
-The options shape each sandbox. A client can ask for less memory, disk, CPUs, network or limits, but not for more.
+The options shape each sandbox. A client can ask for less memory, disk, CPUs or network, but not for more.
+A limit on commands is a ceiling only if it is given; without --timeout, E2B's commands have their client's.
 )";
 
 cli::po::options_description describe_options() {

@@ -203,6 +203,8 @@ std::string Service::refuse(const HttpError& error) {
   return dump(error_json(error));
 }
 
+bool Service::is_awaited(const Head& head) const { return match(kAnswerPattern, head.path()).has_value(); }
+
 std::string Service::metrics() const {
   const auto paused = std::ranges::count(services_.fleet.all(), Hosted::State::kPaused, &Hosted::state);
   return concat(metric_heading("thaw_sandboxes", "gauge", "Sandboxes that run, are paused, or wait ready in the pool."),

@@ -16,6 +16,7 @@ class Service final : public Responder {
 
   void respond(Exchange& exchange) override;
   std::string refuse(const HttpError& error) override;
+  bool is_awaited(const Head& head) const override;
   void tick() override { services_.fleet.expire_those_due(services_.background); }
   void close() override { services_.fleet.close(); }
 

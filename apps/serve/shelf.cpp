@@ -94,6 +94,7 @@ Shelf::Shelf(const Locations& locations) : saved_{locations} {
   for (unsigned number = 0; !lock_; ++number) {
     folder_ = private_folder(concat(root, '/', number));
     lock_ = lock_file(folder_ + ".lock", Lock::kIfFree);
+    if (!lock_) log_event("warning", {{"message", "another server holds the paused sandboxes in " + folder_}});
   }
   for (const auto& file : list_folder(folder_)) {
     const auto path = concat(folder_, '/', file);

@@ -239,6 +239,7 @@ class RemoteHost:
 
     def create(self, fields: Fields, lifetime: float | None) -> RemoteMachine:
         shape = _for_a_server(fields)
+        shape["is_saved"] = "saved" in shape
         template, allow = shape.pop("saved", None) or shape.pop("image", "base"), shape.pop("allow")
         if "user" in shape:
             shape["user"] = _account(shape["user"])

@@ -40,6 +40,9 @@ struct Job {
 // A step's file has this, with its format's version, and then what `exec::Export` has sent.
 constexpr std::string_view kStepHeader{"thawstep\1\0\0\0", 12};
 
+// Stands for the password of an account that an image has gained for uid 1000. A build leaves that id to its steps.
+constexpr std::string_view kAddedAccount = ":!thaw:";
+
 // A report is a line that starts with one of these. Either of the last two is the packer's last.
 constexpr char kProgress = 'P', kDigest = 'D', kFailure = 'F';
 

@@ -2,6 +2,7 @@
 
 #include "base/units.h"
 #include "sandbox/images/account.h"
+#include "sandbox/network/gateway.h"
 
 namespace thaw::images {
 namespace {
@@ -36,6 +37,7 @@ class WarmUpRun {
   Command shell(const std::string& script, std::chrono::milliseconds timeout) const {
     auto command = command_of_image(init_, settings_, {"/bin/sh", "-c", script});
     command.timeout = timeout;
+    command.env.merge(net::proxy_variables({.always_proxy = true}));  // For the clones that will have one.
     return command;
   }
 

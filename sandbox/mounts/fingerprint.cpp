@@ -18,8 +18,8 @@ class Examiner {
     struct stat status{};
     if (::lstat(path.c_str(), &status) < 0 && errno != ENOENT) throw_errno("--mount: cannot read ", quote(path));
     if (!device_) device_ = status.st_dev;
-    if (S_ISDIR(status.st_mode) && (status.st_dev != device_ || FileId{status.st_dev, status.st_ino} == left_out_))
-      return {};
+    if (FileId{status.st_dev, status.st_ino} == left_out_) return {};
+    if (status.st_dev != device_ && S_ISDIR(status.st_mode) && shows_kernel_state(path)) return {};
     newest_change_ns = std::max(newest_change_ns, to_nanoseconds(status.st_ctim));
     auto facts = encode(status.st_dev, status.st_ino, status.st_mode, status.st_size, status.st_mtim, status.st_ctim);
     if (!S_ISDIR(status.st_mode)) return facts;

@@ -55,6 +55,7 @@ Gateway::Gateway(const std::string& program, Order order, JoinToInit join)
   proxy_.emplace(program, std::move(arguments));
   dials_.theirs.reset();
   queries_.theirs.reset();
+  if (traffic_since(Clock::now()).truncated) throw std::runtime_error{"the proxy " + proxy_->describe_end()};
   dialer_ = start_quiet_thread([dials = dials_.ours.get(), join = std::move(join)] { answer_dials(dials, join); });
 }
 

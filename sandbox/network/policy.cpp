@@ -128,7 +128,7 @@ std::optional<std::string> Policy::refuse_special(const Target& target, const Ad
 }
 
 std::vector<std::string> Policy::names_kept_by_guest() const {
-  std::vector<std::string> names{"localhost", "127.0.0.1", "::1"};
+  std::vector<std::string> names{"localhost", "127.0.0.1", "::1", "0.0.0.0", "sandbox"};
   std::erase_if(names, [this](const std::string& name) {
     return std::ranges::any_of(allow_, [&](const Rule& rule) { return rule.mentions(name); });
   });

@@ -46,6 +46,7 @@ class Echo final : public Responder {
     ++ended;
   }
   std::string refuse(const HttpError& error) override { return error.what(); }
+  bool is_awaited(const Head& head) const override { return head.path() == "/answer"; }
   void tick() override {}
   void close() override { closed_->raise(); }
 
@@ -141,12 +142,14 @@ TEST(ServeHttp, AStopLetsRequestsFinishWithinTheGrace) {
     const auto idle = echo.send(""), waiting = echo.send(kWait);
     ASSERT_TRUE(eventually([&] { return echo.begun == 1; }));
     echo.listener.stop();
-    EXPECT_EQ(read_to_end(idle.get(), kMiB), "");
     if (grace > 1s) {
       EXPECT_FALSE(becomes_readable(waiting.get(), Clock::now() + 300ms));
+      EXPECT_THAT(echo.ask("GET /other HTTP/1.0\r\n\r\n"), StartsWith("HTTP/1.1 503"));
+      EXPECT_THAT(echo.ask("GET /answer HTTP/1.0\r\n\r\n"), StartsWith("HTTP/1.1 200"));
       echo.released.raise();
     }
     EXPECT_THAT(read_to_end(waiting.get(), kMiB), StartsWith("HTTP/1.1 200"));
+    EXPECT_EQ(read_to_end(idle.get(), kMiB), "");
   }
 }
 

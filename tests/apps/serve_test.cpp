@@ -1,6 +1,7 @@
 #include <sys/stat.h>
 
 #include "apps/serve/cells.h"
+#include "apps/serve/fields.h"
 #include "apps/serve/http/message.h"
 #include "apps/serve/quota.h"
 #include "apps/serve/shelf.h"
@@ -49,6 +50,12 @@ TEST(Serve, MomentsAreReadAsClientsWriteThem) {
   EXPECT_EQ(format_moment(Moment::min()), "0001-01-01T00:00:00.000Z");
 }
 
+TEST(Serve, JsonThatWouldTakeHoursToParseIsRefused) {
+  std::string text = "{";
+  for (int i = 0; i < 1'000'000; ++i) text += concat('"', i, "\":0,");
+  EXPECT_THAT(error_of([&] { Fields::parse(text); }), HasSubstr("more than 20000 members"));
+}
+
 TEST(Serve, QueriesAreDecodedOnce) {
   EXPECT_EQ(parse_query("path=a+b%2Bc%2541&&empty&odd=%zz%4"),
             (Pairs{{"path", "a b+c%41"}, {"empty", ""}, {"odd", "%zz%4"}}));
@@ -71,6 +78,24 @@ TEST(Serve, AGuestsJsonCannotBreakOutOfItsMessage) {
     const Result result{{.status = Status::kExited, .exit_code = 0, .results = {{{{"application/json", text}}}}}};
     EXPECT_EQ(closing_messages(result), "{\"type\":\"result\",\"is_main_result\":true}\n");
   }
+}
+
+TEST(Shelf, ReadsVersion1) {
+  using ::testing::ElementsAre;
+  using ::testing::FieldsAre;
+  const TempFolder home;
+  const Locations locations{built(""), home.path()};
+  EXPECT_TRUE(Shelf{locations}.all().empty());
+  home.add("served/0/old.record", read_file(checked_out("tests/fixtures/served-1.record"), kKiB));
+  const auto old = Shelf{locations}.find("old").value();
+  EXPECT_EQ(concat(old.id, old.template_id, old.access_token, old.traffic_token, old.idempotency_key,
+                   old.metadata.at("m"), old.cpus, old.memory_bytes, old.disk_bytes),
+            "itabk1234");
+  EXPECT_EQ(format_moment(old.ends), "2023-11-14T22:13:20.001Z");
+  EXPECT_TRUE(old.pauses_at_end && old.resumes_on_traffic && !old.has_public_ports);
+  EXPECT_THAT(old.network, FieldsAre(true, ::testing::Optional(ElementsAre("a.test")), ElementsAre("b.test")));
+  EXPECT_THAT(old.contents.contexts, ElementsAre(FieldsAre("c", Language::kJavaScript, "/tmp", 5)));
+  EXPECT_THAT(old.contents.inherited, ElementsAre(FieldsAre(6, "g", ElementsAre("x"), Variables{{"E", "7"}}, "/")));
 }
 
 TEST(Shelf, RecordsArePrivateAndOutlastTheirServer) {

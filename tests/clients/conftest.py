@@ -16,6 +16,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 WITH_KVM = str(ROOT / "scripts/with-kvm")
 THAW = str(ROOT / "build/bin/thaw")
+os.environ["THAW_HOME"] = str(ROOT / "build/tests/home")  # Never the user's own: tests remove what is in it.
 START_SECONDS = 280  # The server builds its template before it listens.
 
 

@@ -75,6 +75,17 @@ def test_contexts(sandbox):
         sandbox.run_code("1", context=context)
 
 
+def test_a_restart_ends_a_cell_from_before_a_pause(sandbox):
+    begun = Event()
+    with ThreadPoolExecutor() as background:
+        background.submit(sandbox.run_code, "print(1)\nimport time; time.sleep(1000)", on_stdout=lambda _: begun.set())
+        assert begun.wait(60)
+        sandbox.pause()
+    resumed = Sandbox.connect(sandbox.sandbox_id)
+    resumed.restart_code_context("python")
+    assert resumed.run_code("6 * 7").text == "42"
+
+
 def test_a_timeout_interrupts_the_cell_and_a_kill_ends_it(sandbox):
     sandbox.run_code("import time; x = 5")
     with pytest.raises(e2b.TimeoutException):

@@ -159,8 +159,7 @@ def reaches(sandbox, server):
 
 def test_the_operators_limits_hold_and_paused_sandboxes_outlast_the_server(kvm_host):
     # What an interrupted run has left paused.
-    if "THAW_HOME" in os.environ:
-        shutil.rmtree(Path(os.environ["THAW_HOME"], "served"), ignore_errors=True)
+    shutil.rmtree(Path(os.environ["THAW_HOME"], "served"), ignore_errors=True)
 
     options = ["--max-sandboxes=2", "--pool-size=1", "--timeout=100s", "--secret=KEY=operators-secret"]
     with own_server(*options, "--allow=127.0.0.1:{port}") as first, client_of(first) as api:

@@ -16,8 +16,10 @@ class ImageBuild : public ImageTest {
     std::vector<Member> members{{"bin/busybox", read_file(built("tests/tools/busybox"), 16 * kMiB)},
                                 {"etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:7:8::/app:/bin/sh\n"},
                                 {"old/file", "1"},
-                                {"gone", "1"}};
-    for (const char* name : {"sh", "cat", "id", "ls", "ln", "rm", "mkdir", "stat", "sleep", "httpd", "wget"})
+                                {"gone", "1"},
+                                {"app", "", kFolder, 0755, 7, 8},
+                                {"app/file", "/word", kLink}};
+    for (const char* name : {"sh", "cat", "id", "ls", "ln", "rm", "mkdir", "stat", "sleep", "httpd", "wget", "grep"})
       members.push_back({concat("bin/", name), "busybox", kLink});
     images_.import(TempFolder{}.add("base.tar", tar_of(members)), "base");
   }
@@ -41,7 +43,7 @@ TEST_F(ImageBuild, RunsEachKindOfStepAndCachesThem) {
   const std::string head = R"(FROM base
     ARG WORD=usual
     ENV GREETING="hello $WORD"
-    RUN rm -r /gone /old; mkdir /old; echo $WORD >/word; ln /word /twin; echo "the key is $KEY"
+    RUN grep 1000 /etc/passwd && exit 9; rm -r /gone /old; mkdir /old; echo $WORD >/word; ln /word /twin; echo "the key is $KEY"
     USER app
     WORKDIR /app
     COPY --chown=app --chmod=644 source/file .
@@ -50,8 +52,10 @@ TEST_F(ImageBuild, RunsEachKindOfStepAndCachesThem) {
   ASSERT_EQ(first.code, 0) << first.err;
   EXPECT_THAT(first.err, ::testing::AllOf(HasSubstr("the key is"), Not(HasSubstr("hush-hush"))));
   auto sandbox = small_sandbox();
-  const auto look = "echo $GREETING $WORD $KEY; cat /twin /app/*; ls /old /gone; stat -c '%u:%g %h' /app/file /word";
-  EXPECT_EQ(sandbox.run({.argv = {"sh", "-c", look}}).out.data, "hello given\ngiven\ncopied\n7\n/old:\n7:8 1\n0:0 2\n");
+  const auto look =
+      "echo $GREETING $WORD $KEY $(id -un); cat /twin /app/*; ls /old /gone; stat -c '%u:%g %h' /app/file /word";
+  EXPECT_EQ(sandbox.run({.argv = {"sh", "-c", look}}).out.data,
+            "hello given user\ngiven\ncopied\n7\n/old:\n7:8 1\n0:0 2\n");
 
   const auto again = build(head + "RUN id -u >who", small_);
   EXPECT_EQ(again.out, first.out);
@@ -66,7 +70,9 @@ TEST_F(ImageBuild, RunsEachKindOfStepAndCachesThem) {
 
 TEST_F(ImageBuild, RestoresAWarmUpsServerAlreadyRunning) {
   import_busybox();
-  ASSERT_EQ(build("FROM base", {"--warm-up", "sleep 1; cat /proc/sys/kernel/random/uuid >/tmp/id; httpd -f -h /tmp"}).code, 0);
+  ASSERT_EQ(
+      build("FROM base", {"--warm-up", "sleep 1; cat /proc/sys/kernel/random/uuid >/tmp/id; httpd -f -h /tmp"}).code,
+      0);
   const Command ask{.argv = {"wget", "-qO-", "http://127.0.0.1/id"}};
   auto first = small_sandbox(), second = small_sandbox();
   const auto id = output_in(first, ask);
@@ -85,8 +91,8 @@ TEST_F(ImageBuild, InstallsAWheelFromAnIndexOnlyIfThatIsAllowed) {
   wheel.add("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n");
   wheel.add("tiny-1.dist-info/RECORD", "");
   index.files.add("tiny/index.html", "<!DOCTYPE html><a href='tiny-1-py3-none-any.whl'>tiny</a>");
-  printed_by({"/usr/bin/python3", "-m", "zipfile", "-c", index.files / "tiny/tiny-1-py3-none-any.whl", wheel / "tiny.py",
-              wheel / "tiny-1.dist-info"});
+  printed_by({"/usr/bin/python3", "-m", "zipfile", "-c", index.files / "tiny/tiny-1-py3-none-any.whl",
+              wheel / "tiny.py", wheel / "tiny-1.dist-info"});
   const auto dockerfile = concat("FROM default\nRUN pip install --index-url ", index.url(""), " tiny\n");
 
   const auto built = build(dockerfile, {"--memory=256M", "--disk=256M", "--allow", index.address()});

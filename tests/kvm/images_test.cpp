@@ -64,7 +64,8 @@ TEST_F(ImportedImage, FromARegistryRunsAndItsSavedSandboxesOutliveIt) {
   sandbox.save("after");
   for (const char* name : {"before", "after"}) {
     Sandbox saved{{.from = name, .locations = locations_}};
-    EXPECT_EQ(output_in(saved, sh("echo $GREETING; cat file /etc/group")), "hello\nmine\nroot:x:0:\nuser:x:1000:\n");
+    EXPECT_EQ(output_in(saved, sh("echo $GREETING; cat file /etc/group")),
+              "hello\nmine\nroot:x:0:\nuser:!thaw:1000:\n");
   }
   live.resume(id);
   auto resumed = live.attach(id);
@@ -80,6 +81,13 @@ TEST_F(ImportedImage, OfOneMuslProgramAndNoShellRuns) {
   Sandbox sandbox{{.image = "made", .memory_bytes = 64 * kMiB, .disk_bytes = 8 * kMiB, .locations = locations_}};
   EXPECT_THAT(sandbox.run({.argv = {"/script"}}).err.data, HasSubstr("musl libc (x86_64)"));
   EXPECT_EQ(sandbox.run(sh("true")).shell_code(), 127);
+}
+
+TEST_F(ImportedImage, HasATemplateThatDoesNotKeepItsFirstUsersDisk) {
+  import(files_.add("root.tar", tar_of({{"file", "1"}})));
+  for (const std::uint64_t size : {8 * kMiB, 256 * kMiB}) {
+    EXPECT_EQ(Sandbox({.image = "made", .disk_bytes = size, .locations = locations_}).usage().disk_bytes, size);
+  }
 }
 
 }  // namespace

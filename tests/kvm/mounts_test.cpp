@@ -54,8 +54,8 @@ TEST(Mount, OfAGibibyteIsReadInASmallGuest) {
   const auto filling = random_bytes(static_cast<std::size_t>(soak(16, 64 << 20)), 1);
   for (std::uint64_t at = 64 * kMiB; at <= kGiB; at += 64 * kMiB)
     write_at(file.get(), std::as_bytes(std::span{filling}), at - filling.size());
-  const auto ran = run_program(thaw_run(
-      {"--memory=256M", "--timeout=20m", "--mount", data.path() + ":/data", "--", "cksum", "/data/large"}));
+  const auto ran = run_program(
+      thaw_run({"--memory=256M", "--timeout=20m", "--mount", data.path() + ":/data", "--", "cksum", "/data/large"}));
   const auto expected = run_program({"cksum", data / "large"}).out;
   EXPECT_EQ(ran.out, expected.substr(0, expected.find('/')) + "/data/large\n") << ran.err;
   fs::remove_all(suite_home() + "/mounts");

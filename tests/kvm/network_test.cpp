@@ -36,8 +36,9 @@ TEST(Egress, IsUsedByTheUsualClientsWithoutConfiguration) {
   EXPECT_THAT(output_in(sandbox, {.argv = {"git", "ls-remote", web.url("repo")}}), HasSubstr("refs/heads/main"));
   EXPECT_EQ(output_in(sandbox, shell("/usr/lib/apt/apt-helper download-file " + web.url("page") + " a >&2; cat a")),
             "hello\n");
-  EXPECT_EQ(output_in(sandbox, python("import urllib.request as r; print(r.urlopen('" + web.url("page") + "').read())")),
-            "b'hello\\n'\n");
+  EXPECT_EQ(
+      output_in(sandbox, python("import urllib.request as r; print(r.urlopen('" + web.url("page") + "').read())")),
+      "b'hello\\n'\n");
 }
 
 TEST(Egress, IsClosedByDefaultAndARefusalSaysWhy) {

@@ -28,8 +28,7 @@ const std::vector<std::pair<std::string_view, Prefixes>> kLayers{
      {"base/", "sandbox/images/", "sandbox/runs/bytes.h", "guest/protocol", "thaw/", "nlohmann/", "archive.h",
       "archive_entry.h", "zlib.h"}},
     {"sandbox/network/proxy/", {"base/", "sandbox/network/", "guest/protocol", "thaw/", "boost/"}},
-    {"sandbox/",
-     {"base/", "sandbox/", "thaw/", "guest/protocol", "vmm/protocol.h", "asio/", "nlohmann/", "xxhash.h"}},
+    {"sandbox/", {"base/", "sandbox/", "thaw/", "guest/protocol", "vmm/protocol.h", "asio/", "nlohmann/", "xxhash.h"}},
     {"apps/", {"base/", "apps/", "thaw/", "asio/", "boost/", "zlib.h"}},
 };
 

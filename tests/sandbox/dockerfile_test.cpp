@@ -44,19 +44,19 @@ TEST_F(Dockerfile, IsReadAsPeopleSaveIt) {
 }
 
 TEST_F(Dockerfile, RefusesWhatItDoesNotRunByNameAndLine) {
-  for (const auto& [line, refusal] : std::vector<std::pair<std::string, std::string>>{
-           {"CMD x", "CMD is not supported"},
-           {"VOLUME /x", "VOLUME is not supported"},
-           {"FROM b", "a second FROM"},
-           {"COPY --from=b x y", "COPY --from is not supported"},
-           {"RUN --mount=type=cache x", "RUN --mount is not supported"},
-           {"RUN <<END", "RUN with a here-document"},
-           {"RUN", "RUN needs an argument"},
-           {"ENV A", "ENV needs NAME=VALUE"},
-           {"ENV A=1 2", "'2' is not NAME=VALUE"},
-           {"COPY nothing /", "'nothing' is not in the context"},
-           {"COPY --chmod=u+x . /", "--chmod"},
-           {"RUN \xff", "this is not UTF-8"}}) {
+  for (const auto& [line, refusal] :
+       std::vector<std::pair<std::string, std::string>>{{"CMD x", "CMD is not supported"},
+                                                        {"VOLUME /x", "VOLUME is not supported"},
+                                                        {"FROM b", "a second FROM"},
+                                                        {"COPY --from=b x y", "COPY --from is not supported"},
+                                                        {"RUN --mount=type=cache x", "RUN --mount is not supported"},
+                                                        {"RUN <<END", "RUN with a here-document"},
+                                                        {"RUN", "RUN needs an argument"},
+                                                        {"ENV A", "ENV needs NAME=VALUE"},
+                                                        {"ENV A=1 2", "'2' is not NAME=VALUE"},
+                                                        {"COPY nothing /", "'nothing' is not in the context"},
+                                                        {"COPY --chmod=u+x . /", "--chmod"},
+                                                        {"RUN \xff", "this is not UTF-8"}}) {
     EXPECT_THAT(error_of([&] { plan_of("FROM a\n\n" + line + '\n'); }), StartsWith("Dockerfile:3: " + refusal));
   }
   EXPECT_THAT(error_of([&] { plan_of(""); }), HasSubstr("has no FROM"));
@@ -106,7 +106,7 @@ TEST_F(Dockerfile, CopiesWhatIsNamedLessWhatIsIgnored) {
   for (const char* name : {"a.txt", "b.txt", "s/c.pyc", "s/d.py", "s/logs/old", "s/logs/keep", "home/secret"})
     context_.add(name, "");
   context_.add(".dockerignore", "# note\r\n**/*.pyc\r\nb.txt\r\n/s/logs\r\n!s/logs/keep\r\n");
-  EXPECT_THAT(copied_by("*.txt s"), ElementsAre("a.txt", "s", "s/d.py", "s/logs", "s/logs/keep"));
+  EXPECT_THAT(copied_by("*.txt none* s"), ElementsAre("a.txt", "s", "s/d.py", "s/logs", "s/logs/keep"));
   EXPECT_THAT(copied_by("."), Not(::testing::Contains(HasSubstr("secret"))));
 }
 

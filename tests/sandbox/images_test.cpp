@@ -160,8 +160,8 @@ TEST_F(ImageFiles, WhatTheGuestNeedsIsAdded) {
   }
   EXPECT_TRUE(fs::is_regular_file(*root / "etc/hosts"));
   EXPECT_EQ(text_of(*root / "etc/passwd"),
-            "user:x:7:7::/:/bin/sh\nroot:x:0:0::/root:/bin/sh\nuser_:x:1000:1000::/home/user:/bin/sh\n");
-  EXPECT_EQ(text_of(*root / "etc/group"), "root:x:0:\nuser:x:1000:\n");
+            "user:x:7:7::/:/bin/sh\nroot:x:0:0::/root:/bin/sh\nuser_:!thaw:1000:1000::/home/user:/bin/sh\n");
+  EXPECT_EQ(text_of(*root / "etc/group"), "root:x:0:\nuser:!thaw:1000:\n");
 }
 
 TEST_F(ImageFiles, AnImagesOwnAccountsStay) {

@@ -7,6 +7,7 @@
 #include "guest/protocol/files.h"
 #include "sandbox/images/import.h"
 #include "sandbox/mounts/pack_cache.h"
+#include "tests/sandbox/mishaps.h"
 #include "tests/support/images.h"
 
 // What the packer makes for builds and for mounts.
@@ -27,8 +28,8 @@ class Packing : public ImageTest {
 
 std::string change(Change kind, const std::string& path, std::uint32_t mode = 0, const std::string& data = "") {
   const bool is_file = S_ISREG(mode);
-  const auto bytes = encode(
-      exec::Change{kind, {.path = path, .mode = mode, .size = is_file ? data.size() : 0, .target = is_file ? "" : data}});
+  const auto bytes = encode(exec::Change{
+      kind, {.path = path, .mode = mode, .size = is_file ? data.size() : 0, .target = is_file ? "" : data}});
   return encode(bytes) + (is_file ? data : "");
 }
 
@@ -64,11 +65,12 @@ TEST_F(BuildStep, ThatChangesNothingKeepsEveryFileAndOwner) {
 }
 
 TEST_F(BuildStep, IsLaidOverTheImage) {
-  const auto root = unpack_file(
-      flatten(change(Change::kRemove, "/gone") + change(Change::kReplace, "/emptied", S_IFDIR | 0755) +
-              change(Change::kPut, "/kept", S_IFDIR | 0755) + change(Change::kPut, "/kept/.wh.new", S_IFREG | 0644, "new") +
-              change(Change::kHardLink, "/kept/same", 0, "/kept/.wh.new"))
-          .get());
+  const auto root =
+      unpack_file(flatten(change(Change::kRemove, "/gone") + change(Change::kReplace, "/emptied", S_IFDIR | 0755) +
+                          change(Change::kPut, "/kept", S_IFDIR | 0755) +
+                          change(Change::kPut, "/kept/.wh.new", S_IFREG | 0644, "new") +
+                          change(Change::kHardLink, "/kept/same", 0, "/kept/.wh.new"))
+                      .get());
   EXPECT_FALSE(fs::exists(*root / "gone"));
   EXPECT_THAT(list_folder(*root / "emptied"), ElementsAre());
   EXPECT_THAT(list_folder(*root / "kept"), ElementsAre(".wh.new", "large", "link", "same", "twin"));
@@ -119,6 +121,16 @@ TEST_F(PackedFolder, KeepsLinksAsLinks) {
   const auto packed = pack();
   EXPECT_THAT(contents_of(packed.file.get()), Not(HasSubstr("not for the guest")));
   EXPECT_EQ(fs::read_symlink(*unpack_file(packed.file.get()) / "folder"), outside.path());
+}
+
+TEST_F(PackedFolder, HasWhatIsMountedInIt) {
+  fs::create_directory(files_ / "disk");
+  SmallDisk::mounted_at(files_ / "disk", [this](const SmallDisk&) {
+    for (const char* text : {"first text", "other text"}) {
+      files_.add("disk/file", text);
+      EXPECT_THAT(contents_of(pack().file.get()), HasSubstr(text));
+    }
+  });
 }
 
 TEST_F(PackedFolder, LeavesOutThawsOwnHome) {

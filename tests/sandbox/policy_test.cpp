@@ -62,10 +62,28 @@ TEST(Policy, ARangeAloneLetsNoNamePass) { EXPECT_FALSE(allows({"203.0.113.0/24"}
 
 TEST(Policy, NoWideRuleReachesASpecialAddressInAnySpelling) {
   const Rules wide{"*", "example.org", "0.0.0.0/0", "::/0"};
-  for (const std::string address :
-       {"127.0.0.1", "127.255.0.9", "::1", "::", "0.0.0.0", "10.1.2.3", "172.31.255.255", "192.168.0.1", "100.64.0.1",
-        "169.254.169.254", "168.63.129.16", "fd00:ec2::254", "fe80::1", "ff02::1", "224.0.0.1", "255.255.255.255",
-        "::ffff:127.0.0.1", "::ffff:a9fe:a9fe", "::7f00:1", "64:ff9b::a00:1", "2002:7f00:1::", "198.51.100.1"}) {
+  for (const std::string address : {"127.0.0.1",
+                                    "127.255.0.9",
+                                    "::1",
+                                    "::",
+                                    "0.0.0.0",
+                                    "10.1.2.3",
+                                    "172.31.255.255",
+                                    "192.168.0.1",
+                                    "100.64.0.1",
+                                    "169.254.169.254",
+                                    "168.63.129.16",
+                                    "fd00:ec2::254",
+                                    "fe80::1",
+                                    "ff02::1",
+                                    "224.0.0.1",
+                                    "255.255.255.255",
+                                    "::ffff:127.0.0.1",
+                                    "::ffff:a9fe:a9fe",
+                                    "::7f00:1",
+                                    "64:ff9b::a00:1",
+                                    "2002:7f00:1::",
+                                    "198.51.100.1"}) {
     EXPECT_THAT(verdict({.allow = wide}, "example.org", address), HasSubstr("which a rule has to name")) << address;
     EXPECT_FALSE(allows(wide, net::Target{address, 80}.text())) << address;
   }
@@ -95,7 +113,9 @@ TEST(Policy, ACallersRulesOnlyNarrow) {
 
 TEST(Policy, ARangeHoldsWhatItsMaskSays) {
   std::mt19937 random{6};
-  const auto text = [](std::uint32_t n) { return concat(n >> 24, '.', n >> 16 & 255, '.', n >> 8 & 255, '.', n & 255); };
+  const auto text = [](std::uint32_t n) {
+    return concat(n >> 24, '.', n >> 16 & 255, '.', n >> 8 & 255, '.', n & 255);
+  };
   for (int round = 0; round < 1000; ++round) {
     const auto first = static_cast<std::uint32_t>(random());
     const auto bits = random() % 33, flipped = random() % 32;
@@ -106,8 +126,8 @@ TEST(Policy, ARangeHoldsWhatItsMaskSays) {
 
 TEST(Policy, TheGuestKeepsItsOwnLoopbackUnlessARuleNamesTheHosts) {
   const auto kept = [](const Rules& rules) { return net::Policy{{.allow = rules}}.names_kept_by_guest(); };
-  EXPECT_THAT(kept({"*", "0.0.0.0/0"}), ElementsAre("localhost", "127.0.0.1", "::1"));
-  EXPECT_THAT(kept({"127.0.0.1:80"}), ElementsAre("localhost", "::1"));
+  EXPECT_THAT(kept({"*", "0.0.0.0/0"}), ElementsAre("localhost", "127.0.0.1", "::1", "0.0.0.0", "sandbox"));
+  EXPECT_THAT(kept({"127.0.0.1:80"}), ElementsAre("localhost", "::1", "0.0.0.0", "sandbox"));
 }
 
 TEST(Policy, RefusesARuleThatCouldBeMisread) {

@@ -113,13 +113,17 @@ TEST(Proxy, TellsTheGuestAndTheCallerWhyItRefuses) {
 TEST(Proxy, AnswersWhatIsNoRequestAndGoesOn) {
   with_only_loopback([] {
     Proxied proxy{{.always_proxy = true}};
-    for (const auto& request : {concat("\x16\x03\x01", kBlank), concat("GET / HTTP/1.1", kBlank),
-                                concat("GET http://a@b/ HTTP/1.1", kBlank), concat("CONNECT a:99999 HTTP/1.1", kBlank),
-                                "GET http://a/ HTTP/1.1\r\nA: " + std::string(100 * kKiB, 'a')}) {
+    for (const auto& request :
+         {concat("\x16\x03\x01", kBlank), concat("GET / HTTP/1.1", kBlank), concat("GET http://a@b/ HTTP/1.1", kBlank),
+          concat("CONNECT a:99999 HTTP/1.1", kBlank), "GET http://a/ HTTP/1.1\r\nA: " + std::string(100 * kKiB, 'a')}) {
       EXPECT_THAT(receive(proxy.ask(request).get(), "\r\n"), StartsWith("HTTP/1.1 400 thaw: "));
     }
     EXPECT_THAT(proxy.answer_to_tunnel("example.org:443"), StartsWith("HTTP/1.1 403"));
   });
+}
+
+TEST(Proxy, ThatCannotStartIsAnError) {
+  EXPECT_THAT(error_of([] { net::Gateway{"/bin/false", {}, {}}; }), StartsWith("the proxy exited"));
 }
 
 TEST(Proxy, BoundsConnectionsAndBytes) {

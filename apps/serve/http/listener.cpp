@@ -83,7 +83,6 @@ class Listener::Loop {
       if (phase_ == Phase::kDraining) phase_ends_ = Clock::now();
       if (phase_ != Phase::kOpen) return;
       enter(Phase::kDraining, limits_.grace);
-      acceptor_.close();
       timer_.cancel();
     });
   }
@@ -96,10 +95,11 @@ class Listener::Loop {
     phase_ends_ = Clock::now() + time;
   }
 
-  // If descriptors have run out, the next tick tries again.
+  // If descriptors have run out, the next tick tries again. The port stays taken to the end, so that a successor cannot
+  // start while this server still holds its shelf.
   void accept() {
     is_accepting_ = false;
-    while (phase_ == Phase::kOpen) {
+    while (phase_ != Phase::kClosed) {
       const int socket = ::accept4(acceptor_.native_handle(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
       if (socket >= 0) {
         admit(std::make_shared<Client>(context_, socket));
@@ -148,6 +148,8 @@ class Listener::Loop {
   }
 
   void serve(const ClientPtr& client) {
+    if (phase_ != Phase::kOpen && !responder_->is_awaited(client->wire.parser.head()))
+      throw HttpError{503, "the server is stopping"};
     const bool started = workers_->try_run([this, held = client]() mutable {
       Exchange exchange{held->wire, limits_.patience};
       responder_->respond(exchange);
@@ -189,7 +191,10 @@ class Listener::Loop {
   }
 
   void drop_the_late() {
-    const auto now = phase_ == Phase::kOpen ? Clock::now() : Clock::time_point::max();
+    const auto is_served = [](const ClientPtr& client) { return client->state == kServed; };
+    const bool goes_on =
+        phase_ == Phase::kOpen || (phase_ == Phase::kDraining && std::ranges::any_of(clients_, is_served));
+    const auto now = goes_on ? Clock::now() : Clock::time_point::max();
     for (auto next = clients_.begin(); next != clients_.end();) {
       const auto client = *next++;
       if (client->state == kServed || client->deadline > now) continue;
@@ -209,7 +214,7 @@ class Listener::Loop {
       enter(Phase::kClosed, kLastWords);
     }
     if (phase_ != Phase::kClosed) responder_->tick();
-    if (phase_ == Phase::kClosed && clients_.empty()) return;
+    if (phase_ == Phase::kClosed && clients_.empty()) return acceptor_.cancel();
     if (phase_ == Phase::kClosed && Clock::now() >= phase_ends_) {
       for (const auto& client : clients_) ::shutdown(client->wire.socket, SHUT_RDWR);
     }

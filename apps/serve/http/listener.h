@@ -26,7 +26,8 @@ class Responder {
 
   virtual void respond(Exchange& exchange) = 0;  // On a worker.
 
-  // On the listener's thread, so the first two must not block.
+  // On the listener's thread, so all but the last must not block.
+  virtual bool is_awaited(const Head& head) const = 0;     // By a request under way, and so taken during the grace.
   virtual std::string refuse(const HttpError& error) = 0;  // Returns the JSON for a request that gets no worker.
   virtual void tick() = 0;                                 // A few times a second.
   virtual void close() = 0;                                // After the grace: ends what requests still wait for.

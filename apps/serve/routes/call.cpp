@@ -15,6 +15,15 @@ Hosted& Call::find_subject() {
 void Call::enter(std::shared_ptr<Machine> running) {
   machine = std::move(running);
   exchange.stop_with(machine->ended());
+  places = {machine->requests.take(), services.guest_requests.take()};
+  if (!places.first) throw HttpError{429, "the sandbox has ", Machine::kMaxRequests, " requests under way"};
+  if (!places.second) throw HttpError{429, "the sandboxes have ", Services::kMaxGuestRequests, " requests under way"};
+}
+
+bool Call::signal_as_root(int pid, int number) const {
+  const Command kill{.argv = {"/bin/sh", "-c", concat("kill -", number, ' ', pid)}, .user = "root", .workdir = "/"};
+  auto process = machine->handle().start(kill);
+  return process.wait().shell_code() == 0;
 }
 
 void Call::in_background(std::function<void()> task) const {

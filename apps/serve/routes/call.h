@@ -6,12 +6,14 @@
 
 #include "apps/serve/fields.h"
 #include "apps/serve/fleet.h"
-#include "apps/serve/http/exchange.h"
+#include "apps/serve/http/listener.h"
 
 namespace thaw::serve {
 
 constexpr std::size_t kMaxJsonBody = 1 << 20;
 constexpr std::size_t kMaxPayloadBody = 64 << 20;  // Of JSON that holds code, files or input.
+
+constexpr std::string_view kJsonLines = "application/x-ndjson";
 
 // The version of E2B's guest daemon whose features are here. The clients refuse what only later ones have.
 constexpr std::string_view kEnvdVersion = "0.5.7";
@@ -24,6 +26,7 @@ struct PendingCall;
 // What all requests share.
 struct Services {
   static constexpr std::size_t kMaxBackground = 4096;
+  static constexpr std::size_t kMaxGuestRequests = ListenerLimits{}.requests - 64;  // The rest can still end those.
 
   Services(const Request& base, std::size_t max_sandboxes, std::size_t pool_size, std::string sandbox_domain)
       : domain{std::move(sandbox_domain)}, launcher{base, max_sandboxes, pool_size} {}
@@ -33,6 +36,7 @@ struct Services {
   Shelf shelf{launcher.locations()};
   Fleet fleet{launcher, shelf};
   Table<std::string, PendingCall> tool_calls;
+  Quota guest_requests{kMaxGuestRequests};
   std::mutex idempotent_creates, snapshot_names;
   Workers background{kMaxBackground};  // Last, as its tasks use the others.
 };
@@ -45,13 +49,15 @@ struct Call {
   // These two are set before a route of a guest's is called.
   std::shared_ptr<Hosted> sandbox;
   std::shared_ptr<Machine> machine;
+  std::pair<Quota::Place, Quota::Place> places;
 
   const Head& head() const { return exchange.head(); }
   Fields fields(std::size_t limit = kMaxJsonBody) const { return Fields::parse(exchange.read_all(limit)); }
   void reply(int status, const Json& body, Pairs headers = {}) const;
 
-  Hosted& find_subject();  // Throws 404.
-  void enter(std::shared_ptr<Machine> running);
+  Hosted& find_subject();                          // Throws 404.
+  void enter(std::shared_ptr<Machine> running);    // Throws 429.
+  bool signal_as_root(int pid, int number) const;  // As kill(2), in the guest.
 
   // Runs a task that may outlast this request, and counts it among the machine's streams.
   void in_background(std::function<void()> task) const;

@@ -11,7 +11,7 @@ namespace thaw::serve {
 
 // A watch whose client asks for the changes from time to time.
 struct Watcher {
-  static constexpr std::size_t kMaxWaiting = 10'000;
+  static constexpr std::size_t kMaxWaiting = 10'000, kMaxWaitingBytes = 4 << 20;
 
   explicit Watcher(Watch started) : watch{std::move(started)} {}
 
@@ -19,7 +19,8 @@ struct Watcher {
     try {
       while (auto event = watch.next()) {
         const std::lock_guard lock{mutex};
-        if (events.size() == kMaxWaiting) throw BadInput{"more than ", kMaxWaiting, " changes were waiting"};
+        bytes = (events.empty() ? 0 : bytes) + event->path.size();
+        if (events.size() == kMaxWaiting || bytes > kMaxWaitingBytes) throw BadInput{"too many changes were waiting"};
         events.push_back(std::move(*event));
       }
     } catch (const std::exception& error) {
@@ -32,6 +33,7 @@ struct Watcher {
   Watch watch;
   std::mutex mutex;
   std::vector<FileEvent> events;
+  std::size_t bytes = 0;
   std::string failure;
 };
 
@@ -165,6 +167,8 @@ void watch(Call& call) {
 }
 
 void create_watcher(Call& call) {
+  if (call.machine->watchers.all().size() >= Machine::kMaxStreams)
+    throw HttpError{429, "the sandbox has ", Machine::kMaxStreams, " watchers; remove some"};
   const auto watcher = std::make_shared<Watcher>(begin_watch(call, read_unary(call)));
   call.in_background([watcher] { watcher->gather(); });
   const auto id = new_id();

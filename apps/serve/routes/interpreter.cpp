@@ -60,11 +60,20 @@ ContextInfo add_context(const Call& call, const ContextInfo& context) {
 }
 
 // The clients' timeout is only a disconnect.
-Process start_cell(const Call& call, const ContextInfo& context, std::string source) {
-  return call.machine->handle().start({.code = Code{std::move(source), context.language},
-                                       .context = context.id == name_of(context.language) ? "default" : context.id,
-                                       .workdir = context.workdir,
-                                       .timeout = call.machine->options().defaults.timeout.value_or(kForever)});
+Process start_cell(const Call& call, const ContextInfo& context, std::string source,
+                   std::chrono::milliseconds timeout = kForever) {
+  return call.machine->handle().start(
+      {.code = Code{std::move(source), context.language},
+       .context = context.id == name_of(context.language) ? "default" : context.id,
+       .workdir = context.workdir,
+       .timeout = std::min(timeout, call.machine->options().defaults.timeout.value_or(kForever))});
+}
+
+// A cell of our own, which ends with its request.
+Result attend(const Call& call, Process& cell) {
+  Interrupter interrupt{cell, true};
+  const Attendant attendant{call.exchange, 1s, [&](bool is_over) { is_over ? interrupt() : void(); }};
+  return cell.wait();
 }
 
 std::shared_ptr<Interpreter> interpreter_of(const Call& call, const ContextInfo& context) {
@@ -106,18 +115,24 @@ void execute(Call& call) {
 
   const auto place = call.machine->take_stream();
   const auto interpreter = interpreter_of(call, context);
-  const std::lock_guard turn{interpreter->turn};
+  std::unique_lock turn{interpreter->turn, std::try_to_lock};
+  if (!turn) {
+    exchange.begin(kJsonLines);  // A client waits only so long for the headers.
+    turn.lock();
+  }
   if (exchange.await(-1, {}) == Exchange::Woken::kHungUp) return exchange.cut();  // While it waited for its turn.
   const auto count = with_contexts(call, [&](auto& contexts) { return ++find_in(contexts, context.id).cells; });
-  if (!setting.empty() && start_cell(call, context, setting).wait().shell_code() != 0) {
-    throw HttpError{400, "env_vars: the interpreter would not take them"};
+  if (!setting.empty()) {
+    auto setter = start_cell(call, context, setting);
+    if (attend(call, setter).shell_code() != 0) throw HttpError{400, "env_vars: the interpreter would not take them"};
   }
   auto cell = start_cell(call, context, std::move(source));
-  exchange.begin("application/x-ndjson", count_message(count));
+  if (exchange.status() == 0) exchange.begin(kJsonLines);
+  exchange.write(count_message(count));
   const auto result = stream_cell(exchange, std::move(cell), *interpreter);
   if (result.status == Status::kVmFailure) throw HttpError{502, "the sandbox has failed: ", result.failure};
   if (!setting.empty() && !result.context_lost)
-    start_cell(call, context, source_to_restore(context.language, variables)).wait();
+    start_cell(call, context, source_to_restore(context.language, variables), 1min).wait();
   exchange.end(closing_messages(result));
 }
 
@@ -146,10 +161,13 @@ void end_interpreter(const Call& call, const auto& then) {
   ++interpreter->waiting_to_end;
   const std::lock_guard turn{interpreter->turn};
   --interpreter->waiting_to_end;
-  auto cell = start_cell(call, context, source_to_exit(context.language));
-  Interrupter interrupt{cell, false};
-  const Attendant attendant{call.exchange, 1s, [&](bool is_over) { is_over ? interrupt() : void(); }};
-  if (!cell.wait().context_lost) throw HttpError{409, "the interpreter would not end"};
+  auto cell = start_cell(call, context, source_to_exit(context.language), 3s);
+  if (!attend(call, cell).context_lost) {
+    // A cell from before a pause or a fork has its turn, and no request that could end it.
+    if (const int pid = cell.pid(); pid > 1) call.signal_as_root(pid, SIGKILL);
+    auto again = start_cell(call, context, source_to_exit(context.language), 1min);
+    if (!attend(call, again).context_lost) throw HttpError{409, "the interpreter would not end"};
+  }
   with_contexts(call, then);
 }
 

@@ -74,7 +74,7 @@ class Relay {
 
   bool receive() {
     std::array<char, 64 * kKiB> buffer;  // NOLINT(*-member-init): filled by the call.
-    becomes_readable(guest_.get(), Clock::time_point::max());
+    if (exchange_.await(guest_.get()) != Exchange::Woken::kReady) return false;
     const auto count = retry_interrupted([&] { return ::recv(guest_.get(), buffer.data(), buffer.size(), 0); });
     if (count > 0) input_.append(buffer.data(), static_cast<std::size_t>(count));
     return count > 0;

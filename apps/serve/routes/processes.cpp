@@ -128,6 +128,7 @@ void start(Call& call) {
     throw HttpError{400, "cwd: there is no folder ", quote(*command.workdir)};
   }
 
+  call.machine->take_stream();  // A refusal has to come before the command.
   auto process = call.machine->handle().start(command);
   const auto job =
       std::make_shared<Job>(std::move(process), std::move(info), command.has_input, command.terminal.has_value());
@@ -211,11 +212,7 @@ void update(Call& call) {
 void signal_inherited(const Call& call, const Selector& selector, int number) {
   const auto jobs = inherited_jobs(call);
   const auto job = std::ranges::find_if(jobs, selector);
-  if (job == jobs.end()) throw selector.not_found();
-  const Command kill{
-      .argv = {"/bin/sh", "-c", concat("kill -", number, " -", job->pid)}, .user = "root", .workdir = "/"};
-  auto process = call.machine->handle().start(kill);
-  if (process.wait().shell_code() != 0) throw selector.not_found();
+  if (job == jobs.end() || !call.signal_as_root(-job->pid, number)) throw selector.not_found();
 }
 
 void send_signal(Call& call) {

@@ -19,8 +19,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::string_view kLines = "application/x-ndjson";
-
 // On the thread that reads the command.
 std::string ask_client(const Call& call, const std::string& tool, const ToolCall& arguments,
                        Clock::time_point deadline) {
@@ -37,16 +35,28 @@ std::string ask_client(const Call& call, const std::string& tool, const ToolCall
   return pending->value;
 }
 
+// A value may have more members than `Fields` takes, and need only be passed on.
+std::optional<std::string> lone_value(std::string_view body) {
+  constexpr std::string_view kStart = R"({"value":)";
+  if (!body.starts_with(kStart) || !body.ends_with('}')) return std::nullopt;
+  const auto value = body.substr(kStart.size(), body.size() - kStart.size() - 1);
+  return Json::accept(value) ? std::optional{std::string{value}} : std::nullopt;
+}
+
 void answer(Call& call) {
-  auto fields = call.fields(kMaxPayloadBody);
-  const bool has_value = fields.rest().contains("value");
-  auto value = dump(fields.take("value").value_or(Json{}));
-  auto error = fields.text("error");
-  fields.finish();
-  if (!has_value && !error) throw HttpError{400, "give a value or an error"};
+  const auto body = call.exchange.read_all(kMaxPayloadBody);
+  auto value = lone_value(body);
+  std::optional<std::string> error;
+  if (!value) {
+    auto fields = Fields::parse(body);
+    if (fields.rest().contains("value")) value = dump(fields.take("value").value_or(Json{}));
+    error = fields.text("error");
+    fields.finish();
+  }
+  if (!value && !error) throw HttpError{400, "give a value or an error"};
   const auto pending = call.services.tool_calls.remove(call.subject);
   if (!pending) throw HttpError{404, "no call with this id is waiting"};
-  pending->value = std::move(value);
+  pending->value = std::move(value).value_or("");
   pending->error = std::move(error);
   pending->answered.raise();
   call.exchange.reply(204);
@@ -97,9 +107,12 @@ Json result_json(const Machine& machine, const Command& command, Result result) 
   return {{"result", std::move(json)}};
 }
 
-Result attend(Exchange& exchange, Process& process, const Request& request) {
+Result attend(const Call& call, Process& process, const Request& request) {
+  auto& exchange = call.exchange;
   Interrupter interrupt{process, request.command.context.has_value()};
-  const Attendant attendant{exchange, 1s, [&](bool is_over) { is_over ? interrupt() : void(); }};
+  const Attendant attendant{exchange, 1s, [&](bool is_over) {
+                              if (is_over) call.sandbox ? interrupt() : call.machine->end();
+                            }};
   std::jthread feeder;
   if (request.command.has_input) {
     feeder = std::jthread{[&] {
@@ -136,8 +149,8 @@ std::string run(const Call& call, Request request) {
     };
   }
   auto process = call.machine->handle().start(command);
-  call.exchange.begin(kLines);
-  auto result = attend(call.exchange, process, request);
+  call.exchange.begin(kJsonLines);
+  auto result = attend(call, process, request);
   if (call.machine->has_ended()) throw sandbox_gone();
   return dump(result_json(*call.machine, command, std::move(result))) + '\n';
 }

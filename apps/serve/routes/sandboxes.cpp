@@ -15,20 +15,19 @@ std::chrono::seconds read_timeout(Fields& request) {
 }
 
 // The operator's options for a template's name.
-Request resolve_template(const Services& services, const std::string& name) {
+Request resolve_template(const Services& services, const std::string& name, bool is_saved) {
   const auto& launcher = services.launcher;
-  if (Launcher::is_default_template(name)) return launcher.base();
-  if (launcher.is_image(name)) return launcher.from_image(name);
+  if (!is_saved && Launcher::is_default_template(name)) return launcher.base();
+  if (!is_saved && launcher.is_image(name)) return launcher.from_image(name);
   if (!name.starts_with(Shelf::kPausedPrefix) && services.shelf.is_saved(name)) return launcher.from_saved(name);
   throw HttpError{404, "the template ", quote(name), " was not found; give an image or a saved sandbox of thaw's"};
 }
 
-void read_shape_and_defaults(Fields& fields, Request& request) {
+void read_shape_and_defaults(Fields& fields, const Fields& own, Request& request) {
   if (const auto count = fields.number("cpuCount", UINT32_MAX))
     request.sandbox.cpus = static_cast<std::uint32_t>(*count);
   if (const auto size = fields.number("memoryMB", UINT32_MAX)) request.sandbox.memory_bytes = *size * kMiB;
   for (auto& [name, value] : fields.variables("envVars")) request.command.env[name] = std::move(value);
-  const auto own = fields.object("thaw");
   if (own.rest().empty()) return;
   request = parse_request(dump(own.rest()), std::move(request));
   if (request.command.code || !request.command.argv.empty() || !request.input.empty()) {
@@ -64,8 +63,9 @@ void create(Call& call) {
   auto fields = call.fields();
   auto description = read_description(fields);
   const auto timeout = read_timeout(fields);
-  auto request = resolve_template(services, description.template_id);
-  read_shape_and_defaults(fields, request);
+  auto own = fields.object("thaw");
+  auto request = resolve_template(services, description.template_id, own.flag("is_saved").value_or(false));
+  read_shape_and_defaults(fields, own, request);
   fields.finish();
   services.launcher.check_shape(request.sandbox);
   services.launcher.check_limits(request.command);

@@ -45,6 +45,12 @@ Asset open_base(const Installation& installation, const std::string& reference, 
   return installation.image(name);
 }
 
+std::string digest_of_all(std::span<const Step> steps) {
+  std::string digests;
+  for (const auto& step : steps) failing_as(step.instruction.place, [&] { digests += step.digest(); });
+  return digests;
+}
+
 class Builder {
  public:
   Builder(const Installation& installation, const BuildOptions& options, const ImageStore::Draft& draft, Asset base)
@@ -64,7 +70,7 @@ class Builder {
       advance(rest.first(count));
       rest = rest.subspan(count);
     }
-    return flatten(Job::Kind::kBuild, plan.settings, options_.import.progress, draft_.image());
+    return flatten(Job::Kind::kBuild, plan.settings, draft_.image());
   }
 
  private:
@@ -83,20 +89,21 @@ class Builder {
 
   // The next key has what these steps gave, as they may give something else when they are run again.
   void advance(std::span<const Step> steps) {
-    for (const auto& step : steps) failing_as(step.instruction.place, [&] { key_ = digest_of(key_ + step.digest()); });
+    const auto digest = digest_of_all(steps);
+    key_ = digest_of(key_ + digest);
     UniqueFd layer;
     if (options_.use_cache) layer = cache_.find(key_with_rules());
     if (options_.use_cache && !layer) layer = cache_.find(key_);
     if (layer) {
       for (const auto& step : steps) announce(step, " (cached)");
     } else {
-      layer = carry_out(steps);
+      layer = carry_out(steps, digest);
     }
     key_ = digest_of(key_ + digest_of_contents(layer.get()));
     layers_.push_back(std::move(layer));
   }
 
-  UniqueFd carry_out(std::span<const Step> steps) {
+  UniqueFd carry_out(std::span<const Step> steps, const std::string& digest) {
     Workshop workshop{options_, installation_.locations(), image_so_far()};
     for (const auto& step : steps) {
       announce(step, "");
@@ -105,7 +112,10 @@ class Builder {
     const auto path = draft_.folder() + "/step";
     auto layer = open_file(path, O_RDWR | O_CREAT | O_EXCL, 0400);
     failing_as(steps.back().instruction.place, [&] { workshop.export_to(layer.get()); });
-    cache_.keep(workshop.has_used_network() ? key_with_rules() : key_, path, layer.get());
+    // No key stands for what was copied from a file that has changed meanwhile.
+    if (digest_of_all(steps) == digest)
+      cache_.keep(workshop.has_used_network() ? key_with_rules() : key_, path, layer.get());
+    ::unlink(path.c_str());
     return layer;
   }
 
@@ -114,16 +124,16 @@ class Builder {
     const auto path = draft_.folder() + "/interim";
     Asset image{.file = open_file(path, O_RDWR | O_CREAT | O_EXCL, 0400)};
     ::unlink(path.c_str());
-    flatten(Job::Kind::kInterim, {}, {}, image.file.get());
+    flatten(Job::Kind::kInterim, {}, image.file.get());
     return image;
   }
 
-  std::string flatten(Job::Kind kind, const ImageSettings& settings, const ShowProgress& progress, int image) const {
+  std::string flatten(Job::Kind kind, const ImageSettings& settings, int image) const {
     std::vector sources{base_.file.get()};
     for (const auto& layer : layers_) sources.push_back(layer.get());
     const Job job{
         .kind = kind, .size_limit = options_.import.size_limit, .work_folder = draft_.folder(), .settings = settings};
-    return run_packer(installation_, job, sources, progress, image);
+    return run_packer(installation_, job, sources, options_.import.progress, image);
   }
 
   const Installation& installation_;

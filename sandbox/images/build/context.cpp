@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "base/io.h"
-#include "base/timeline.h"
 #include "base/units.h"
 
 namespace thaw::images {
@@ -44,20 +43,7 @@ bool covers(const std::vector<std::string>& pattern, const std::vector<std::stri
 
 }  // namespace
 
-UniqueFd ContextFile::open() const {
-  auto file = open_file(host_path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
-  check_unchanged(file.get());
-  return file;
-}
-
-void ContextFile::check_unchanged(int file) const {
-  struct stat now{};
-  check(::fstat(file, &now), "fstat");
-  if (now.st_ino != status.st_ino || now.st_size != status.st_size ||
-      to_nanoseconds(now.st_ctim) != to_nanoseconds(status.st_ctim)) {
-    throw BadInput{quote(host_path), " has changed during the build; build again"};
-  }
-}
+UniqueFd ContextFile::open() const { return open_file(host_path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK); }
 
 Context::Context(const std::string& folder, const std::string& home) : home_{as_folder(fs::weakly_canonical(home))} {
   std::error_code error;
@@ -122,7 +108,6 @@ std::vector<Source> Context::find(const std::string& pattern) const {
     if (const auto real = inside(path); !real.empty() && (real == path || !ignores(path))) list(real, "", source.files);
     if (!source.files.empty()) sources.push_back(std::move(source));
   }
-  if (sources.empty()) throw BadInput{quote(pattern), " is not in the context, or .dockerignore leaves it out"};
   return sources;
 }
 

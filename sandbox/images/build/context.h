@@ -10,9 +10,7 @@
 namespace thaw::images {
 
 struct ContextFile {
-  // Both throw if it has changed since it was listed.
   UniqueFd open() const;
-  void check_unchanged(int file) const;
 
   std::string host_path;
   std::string path;  // From its source, with a slash in front. The source itself has none.
@@ -32,7 +30,7 @@ class Context {
  public:
   Context(const std::string& folder, const std::string& home);
 
-  // At least one, sorted.
+  // Sorted.
   std::vector<Source> find(const std::string& pattern) const;
 
  private:

@@ -129,6 +129,21 @@ class Planner {
     if (step.argv.empty()) throw BadInput{"RUN needs a command"};
   }
 
+  // A pattern may match nothing, as long as something else is copied.
+  std::vector<Source> find_all(std::span<const std::string> names) const {
+    const auto missing = [](const std::string& name) {
+      return BadInput{quote(name), " is not in the context, or .dockerignore leaves it out"};
+    };
+    std::vector<Source> sources;
+    for (const auto& name : names) {
+      auto found = context_.find(name);
+      if (found.empty() && name.find_first_of("*?[") == std::string::npos) throw missing(name);
+      std::ranges::move(found, std::back_inserter(sources));
+    }
+    if (sources.empty()) throw missing(names.front());
+    return sources;
+  }
+
   void add_copy(Step& step) const {
     const auto& [kind, place, text, flags, rest] = step.instruction;
     const auto variables = visible();
@@ -137,8 +152,7 @@ class Planner {
     if (listed)
       std::ranges::transform(words, words.begin(), [&](const auto& word) { return expand_whole(word, variables); });
     if (words.size() < 2) throw BadInput{"COPY needs a source and a target"};
-    for (const auto& word : std::span{words}.first(words.size() - 1))
-      std::ranges::move(context_.find(word), std::back_inserter(step.sources));
+    step.sources = find_all(std::span{words}.first(words.size() - 1));
     step.target = whole_path(words.back());
     if (step.sources.size() > 1 && !step.target.ends_with('/')) step.target += '/';
     if (flags.contains("chown")) step.owner = expand_whole(flags.at("chown"), variables);

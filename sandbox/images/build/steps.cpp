@@ -33,13 +33,29 @@ std::string describe_end(const Outcome& outcome) {
   }
 }
 
+std::optional<FileInfo::Kind> kind_at(const GuestFiles& files, const std::string& path) {
+  try {
+    return files.inspect(path, 0).at(0).kind;
+  } catch (const GuestError&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
 Workshop::Workshop(const BuildOptions& options, const Locations& locations, Asset image)
     : Workshop{options, std::make_unique<OwnBackend>(shape_of(options, locations), std::move(image))} {}
 
 Workshop::Workshop(const BuildOptions& options, std::unique_ptr<Backend> backend)
-    : options_{options}, init_{backend->init()}, files_{init_.files({.user = "root"})}, sandbox_{std::move(backend)} {}
+    : options_{options}, init_{backend->init()}, files_{init_.files({.user = "root"})}, sandbox_{std::move(backend)} {
+  for (const char* table : {"/etc/passwd", "/etc/group"}) {
+    auto text = files_.read_whole(table, 16 * kMiB);
+    const auto mark = text.find(kAddedAccount);
+    if (mark == std::string::npos) continue;
+    const auto start = text.rfind('\n', mark) + 1;
+    files_.write({.path = table, .mode = 0644}, text.erase(start, text.find('\n', mark) + 1 - start));
+  }
+}
 
 void Workshop::carry_out(const Step& step) {
   const auto& settings = step.settings;
@@ -61,6 +77,7 @@ void Workshop::run(const Step& step) {
 // One that is there stays as it is.
 void Workshop::make_folder(const std::string& path, exec::User owner, std::uint32_t mode) {
   if (files_.is_folder(path)) return;
+  if (const auto end = path.rfind('/', path.size() - 2); end != 0) make_folder(path.substr(0, end), owner, 0755);
   files_.write({.path = path, .kind = exec::Entry::Kind::kFolder});
   init_.ask(exec::Give{path, owner, mode})->finish(cannot("write", path));
 }
@@ -71,7 +88,8 @@ void Workshop::copy(const Step& step) {
   const bool is_into_folder = step.target.ends_with('/') || files_.is_folder(step.target);
   for (const auto& [name, files] : step.sources) {
     const bool is_folder = S_ISDIR(files.front().status.st_mode);
-    if (is_into_folder || is_folder) make_folder(step.target, owner, 0755);
+    make_folder(is_into_folder || is_folder ? step.target : step.target.substr(0, step.target.rfind('/') + 1), owner,
+                0755);
     const auto top = is_into_folder && !is_folder ? concat(step.target, '/', name) : step.target;
     for (const auto& file : files) put(file, top + file.path, owner, step.mode);
   }
@@ -81,7 +99,12 @@ void Workshop::put(const ContextFile& file, const std::string& path, exec::User 
                    std::optional<std::uint32_t> mode) {
   const auto& status = file.status;
   const auto permissions = mode.value_or(status.st_mode & ALLPERMS);
-  if (S_ISDIR(status.st_mode)) return make_folder(path, owner, permissions);
+  const auto there = kind_at(files_, path);
+  if (S_ISDIR(status.st_mode)) {
+    if (there != FileInfo::Kind::kFolder || file.path.empty()) return make_folder(path, owner, permissions);
+    return init_.ask(exec::Give{path, owner, permissions})->finish(cannot("write", path));
+  }
+  if (there && there != FileInfo::Kind::kFolder) files_.remove(path);  // A link is not to be written through.
   if (S_ISLNK(status.st_mode)) {
     files_.write({.path = path, .kind = exec::Entry::Kind::kLink, .target = file.target});
     return init_.ask(exec::Give{path, owner})->finish(cannot("write", path));
@@ -92,7 +115,6 @@ void Workshop::put(const ContextFile& file, const std::string& path, exec::User 
   std::vector<char> buffer(256 * kKiB);
   while (const auto count = read_some(source.get(), buffer)) upload.write({buffer.data(), count});
   upload.finish();
-  file.check_unchanged(source.get());
   init_.ask(exec::Give{path, owner, permissions})->finish(cannot("write", path));
 }
 

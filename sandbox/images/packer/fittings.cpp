@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "sandbox/images/job.h"
 
 namespace thaw::images {
 namespace {
@@ -61,7 +62,7 @@ class Accounts {
     if (ids_.contains(concat(id))) return;
     while (names_.contains(name)) name += '_';
     if (!text_.empty() && !text_.ends_with('\n')) text_ += '\n';
-    text_ += concat(name, ":x:", id, ':', rest, '\n');
+    text_ += concat(name, id == 0 ? ":x:" : kAddedAccount, id, ':', rest, '\n');
     tree_.add(path_, {.mode = S_IFREG | 0644}, text_.size(), stream_of(text_));
   }
 

@@ -31,8 +31,8 @@ struct Held {
 
 class Copier {
  public:
-  Copier(Tree& tree, dev_t device, std::pair<dev_t, ino_t> left_out, Progress& progress)
-      : tree_{tree}, device_{device}, left_out_{std::move(left_out)}, progress_{progress} {}
+  Copier(Tree& tree, dev_t device, const Job& job, Progress& progress)
+      : tree_{tree}, device_{device}, job_{job}, progress_{progress} {}
 
   void add(const Held& file) {
     const auto& status = file.status;
@@ -56,11 +56,15 @@ class Copier {
     } else {
       tree_.add(file.path, attributes);
     }
-    if (S_ISDIR(status.st_mode) && status.st_dev == device_ && std::pair{status.st_dev, status.st_ino} != left_out_)
-      add_children(file);
+    if (S_ISDIR(status.st_mode) && is_entered(file)) add_children(file);
   }
 
  private:
+  bool is_entered(const Held& folder) const {
+    if (std::pair{folder.status.st_dev, folder.status.st_ino} == job_.left_out) return false;
+    return folder.status.st_dev == device_ || (job_.kind == Job::Kind::kMount && !shows_kernel_state(folder.alias()));
+  }
+
   void add_children(const Held& folder) {
     folder.open();  // For a refusal that names it.
     for (const auto& name : list_folder(folder.alias())) {
@@ -78,17 +82,17 @@ class Copier {
 
   Tree& tree_;
   dev_t device_;
-  std::pair<dev_t, ino_t> left_out_;
+  const Job& job_;
   Progress& progress_;
   std::map<std::pair<dev_t, ino_t>, std::string> first_names_;
 };
 
 }  // namespace
 
-void add_folder(Tree& tree, int folder, std::pair<dev_t, ino_t> left_out, Progress& progress) {
+void add_folder(Tree& tree, int folder, const Job& job, Progress& progress) {
   const Held top{folder, ".", "."};
   if (!top.fd) throw BadInput{"the folder has been removed"};
-  Copier{tree, top.status.st_dev, std::move(left_out), progress}.add(top);
+  Copier{tree, top.status.st_dev, job, progress}.add(top);
 }
 
 UniqueFd open_beneath(int folder, std::string_view path) {

@@ -56,7 +56,7 @@ Contents read_source(const Job& job, int source, Progress& progress) {
   }
   if (is_folder) {
     progress.begin("reading the folder");
-    add_folder(*files, source, job.left_out, progress);
+    add_folder(*files, source, job, progress);
   }
   return {std::move(files), {}};
 }
@@ -89,7 +89,7 @@ std::string write_image(const Job& job, const Tree& tree, std::string_view trail
 std::string make_mount(const Job& job, int folder, int image, Progress& progress) {
   Tree tree{job.work_folder, job.size_limit};
   progress.begin("reading the folder");
-  add_folder(tree, folder, job.left_out, progress);
+  add_folder(tree, folder, job, progress);
   tree.give_all_to(kGuestUser);
   return write_image(job, tree, {}, image, progress);
 }

@@ -44,7 +44,8 @@ void add_step(Tree& tree, int file) {
   tree.begin_layer();
   for (const auto end = file_size(file); position < end;) {
     const auto [kind, status] = decode<exec::Change>(take(decode<std::uint32_t>(take(sizeof(std::uint32_t)))));
-    if (kind > Kind::kHardLink || status.path.find('\0') != std::string::npos) throw BadInput{"a step's changes are damaged"};
+    if (kind > Kind::kHardLink || status.path.find('\0') != std::string::npos)
+      throw BadInput{"a step's changes are damaged"};
     if (kind == Kind::kRemove || kind == Kind::kReplace) tree.white_out(status.path);
     if (kind == Kind::kHardLink) tree.add_hard_link(status.path, status.target);
     if (kind == Kind::kPut || kind == Kind::kReplace) put(tree, status, contents);

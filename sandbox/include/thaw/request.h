@@ -49,7 +49,8 @@ struct RunOptions {
   bool keep_output = true;
   std::string record;  // A file to write the run's record to.
   // Takes the result of an equal request that is younger than this, and keeps this one's. Reads all input first.
-  // Requests with secrets, tools, mounts, a network or a saved sandbox go past the cache, and those with `out` always run.
+  // Requests with secrets, tools, mounts, a network or a saved sandbox go past the cache, and those with `out` always
+  // run.
   std::optional<std::chrono::milliseconds> cache;
   Pool* pool = nullptr;
   // Called before the sandbox is torn down, which takes longer than a short run. The phases begin with the restore's.

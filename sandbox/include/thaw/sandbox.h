@@ -107,9 +107,9 @@ class Sandbox {
   bool is_folder(const std::string& path);
   Upload upload(const std::string& path, std::uint32_t mode = 0644);
   void download(const std::string& path, const std::function<bool(std::string_view)>& take);  // Until that is false.
-  FileInfo file_info(const std::string& path);                               // Of a link itself.
-  std::vector<FileInfo> list(const std::string& folder, unsigned depth = 1);  // Sorted; up to 100,000.
-  void remove(const std::string& path);                                      // With all that it holds.
+  FileInfo file_info(const std::string& path);                                                // Of a link itself.
+  std::vector<FileInfo> list(const std::string& folder, unsigned depth = 1);                  // Sorted; up to 100,000.
+  void remove(const std::string& path);                                                       // With all that it holds.
   void rename(const std::string& from, const std::string& to);
   Watch watch(const std::string& folder, bool recursive = false);
 
