@@ -98,6 +98,9 @@ int batch(const CommandLine& line) {
 constexpr Subcommand kBatch{.name = "batch",
                             .summary = "run many requests, each in a fresh virtual machine",
                             .usage = kUsage,
+                            .examples =
+                                "  echo '{\"id\": 1, \"code\": \"print(6 * 7)\"}' | thaw batch\n"
+                                "  thaw batch --jobs 8 --timeout 5s requests.jsonl > results.jsonl\n",
                             .options = add_options,
                             .most = 1,
                             .run = batch};

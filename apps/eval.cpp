@@ -100,6 +100,7 @@ int eval(const CommandLine& line) {
 constexpr Subcommand kEval{.name = "eval",
                            .summary = "run a cell in a live sandbox's interpreter, which keeps its state",
                            .usage = kUsage,
+                           .examples = "  thaw eval $id -c 'x = 6'; thaw eval $id -c 'x * 7'\n",
                            .options = add_options,
                            .subjects = "a sandbox's id",
                            .least = 1,

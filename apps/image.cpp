@@ -144,6 +144,9 @@ int image(const CommandLine& line) {
 constexpr Subcommand kImage{.name = "image",
                             .summary = "import, build, list and remove images",
                             .usage = kUsage,
+                            .examples =
+                                "  thaw image import python.tar python; thaw run --image python -c 'print(1)'\n"
+                                "  thaw image build --allow example.org . mine\n",
                             .options = add_options,
                             .subjects = "import, build, ls or rm",
                             .least = 1,

@@ -149,6 +149,9 @@ constexpr Subcommand kCreate{.name = "create",
                                  "usage: thaw create [OPTION...]\n\n"
                                  "Starts a sandbox that lives on, and prints its id.\n"
                                  "The variables, user, working folder and limits are its commands' defaults.\n",
+                             .examples =
+                                 "  id=$(thaw create --memory 1G --publish 8000)\n"
+                                 "  id=$(thaw create --from prepared)\n",
                              .options = add_create_options,
                              .run = create};
 
@@ -159,6 +162,9 @@ constexpr Subcommand kCopy{
         "usage: thaw cp [OPTION...] HOST_PATH ID:PATH\n       thaw cp [OPTION...] ID:PATH HOST_PATH\n\n"
         "If the target is a folder, the copy goes inside it; of a source that ends with /. only the contents do.\n"
         "A relative PATH starts at the sandbox's working folder.\n",
+    .examples =
+        "  thaw cp sales.csv $id:\n"
+        "  thaw cp $id:plots .\n",
     .options = [](AddOption& add) { add("user", takes("USER"), "whose rights to use; default: the sandbox's user"); },
     .subjects = "a source and a target",
     .least = 2,
@@ -202,6 +208,7 @@ constexpr Subcommand kFork{
     .name = "fork",
     .summary = "copy a live sandbox, and print the copies' ids",
     .usage = "usage: thaw fork ID [--count N]\n\nCopies memory, files and running processes, and prints the new ids.\n",
+    .examples = "  for copy in $(thaw fork $id --count 4); do thaw exec $copy try.py; done\n",
     .options = [](AddOption& add) { add("count", takes("N"), "how many copies; default: 1"); },
     .subjects = "a sandbox's id",
     .least = 1,
@@ -213,6 +220,7 @@ constexpr Subcommand kSave{.name = "save",
                            .usage =
                                "usage: thaw save ID NAME\n\nKeeps memory, files and running processes, for --from "
                                "NAME. The sandbox goes on.\n",
+                           .examples = "  thaw save $id prepared; thaw run --from prepared job.py\n",
                            .subjects = "a sandbox's id and a name",
                            .least = 2,
                            .most = 2,

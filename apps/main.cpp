@@ -62,7 +62,7 @@ int invoke(const Subcommand& command, Words words) {
   const auto name = concat("thaw ", command.name);
   const CommandLine line{name, options, words, command.most};
   if (line.has("help")) {
-    print_help(command.usage, options);
+    print_help(concat(command.usage, command.examples.empty() ? "" : "\nExamples:\n", command.examples), options);
     return 0;
   }
   try {

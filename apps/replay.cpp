@@ -47,6 +47,7 @@ int replay_record(const CommandLine& line) {
 constexpr Subcommand kReplay{.name = "replay",
                              .summary = "run a record again, and show what differs",
                              .usage = kUsage,
+                             .examples = "  thaw run --record run.json job.py; thaw replay run.json\n",
                              .options = add_options,
                              .subjects = "a record",
                              .least = 1,

@@ -105,6 +105,10 @@ int exec(const CommandLine& line) {
 constexpr Subcommand kRun{.name = "run",
                           .summary = "run a script, code or a command in a fresh virtual machine",
                           .usage = kRunUsage,
+                          .examples =
+                              "  thaw run -c 'print(6 * 7)'\n"
+                              "  thaw run --file sales.csv --out plots analysis.py\n"
+                              "  thaw run --mount ./data:/data --allow example.org --lang bash job.sh\n",
                           .options = add_run_options,
                           .takes_program = true,
                           .run = run_fresh};
@@ -112,6 +116,9 @@ constexpr Subcommand kRun{.name = "run",
 constexpr Subcommand kExec{.name = "exec",
                            .summary = "run a script, code or a command in a live sandbox",
                            .usage = kExecUsage,
+                           .examples =
+                               "  thaw exec $id -- ls -l\n"
+                               "  thaw exec $id --detach -- python3 -m http.server\n",
                            .options = add_exec_options,
                            .subjects = "a sandbox's id",
                            .least = 1,

@@ -108,6 +108,9 @@ int shell(const CommandLine& line) {
 constexpr Subcommand kShell{.name = "shell",
                             .summary = "open a terminal in a live sandbox",
                             .usage = kUsage,
+                            .examples =
+                                "  thaw shell $id\n"
+                                "  thaw shell $id --user root -- top\n",
                             .options = add_setting_options,
                             .subjects = "a sandbox's id",
                             .least = 1,

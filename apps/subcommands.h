@@ -13,7 +13,7 @@ using AddOption = po::options_description_easy_init;
 struct Subcommand {
   static constexpr std::size_t kMany = SIZE_MAX;
 
-  std::string_view name, summary, usage;
+  std::string_view name, summary, usage, examples;
   void (*options)(AddOption&) = nullptr;
   // The words that may stand among the options, as the usage names them, and how many there are.
   std::string_view subjects;

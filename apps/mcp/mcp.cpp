@@ -52,6 +52,7 @@ int serve(const CommandLine& line) {
 constexpr Subcommand kMcp{.name = "mcp",
                           .summary = "give a model a sandbox, as a Model Context Protocol server",
                           .usage = kUsage,
+                          .examples = "  thaw mcp --memory 1G --mount /srv/data:/data\n",
                           .options = add_options,
                           .run = serve};
 

@@ -22,6 +22,9 @@ Serves sandboxes to E2B's clients, and to thaw's Python package. Set E2B_API_URL
 E2B_API_KEY to its key. The key is THAW_API_KEY; without that, one is made and printed.
 The options shape each sandbox. A client can ask for less memory, disk, CPUs or network, but not for more.
 A limit on commands is a ceiling only if it is given; without --timeout, E2B's commands have their client's.
+
+Examples:
+  thaw serve --memory 1G --max-sandboxes 16 --allow example.org
 )";
 
 cli::po::options_description describe_options() {
