@@ -71,8 +71,7 @@ std::vector<std::string> row_of(const Listing& listing) {
   constexpr std::array kStates{"running", "paused", "saved"};
   const auto* state = kStates.at(static_cast<std::size_t>(listing.state));
   if (!listing.problem.empty()) return {listing.name, state, "-", "-", "-", "-", "-", listing.problem};
-  std::string ports;
-  for (const auto& port : listing.ports) ports += concat(ports.empty() ? "" : ",", port.text());
+  const auto ports = joined(listing.ports, ",", &PublishedPort::text);
   return {listing.name,
           state,
           listing.image,

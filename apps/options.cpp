@@ -2,8 +2,7 @@
 
 #include <unistd.h>
 
-#include <cstdlib>
-
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/io.h"
 #include "base/units.h"
@@ -22,8 +21,7 @@ std::optional<Value> read(const CommandLine& line, const char* option,
 
 std::optional<std::string> secret_value(const std::string& word) {
   if (const auto equals = word.find('='); equals != std::string::npos) return word.substr(equals + 1);
-  const char* value = std::getenv(word.c_str());  // NOLINT(concurrency-mt-unsafe): we never change the environment.
-  return value == nullptr ? std::nullopt : std::optional<std::string>{value};
+  return find_variable(word.c_str());
 }
 
 // Either name may hold colons, so the host's is the longest start that exists.

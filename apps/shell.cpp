@@ -3,11 +3,11 @@
 #include <unistd.h>
 
 #include <array>
-#include <cstdlib>
 
 #include "apps/options.h"
 #include "apps/report.h"
 #include "apps/signals.h"
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/io.h"
 #include "base/units.h"
@@ -92,8 +92,8 @@ int shell(const CommandLine& line) {
   }
 
   copy_inputs(sandbox, request);
-  const char* kind = std::getenv("TERM");  // NOLINT(concurrency-mt-unsafe): we never change the environment.
-  command.env.emplace("TERM", kind == nullptr || *kind == '\0' ? "xterm" : kind);
+  const auto kind = variable("TERM");
+  command.env.emplace("TERM", kind.empty() ? "xterm" : kind);
   // A held SIGPIPE makes a closed output an error, which also restores the terminal.
   const HeldSignals signals{SIGWINCH, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGPIPE, SIGALRM, SIGUSR1, SIGUSR2};
   command.terminal = window_size();

@@ -8,6 +8,7 @@
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/statfs.h>
 
 #include <algorithm>
@@ -35,6 +36,12 @@ UniqueFd open_file(const std::string& path, int flags, mode_t mode) {
   const int fd = ::open(path.c_str(), flags | O_CLOEXEC, mode);
   if (fd < 0) throw_errno("cannot open ", quote(path));
   return UniqueFd{fd};
+}
+
+struct stat stat_of(int fd) {
+  struct stat status{};
+  check(::fstat(fd, &status), "fstat");
+  return status;
 }
 
 std::uint64_t file_size(int fd) {
@@ -143,6 +150,13 @@ UniqueFd memory_file(std::string_view contents) {
   UniqueFd file{check(::memfd_create("thaw", MFD_CLOEXEC | MFD_ALLOW_SEALING), "making a file in memory")};
   write_at(file.get(), std::as_bytes(std::span{contents}), 0);
   return file;
+}
+
+void raise_descriptor_limit() {
+  rlimit files{};
+  if (::getrlimit(RLIMIT_NOFILE, &files) < 0) return;
+  files.rlim_cur = files.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &files);
 }
 
 void grow_descriptor_table(int count) { const UniqueFd highest{::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, count)}; }

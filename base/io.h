@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/stat.h>
 #include <sys/types.h>
 
 #include <cstddef>
@@ -15,6 +16,7 @@
 namespace thaw {
 
 UniqueFd open_file(const std::string& path, int flags, mode_t mode = 0600);
+struct stat stat_of(int fd);
 std::uint64_t file_size(int fd);  // Of a regular file or a block device.
 
 // These two wait, even on a descriptor that does not block.
@@ -48,6 +50,7 @@ UniqueFd memory_file(std::string_view contents = {});
 void set_nonblocking(int fd);
 bool has_hung_up(int fd);  // Whether the other end of a pipe or a socket is closed.
 
+void raise_descriptor_limit();  // As far as the hard limit.
 // Makes room for this many descriptors, which takes tens of milliseconds once there are threads.
 void grow_descriptor_table(int count);
 

@@ -15,6 +15,11 @@ using Json = nlohmann::ordered_json;
 // One line. Bytes that are not UTF-8 become U+FFFD.
 inline std::string dump(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
+// For a file that people read.
+inline std::string dump_indented(const Json& json) {
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
 // Without the library's own code for the error, and without the text that it quotes, which may be a secret.
 inline std::string reason_of(const Json::exception& error) {
   std::string_view text = error.what();

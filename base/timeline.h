@@ -12,6 +12,10 @@ using Clock = std::chrono::steady_clock;
 
 inline std::int64_t monotonic_ns() { return std::chrono::nanoseconds{Clock::now().time_since_epoch()}.count(); }
 
+inline std::chrono::milliseconds unix_time() {
+  return std::chrono::floor<std::chrono::milliseconds>(std::chrono::system_clock::now().time_since_epoch());
+}
+
 inline std::int64_t to_nanoseconds(const timespec& time) {
   constexpr std::int64_t kMaxSeconds = 9'000'000'000;
   return std::clamp(time.tv_sec, -kMaxSeconds, kMaxSeconds) * std::nano::den + time.tv_nsec;

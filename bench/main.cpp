@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "apps/command_line.h"
+#include "base/environment.h"
 #include "base/io.h"
 #include "base/units.h"
 #include "bench/peer.h"
@@ -101,8 +102,7 @@ std::string huge_page_mode() {
 Report describe_run(const CommandLine& line, const SandboxOptions& options, const Systems& systems) {
   utsname host{};
   check(::uname(&host), "uname");
-  const char* clock = std::getenv("THAW_EMULATED_CLOCK");  // NOLINT(concurrency-mt-unsafe): nobody changes it.
-  Report report{.clock = clock == nullptr ? "hardware" : clock,
+  Report report{.clock = find_variable("THAW_EMULATED_CLOCK").value_or("hardware"),
                 .host = {{"cpu", field_of("/proc/cpuinfo", "model name")},
                          {"cores", concat(std::thread::hardware_concurrency())},
                          {"kernel", host.release},

@@ -9,6 +9,7 @@
 #include <array>
 
 #include "base/io.h"
+#include "base/poll.h"
 #include "base/units.h"
 
 namespace thaw::bench {
@@ -34,10 +35,7 @@ void PeerInstance::end_phase(std::string name) {
   phases_.push_back({std::move(name), phases_.empty() ? requested_ : phases_.back().end, Clock::now()});
 }
 
-bool PeerInstance::has_ended() const {
-  pollfd wait{.fd = process_->ended_fd(), .events = POLLIN, .revents = 0};
-  return ::poll(&wait, 1, 0) > 0;
-}
+bool PeerInstance::has_ended() const { return is_readable(process_->ended_fd()); }
 
 void PeerInstance::await_readable(int fd) const {
   std::array waits{pollfd{fd, POLLIN, 0}, pollfd{process_->ended_fd(), POLLIN, 0}};

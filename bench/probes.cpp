@@ -141,8 +141,7 @@ double cached_bytes(const std::string& folder) {
 
 double stored_bytes(const std::string& folder) {
   return sum_over_files(folder, [](int file) {
-    struct stat status{};
-    check(::fstat(file, &status), "fstat");
+    const auto status = stat_of(file);
     return static_cast<double>(status.st_blocks) * 512;
   });
 }

@@ -4,15 +4,13 @@
 #include <array>
 #include <cmath>
 #include <iomanip>
-#include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "base/json.h"
 #include "base/text.h"
 
 namespace thaw::bench {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 Figures medians(const std::vector<Sample>& samples, Figures Sample::* part) {
   Figures found;
@@ -81,7 +79,7 @@ std::string as_json(const Report& report) {
   for (const auto& [name, text] : report.host) json["host"][name] = text;
   for (const auto& [name, text] : report.versions) json["versions"][name] = text;
   json["notes"] = report.notes;
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+  return dump_indented(json);
 }
 
 std::string as_table(const Report& report) {

@@ -9,6 +9,7 @@
 #include "apps/serve/http/exchange.h"
 #include "base/child_process.h"
 #include "base/json.h"
+#include "base/poll.h"
 #include "base/random_name.h"
 #include "base/units.h"
 #include "bench/measures.h"
@@ -38,7 +39,7 @@ class Server {
   Server(const SandboxOptions& options, unsigned pool_size)
       : process_{"/usr/bin/env", arguments(options, pool_size), {.own_session = false}} {
     while (!socket_) {
-      if (serve::becomes_readable(process_.ended_fd(), Clock::now() + 10ms)) {
+      if (becomes_readable(process_.ended_fd(), Clock::now() + 10ms)) {
         throw std::runtime_error{"thaw serve " + process_.describe_end()};
       }
       socket_ = tcp_socket();
@@ -51,7 +52,7 @@ class Server {
   Server& operator=(const Server&) = delete;
   ~Server() {
     ::kill(process_.pid(), SIGTERM);
-    serve::becomes_readable(process_.ended_fd(), Clock::now() + 1min);
+    becomes_readable(process_.ended_fd(), Clock::now() + 1min);
   }
 
   // Returns the whole body.

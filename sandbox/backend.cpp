@@ -1,6 +1,7 @@
 #include "sandbox/backend.h"
 
 #include "base/io.h"
+#include "base/timeline.h"
 #include "guest/protocol/tunnel.h"
 #include "sandbox/images/warm_up.h"
 #include "sandbox/mounts/mounts.h"

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/jail/gaps.h"
 #include "base/kvm_host.h"
@@ -71,7 +71,7 @@ std::vector<Finding> examine_host(const SandboxOptions& options) {
   if (std::ranges::count(findings, Verdict::kBlocking, &Finding::verdict) == 0) {
     findings.push_back(examine("sandbox", [&] { return try_a_sandbox(options, gaps); }));
   }
-  if (std::getenv("THAW_EMULATED_CLOCK") != nullptr) {  // NOLINT(concurrency-mt-unsafe): we never change it.
+  if (find_variable("THAW_EMULATED_CLOCK")) {
     findings.push_back(
         {Verdict::kWarning, "host", "emulated: slow, and no security boundary; use hardware KVM for real work"});
   }

@@ -8,12 +8,6 @@
 namespace thaw {
 namespace {
 
-std::string joined(const std::vector<std::string>& parts) {
-  std::string text;
-  for (const auto& part : parts) text += concat(text.empty() ? "" : "; ", part);
-  return text;
-}
-
 // It looks first, since opening a pipe would wait for ever.
 UniqueFd open_regular(int folder, const std::string& name) {
   struct stat status{};
@@ -34,8 +28,7 @@ void require_size(std::uint64_t found, std::uint64_t expected) {
 }
 
 Readings::Key Readings::key_of(int file) {
-  struct stat status{};
-  check(::fstat(file, &status), "fstat");
+  const auto status = stat_of(file);
   return {{status.st_dev, status.st_ino}, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
 }
 
@@ -109,7 +102,7 @@ Inspection FolderCheck::inspection(Inspection::Kind kind, std::string name) cons
           .verdict = !faults_.empty() ? kDamaged
                      : !gaps_.empty() ? kUnchecked
                                       : kIntact,
-          .problem = joined(faults_.empty() ? gaps_ : faults_)};
+          .problem = joined(faults_.empty() ? gaps_ : faults_, "; ")};
 }
 
 }  // namespace thaw

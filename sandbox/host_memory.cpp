@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <limits>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/jail/cgroup_tree.h"
 #include "base/units.h"
@@ -51,9 +51,9 @@ HostMemory host_memory(const std::string& root) {
 
 void require_memory_for_a_sandbox(const std::string& root) {
   const auto [usable, available] = host_memory(root);
-  const char* given = std::getenv("THAW_MEMORY_RESERVE");  // NOLINT(concurrency-mt-unsafe): we never change it.
-  const auto reserve = given != nullptr && *given != '\0' ? parse_size("THAW_MEMORY_RESERVE", given)
-                                                          : round_down(std::min(usable / 16, 512 * kMiB), kMiB);
+  const auto given = variable("THAW_MEMORY_RESERVE");
+  const auto reserve =
+      given.empty() ? round_down(std::min(usable / 16, 512 * kMiB), kMiB) : parse_size("THAW_MEMORY_RESERVE", given);
   if (available >= reserve) return;
   throw std::runtime_error{concat("the host is short of memory, with ", available / kMiB, "M available and ",
                                   format_size(reserve),

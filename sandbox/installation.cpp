@@ -7,9 +7,9 @@
 
 #include <array>
 #include <climits>
-#include <cstdlib>
 #include <filesystem>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/io.h"
 #include "sandbox/images/image_store.h"
@@ -23,11 +23,6 @@ namespace {
 constexpr std::string_view kRemedy =
     "; run thaw-setup (in a checkout, scripts/setup), or point THAW_PREFIX at an installation";
 constexpr std::size_t kSha256Digits = 64;
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never change the environment.
-  return value == nullptr ? "" : value;
-}
 
 // The installation that this code was loaded from as a shared library, if it was.
 std::string library_prefix() {
@@ -56,16 +51,10 @@ std::string default_home() {
   throw BadInput{"there is no place for thaw's state, as HOME is not set; set THAW_HOME"};
 }
 
-struct stat status_of(int fd) {
-  struct stat status{};
-  check(::fstat(fd, &status), "fstat");
-  return status;
-}
-
 std::string digest_of(const std::string& path, const UniqueFd& file) {
   const UniqueFd stated{::open((path + ".sha256").c_str(), O_RDONLY | O_CLOEXEC)};
   if (!stated && is_shortage(errno)) throw_errno("cannot open the digest of ", quote(path));
-  if (stated && status_of(stated.get()).st_mtime >= status_of(file.get()).st_mtime) {
+  if (stated && stat_of(stated.get()).st_mtime >= stat_of(file.get()).st_mtime) {
     std::array<char, kSha256Digits> digits{};
     if (read_some(stated.get(), digits) == digits.size()) return "sha256:" + std::string{digits.data(), digits.size()};
   }

@@ -10,10 +10,6 @@ constexpr FileFormat kFormat{.magic = "thawsbox", .name = "sandbox manifest", .v
 
 }  // namespace
 
-std::chrono::milliseconds unix_time() {
-  return std::chrono::floor<std::chrono::milliseconds>(std::chrono::system_clock::now().time_since_epoch());
-}
-
 void give_up_ports(Manifest& manifest) {
   if (auto& network = manifest.options.network) {
     for (auto& port : network->publish) port = {.guest_port = port.guest_port};

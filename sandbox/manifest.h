@@ -25,8 +25,6 @@ struct Manifest {
   std::chrono::milliseconds lived{};  // Before its last pause.
 };
 
-std::chrono::milliseconds unix_time();
-
 // For a copy, which cannot have the same ports of the host's, and gets free ones on loopback.
 void give_up_ports(Manifest& manifest);
 

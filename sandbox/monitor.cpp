@@ -9,6 +9,7 @@
 #include <array>
 
 #include "base/io.h"
+#include "base/poll.h"
 #include "guest/protocol.h"
 #include "sandbox/stored_files.h"
 
@@ -64,9 +65,8 @@ Monitor::Monitor(const Launch& launch)
 
 // Returns none if the monitor has gone, or is silent.
 std::optional<std::string> Monitor::receive(std::chrono::milliseconds patience) {
-  pollfd wait{.fd = control_.ours.get(), .events = POLLIN, .revents = 0};
-  if (retry_interrupted([&] { return ::poll(&wait, 1, static_cast<int>(patience.count())); }) <= 0) return std::nullopt;
-  auto datagram = receive_datagram(wait.fd);
+  if (!becomes_readable(control_.ours.get(), Clock::now() + patience)) return std::nullopt;
+  auto datagram = receive_datagram(control_.ours.get());
   if (!datagram) return std::nullopt;
   if (monitor::type_of(datagram->data) != monitor::Type::kStopped) return std::move(datagram->data);
   const auto stopped = monitor::unpack<monitor::Stopped>(datagram->data);

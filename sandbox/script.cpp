@@ -40,11 +40,11 @@ struct FirstLine {
 
 // Looks past `env` and its own options, and past the interpreter's folder and version.
 FirstLine read_first_line(std::string_view source) {
-  constexpr std::string_view kBlanks = " \t\r";
+  constexpr std::string_view kWordEnds = " \t\r";
   FirstLine found;
   if (!source.starts_with("#!")) return found;
   for (auto line = source.substr(0, source.find('\n')).substr(2); !line.empty();) {
-    auto word = line.substr(0, line.find_first_of(kBlanks));
+    auto word = line.substr(0, line.find_first_of(kWordEnds));
     line.remove_prefix(std::min(word.size() + 1, line.size()));
     if (found.language && !word.empty()) found.options.emplace_back(word);
     if (found.language || word.empty() || word.starts_with('-') || word.find('=') != std::string_view::npos) continue;
@@ -60,7 +60,7 @@ std::string_view without_mark(std::string_view source) {
   if (source.starts_with("\xff\xfe") || source.starts_with("\xfe\xff")) {
     throw BadInput{"the code is saved as UTF-16, which no interpreter reads; save it as UTF-8"};
   }
-  return source.starts_with("\xef\xbb\xbf") ? source.substr(3) : source;
+  return without_byte_order_mark(source);
 }
 
 std::optional<Language> language_of(const Code& code) {

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "base/io.h"
+#include "base/timeline.h"
 #include "sandbox/stored_files.h"
 #include "sandbox/sums.h"
 

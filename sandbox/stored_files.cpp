@@ -63,8 +63,7 @@ UniqueFd open_within(int folder, const std::string& name) {
 }
 
 FileId identify(int file) {
-  struct stat status{};
-  check(::fstat(file, &status), "fstat");
+  const auto status = stat_of(file);
   return {status.st_dev, status.st_ino};
 }
 

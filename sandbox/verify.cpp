@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "base/io.h"
+#include "base/json.h"
 #include "sandbox/folder_check.h"
 #include "sandbox/images/image_store.h"
 #include "sandbox/store.h"
@@ -157,12 +157,11 @@ std::string Inspection::text() const {
 }
 
 std::string Inspection::json() const {
-  using Json = nlohmann::ordered_json;
   Json object{{"kind", kKinds.at(static_cast<std::size_t>(kind))},
               {"name", name},
               {"verdict", kVerdicts.at(static_cast<std::size_t>(verdict))}};
   if (!problem.empty()) object.update({{"problem", problem}, {"remedy", remedy}});
-  return object.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return dump(object);
 }
 
 std::vector<Inspection> verify(const Locations& locations, const std::function<void(const Inspection&)>& on_each) {

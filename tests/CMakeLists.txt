@@ -32,11 +32,11 @@ add_executable(native-tests
   devices/virtio_test.cpp devices/vsock_test.cpp
   fuzz/seeded_test.cpp
   project/layers_test.cpp
-  sandbox/crash_test.cpp sandbox/files_test.cpp sandbox/formats_test.cpp sandbox/image_sources_test.cpp
-  sandbox/image_store_test.cpp sandbox/images_test.cpp sandbox/library_test.cpp sandbox/mishaps.cpp
-  sandbox/monitor_test.cpp sandbox/privacy_test.cpp sandbox/reports_test.cpp sandbox/runs_test.cpp
-  sandbox/dockerfile_test.cpp sandbox/packing_test.cpp sandbox/policy_test.cpp sandbox/proxy_test.cpp
-  sandbox/session_test.cpp sandbox/store_test.cpp sandbox/verify_test.cpp
+  sandbox/crash_test.cpp sandbox/dockerfile_test.cpp sandbox/files_test.cpp sandbox/formats_test.cpp
+  sandbox/image_sources_test.cpp sandbox/image_store_test.cpp sandbox/images_test.cpp sandbox/library_test.cpp
+  sandbox/mishaps.cpp sandbox/monitor_test.cpp sandbox/packing_test.cpp sandbox/policy_test.cpp sandbox/privacy_test.cpp
+  sandbox/proxy_test.cpp sandbox/reports_test.cpp sandbox/runs_test.cpp sandbox/session_test.cpp sandbox/store_test.cpp
+  sandbox/verify_test.cpp
   vmm/changes_test.cpp vmm/formats_test.cpp vmm/intel_test.cpp vmm/snapshot_test.cpp vmm/x86_test.cpp)
 target_link_libraries(native-tests PRIVATE test_images thaw_monitor thaw_bench_results libthaw nlohmann_json::nlohmann_json)
 target_link_libraries(native-tests PRIVATE fuzz_targets thaw_mcp thaw_service)
@@ -60,10 +60,10 @@ gtest_discover_tests(script-tests PROPERTIES LABELS scripts RUN_SERIAL ON TIMEOU
 
 # One test to ctest, so that the emulated host starts once.
 add_executable(kvm-tests
-  kvm/batch_test.cpp kvm/bench_test.cpp kvm/cells_test.cpp kvm/cli_test.cpp kvm/code_test.cpp kvm/embedding_test.cpp
-  kvm/files_test.cpp kvm/guest_test.cpp kvm/hostile_test.cpp kvm/images_test.cpp kvm/jail_test.cpp kvm/leaks_test.cpp
-  kvm/limits_test.cpp kvm/live_test.cpp kvm/monitor_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/stored_test.cpp
-  kvm/build_test.cpp kvm/mounts_test.cpp kvm/network_test.cpp
+  kvm/batch_test.cpp kvm/bench_test.cpp kvm/build_test.cpp kvm/cells_test.cpp kvm/cli_test.cpp kvm/code_test.cpp
+  kvm/embedding_test.cpp kvm/files_test.cpp kvm/guest_test.cpp kvm/hostile_test.cpp kvm/images_test.cpp kvm/jail_test.cpp
+  kvm/leaks_test.cpp kvm/limits_test.cpp kvm/live_test.cpp kvm/manual_test.cpp kvm/monitor_test.cpp kvm/mounts_test.cpp
+  kvm/network_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/stored_test.cpp
   sandbox/mishaps.cpp)
 target_link_libraries(kvm-tests PRIVATE test_images libthaw nlohmann_json::nlohmann_json ${SECCOMP_LIBRARY})
 add_test(NAME kvm-tests COMMAND ${PROJECT_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)

@@ -47,8 +47,7 @@ UniqueFd open_named(std::string_view option, const std::string& name, int flags)
   // Without O_NONBLOCK a named pipe would hold us here.
   UniqueFd file{::open(name.c_str(), flags | O_CLOEXEC | O_NONBLOCK)};
   if (!file) throw BadInput{option, ": cannot open ", quote(name), ": ", describe_errno(errno), "; check the path"};
-  struct stat status{};
-  check(::fstat(file.get(), &status), "fstat");
+  const auto status = stat_of(file.get());
   if (!S_ISREG(status.st_mode) && !S_ISBLK(status.st_mode)) {
     throw BadInput{option, ": ", quote(name), " is not a file; check the path"};
   }

@@ -1,7 +1,5 @@
 #include "vmm/snapshot.h"
 
-#include <fcntl.h>
-
 #include "base/codec.h"
 #include "base/io.h"
 #include "base/sealed_file.h"
@@ -40,9 +38,7 @@ StoredBlocks saved_scratch_blocks(const MachineState& state, int changes_file) {
     if (!state.scratch_blocks.empty()) throw BadInput{"the snapshot lists blocks of a scratch disk, but has none"};
     return {};
   }
-  UniqueFd file;
-  if (!state.scratch_blocks.empty())
-    file.reset(check(::fcntl(changes_file, F_DUPFD_CLOEXEC, 0), "keeping the changes"));
+  auto file = state.scratch_blocks.empty() ? UniqueFd{} : duplicate(changes_file);
   return StoredBlocks::packed(disk->shape.bytes, state.scratch_blocks, std::move(file), bytes_in(state.changed_pages));
 }
 

@@ -1,5 +1,7 @@
 #include "apps/mcp/sandboxes.h"
 
+#include <ranges>
+
 #include "base/error.h"
 
 namespace thaw::mcp {
@@ -7,9 +9,7 @@ namespace thaw::mcp {
 std::shared_ptr<Sandbox> Sandboxes::find(const std::string& name) {
   const std::lock_guard held{mutex_};
   if (const auto found = sandboxes_.find(name); found != sandboxes_.end()) return found->second;
-  std::string names;
-  for (const auto& entry : sandboxes_) names += concat(names.empty() ? "" : ", ", entry.first);
-  throw BadInput{"there is no sandbox ", quote(name), "; give one of: ", names};
+  throw BadInput{"there is no sandbox ", quote(name), "; give one of: ", joined(std::views::keys(sandboxes_), ", ")};
 }
 
 std::shared_ptr<Sandbox> Sandboxes::get(const std::string& name) {

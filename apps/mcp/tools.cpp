@@ -162,8 +162,7 @@ std::string_view misfit(const Json& value, Type type) {
 
 // Models often send null for what they mean to leave out.
 void check_arguments(const Definition& tool, const Json& arguments) {
-  std::string names;
-  for (const auto& parameter : tool.parameters) names += concat(names.empty() ? "" : ", ", parameter.name);
+  const auto names = joined(tool.parameters, ", ", &Parameter::name);
   for (const auto& [name, value] : arguments.get_ref<const Json::object_t&>()) {
     const auto parameter = std::ranges::find(tool.parameters, name, &Parameter::name);
     if (parameter == tool.parameters.end()) throw BadInput{tool.name, " has no ", quote(name), "; it takes ", names};
@@ -189,9 +188,8 @@ Json result_of(const Answer& answer) {
 std::string describe_network(const SandboxOptions& options) {
   if (!options.network && !options.from.empty()) return "";  // A saved sandbox has rules of its own.
   if (!options.network || options.network->allow.empty()) return " It has no network.";
-  std::string hosts;
-  for (const auto& rule : options.network->allow) hosts += concat(hosts.empty() ? "" : ", ", rule);
-  return concat(" Through the proxy in its environment, it can reach only: ", hosts, '.');
+  return concat(" Through the proxy in its environment, it can reach only: ", joined(options.network->allow, ", "),
+                '.');
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 #include <csignal>
 
+#include "base/poll.h"
+
 namespace thaw::serve {
 
 Attendant::Attendant(Exchange& exchange, Clock::duration interval, std::function<void(bool)> tick)

@@ -1,4 +1,3 @@
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +7,7 @@
 #include "apps/serve/service.h"
 #include "apps/serve/tokens.h"
 #include "apps/signals.h"
+#include "base/environment.h"
 #include "base/units.h"
 
 namespace thaw::serve {
@@ -55,8 +55,7 @@ std::uint32_t read_count(const CommandLine& line, const char* option, std::uint3
 
 // Empty if none is set.
 std::string read_key() {
-  const char* value = std::getenv("THAW_API_KEY");  // NOLINT(concurrency-mt-unsafe): we never change the environment.
-  std::string key = value == nullptr ? "" : value;
+  auto key = variable("THAW_API_KEY");
   if (!std::ranges::all_of(key, [](char c) { return c > ' ' && c <= '~'; })) {
     throw BadInput{"THAW_API_KEY has to fit in a header; use ASCII, without spaces or line ends"};
   }
@@ -65,10 +64,7 @@ std::string read_key() {
 
 // A sandbox takes a dozen or so.
 void make_room_for_descriptors() {
-  rlimit limit{};
-  check(::getrlimit(RLIMIT_NOFILE, &limit), "getrlimit");
-  limit.rlim_cur = limit.rlim_max;
-  ::setrlimit(RLIMIT_NOFILE, &limit);
+  raise_descriptor_limit();
   grow_descriptor_table(1000);
 }
 

@@ -13,8 +13,7 @@ using Kind = exec::Entry::Kind;
 
 UniqueFd open_regular(const std::string& path, int flags, mode_t mode = 0) {
   auto file = open_file(path, flags | O_NONBLOCK | O_NOCTTY, mode);
-  struct stat status{};
-  check(::fstat(file.get(), &status), "fstat");
+  const auto status = stat_of(file.get());
   if (!S_ISREG(status.st_mode))
     throw std::system_error{S_ISDIR(status.st_mode) ? EISDIR : EINVAL, std::generic_category()};
   return file;

@@ -12,11 +12,7 @@ namespace {
 const Locations& locations_of(thaw_live* live) { return required(live, "the handle")->locations; }
 LiveSandboxes open(thaw_live* live) { return LiveSandboxes{locations_of(live)}; }
 
-char* give_array(const auto& items, const auto& to_json) {
-  std::string list;
-  for (const auto& item : items) list += concat(list.empty() ? "" : ",", to_json(item));
-  return give(concat('[', list, ']'));
-}
+char* give_array(const auto& items, const auto& to_json) { return give(concat('[', joined(items, ",", to_json), ']')); }
 
 }  // namespace
 

@@ -24,9 +24,7 @@ bool is_name(std::string_view name) {
          name.find_first_of(".-:") != 0 && !name.starts_with(kAlgorithm);
 }
 
-bool is_digits(std::string_view text) {
-  return text.size() == kDigits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
+bool is_digits(std::string_view text) { return text.size() == kDigits && is_hex(text); }
 
 std::string checked_name(std::string name) {
   if (name == kDefaultName) throw BadInput{"'default' is the installed image's name; choose another"};

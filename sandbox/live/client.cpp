@@ -1,15 +1,15 @@
 #include "sandbox/live/client.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 
 #include "base/io.h"
+#include "base/poll.h"
 #include "sandbox/images/settings.h"
 
 namespace thaw::keeper {
 namespace {
 
-constexpr int kFarewellPatienceMs = 5000;
+constexpr std::chrono::seconds kFarewellPatience{5};
 
 Client::Answer receive(int socket) {
   auto datagram = receive_datagram(socket);
@@ -144,8 +144,9 @@ Client::Answer Client::ask(Request::Type type, std::span<const int> fds) {
 
 monitor::Stopped Client::farewell() {
   const std::lock_guard held{mutex_};
-  pollfd wait{.fd = socket_.get(), .events = POLLIN, .revents = 0};
-  if (!farewell_ && ::poll(&wait, 1, kFarewellPatienceMs) > 0) farewell_ = farewell_in(receive(wait.fd));
+  if (!farewell_ && becomes_readable(socket_.get(), Clock::now() + kFarewellPatience)) {
+    farewell_ = farewell_in(receive(socket_.get()));
+  }
   return farewell_.value_or(monitor::Stopped{.reason = "the guest closed the connection"});
 }
 

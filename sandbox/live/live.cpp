@@ -7,6 +7,7 @@
 
 #include "base/io.h"
 #include "base/random_name.h"
+#include "base/timeline.h"
 #include "sandbox/live/client.h"
 #include "sandbox/mounts/mounts.h"
 #include "sandbox/store.h"
@@ -33,7 +34,7 @@ BadInput no_such(const std::string& id) {
 }
 
 std::string whole_id(const Installation& installation, const std::string& start) {
-  if (start.size() == kRandomNameSize && start.find_first_not_of("0123456789abcdef") == std::string::npos) return start;
+  if (start.size() == kRandomNameSize && is_hex(start)) return start;
   auto ids = known_ids(installation);
   std::erase_if(ids, [&](const std::string& id) { return start.empty() || !id.starts_with(start); });
   if (ids.size() > 1) throw BadInput{quote(start), " begins the ids of ", ids.size(), " sandboxes; give more of it"};

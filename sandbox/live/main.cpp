@@ -1,5 +1,3 @@
-#include <sys/resource.h>
-
 #include <csignal>
 #include <cstdio>
 
@@ -11,14 +9,6 @@ namespace thaw::keeper {
 namespace {
 
 constexpr int kFailed = 125;
-
-// Each attached client takes a descriptor.
-void raise_file_limit() {
-  rlimit files{};
-  ::getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;
-  ::setrlimit(RLIMIT_NOFILE, &files);
-}
 
 void keep(UniqueFd starter) {
   std::optional<Keeper> keeper;
@@ -53,7 +43,7 @@ int main(int argc, char** argv) {
   try {
     check(::chdir("/"), "chdir");
     std::signal(SIGXFSZ, SIG_IGN);
-    keeper::raise_file_limit();
+    keeper::raise_descriptor_limit();  // Each attached client takes one.
     grow_descriptor_table(255);
     keeper::keep(UniqueFd{3});
   } catch (const std::exception&) {

@@ -20,7 +20,6 @@ using namespace std::chrono_literals;
 using std::chrono::nanoseconds;
 
 constexpr std::string_view kVersion = "v1";
-constexpr std::string_view kHexDigits = "0123456789abcdef";
 
 nanoseconds now() { return std::chrono::system_clock::now().time_since_epoch(); }
 

@@ -1,11 +1,10 @@
 #include "sandbox/network/gateway.h"
 
 #include <netinet/in.h>
-#include <poll.h>
 
-#include <cstdlib>
-
+#include "base/environment.h"
 #include "base/io.h"
+#include "base/poll.h"
 #include "guest/protocol/tunnel.h"
 #include "sandbox/network/policy.h"
 #include "sandbox/quiet_thread.h"
@@ -13,7 +12,7 @@
 namespace thaw::net {
 namespace {
 
-constexpr int kAnswerPatienceMs = 30'000;
+constexpr std::chrono::seconds kAnswerPatience{30};
 
 // Fills in a port that was left to the kernel.
 UniqueFd listen_on(PublishedPort& port) {
@@ -68,10 +67,9 @@ Gateway::~Gateway() {
 // A late answer would pass for the next question's, so a proxy that is silent ends.
 Traffic Gateway::traffic_since(Clock::time_point time) {
   const std::lock_guard held{asking_};
-  pollfd wait{.fd = queries_.ours.get(), .events = POLLIN, .revents = 0};
-  if (send_datagram(wait.fd, encode(time)) &&
-      retry_interrupted([&] { return ::poll(&wait, 1, kAnswerPatienceMs); }) > 0) {
-    const auto answer = receive_datagram(wait.fd);
+  const int socket = queries_.ours.get();
+  if (send_datagram(socket, encode(time)) && becomes_readable(socket, Clock::now() + kAnswerPatience)) {
+    const auto answer = receive_datagram(socket);
     if (answer && !answer->fds.empty()) return decode<Traffic>(read_whole(answer->fds.front().get(), kMaxEncoded));
   }
   if (proxy_) proxy_->kill();
@@ -82,8 +80,7 @@ Traffic Gateway::traffic_since(Clock::time_point time) {
 Variables proxy_variables(const Network& network) {
   if (!network.has_proxy()) return {};
   const auto url = concat("http://127.0.0.1:", exec::kProxyPort);
-  std::string direct;
-  for (const auto& name : Policy{network}.names_kept_by_guest()) direct += concat(direct.empty() ? "" : ",", name);
+  const auto direct = joined(Policy{network}.names_kept_by_guest(), ",");
   return {{"http_proxy", url},  {"HTTP_PROXY", url},  {"https_proxy", url},       {"HTTPS_PROXY", url},
           {"no_proxy", direct}, {"NO_PROXY", direct}, {"NODE_USE_ENV_PROXY", "1"}};
 }
@@ -92,8 +89,7 @@ Variables own_upstream() {
   Variables found;
   for (const char* name :
        {"http_proxy", "https_proxy", "all_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"}) {
-    const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never change the environment.
-    if (value != nullptr && *value != '\0') found.try_emplace(lower_case(name), value);
+    if (const auto value = variable(name); !value.empty()) found.try_emplace(lower_case(name), value);
   }
   return found;
 }

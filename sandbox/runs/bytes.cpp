@@ -1,13 +1,13 @@
 #include "sandbox/runs/bytes.h"
 
 #include <fcntl.h>
-#include <sys/random.h>
 
 #include <array>
 #include <filesystem>
 
 #include "base/error.h"
 #include "base/io.h"
+#include "base/random_name.h"
 #include "sandbox/stored_files.h"
 
 namespace thaw {
@@ -24,9 +24,7 @@ class Draft {
       if (!fs::is_regular_file(status)) throw BadInput{"cannot write ", quote(target), ": it is not a regular file"};
       target_ = fs::canonical(target_);
     }
-    std::uint64_t random = 0;
-    check(::getrandom(&random, sizeof random, 0), "getrandom");
-    path_ = target_.parent_path() / (".thaw-" + hex(random));
+    path_ = target_.parent_path() / (".thaw-" + random_name());
     file_ = open_file(path_, O_WRONLY | O_CREAT | O_EXCL, mode);
   }
   Draft(const Draft&) = delete;

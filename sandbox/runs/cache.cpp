@@ -8,6 +8,7 @@
 
 #include "base/codec.h"
 #include "base/io.h"
+#include "base/timeline.h"
 #include "base/units.h"
 #include "sandbox/installation.h"
 #include "sandbox/runs/bytes.h"
@@ -20,11 +21,6 @@ constexpr std::string_view kFormat = "thaw result 1";
 constexpr std::size_t kMaxEntryBytes = 128 * kMiB;
 constexpr std::int64_t kDraftLifeMs = 3'600'000;
 
-std::int64_t now_ms() {
-  using std::chrono::system_clock;
-  return std::chrono::duration_cast<std::chrono::milliseconds>(system_clock::now().time_since_epoch()).count();
-}
-
 // The result's JSON follows it.
 struct Header {
   std::string format;
@@ -35,7 +31,7 @@ struct Header {
 
   // One from the future was kept before the clock was set back, and its age is unknown.
   bool is_younger_than(std::int64_t age_ms) const {
-    const auto now = now_ms();
+    const auto now = unix_time().count();
     return format == kFormat && created_ms >= 0 && created_ms <= now && now - created_ms < age_ms;
   }
 };
@@ -48,7 +44,7 @@ std::string checksum_of(const std::string& request, std::string_view json) {
 }
 
 bool is_wanted(const std::filesystem::path& path, const struct stat& status) {
-  if (path.filename().string().starts_with('.')) return now_ms() - status.st_mtime * 1000 < kDraftLifeMs;
+  if (path.filename().string().starts_with('.')) return unix_time().count() - status.st_mtime * 1000 < kDraftLifeMs;
   try {
     std::array<char, 256> start{};
     Decoder decoder{{start.data(), read_some(open_file(path, O_RDONLY).get(), start)}};
@@ -90,7 +86,7 @@ void ResultCache::keep(const std::string& request, const Result& result) const {
   if (status == Status::kTimeout || status == Status::kCpuLimit || status == Status::kVmFailure) return;
   const auto json = result.json();
   const auto header = encode(Header{.format = std::string{kFormat},
-                                    .created_ms = now_ms(),
+                                    .created_ms = unix_time().count(),
                                     .time_to_live_ms = time_to_live_.count(),
                                     .checksum = checksum_of(request, json)});
   if (header.size() + json.size() > kMaxEntryBytes) return;

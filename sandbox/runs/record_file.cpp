@@ -181,7 +181,7 @@ void write_record(const std::string& path, const Record& record) {
       {"stdin",
        {{"size", record.input_size}, {"digest", recipe.input_digest}, {"data", writer.bytes_or_null(record.input)}}},
       {"result", result_to_json(as_recorded(record.result, recipe.command.secrets))}};
-  replace_file(path, json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n', 0600);
+  replace_file(path, dump_indented(json), 0600);
 }
 
 Record read_record(const std::string& path) {

@@ -120,7 +120,7 @@ void supply_host(Recipe& recipe, const ReplayOptions& options) {
     if (std::ranges::none_of(given, is_there))
       throw BadInput{"the run had a mount; give --mount HOST:", printable(mount.guest_path)};
   }
-  if (sandbox.network && sandbox.network->has_proxy() && !options.network) {
+  if (sandbox.network && !sandbox.network->allow.empty() && !options.network) {
     throw BadInput{"the run had a network; give its rules again, as in --allow ",
                    printable(sandbox.network->allow.front())};
   }

@@ -8,8 +8,6 @@
 namespace thaw {
 namespace {
 
-constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-
 bool ends_line(char next) { return next == '\n' || next == '\r'; }
 bool is_blank(char next) { return next == ' ' || next == '\t' || ends_line(next); }
 

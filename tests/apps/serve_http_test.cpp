@@ -1,13 +1,13 @@
-#include <netinet/in.h>
-
 #include <random>
 #include <thread>
 
 #include "apps/serve/http/bodies.h"
 #include "apps/serve/http/listener.h"
+#include "base/poll.h"
 #include "base/socket.h"
 #include "base/units.h"
 #include "tests/support/files.h"
+#include "tests/support/loopback.h"
 #include "tests/support/matchers.h"
 
 // The server's HTTP, which needs no guest.
@@ -51,9 +51,8 @@ class Echo final : public Responder {
   void close() override { closed_->raise(); }
 
   UniqueFd send(std::string_view text) const {
-    UniqueFd socket{::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
-    const sockaddr_in address{AF_INET, htons(listener.port()), {htonl(INADDR_LOOPBACK)}};
-    check(::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), "connect");
+    auto socket = connect_to_loopback(listener.port());
+    if (!socket) throw std::logic_error{"nothing listens"};
     send_all(socket.get(), text);
     return socket;
   }

@@ -1,10 +1,8 @@
-#include <netinet/in.h>
-#include <sys/socket.h>
-
 #include <csignal>
 
 #include "base/error.h"
 #include "tests/support/files.h"
+#include "tests/support/loopback.h"
 #include "tests/support/matchers.h"
 
 // Each test here starts the emulated host, so there are few, and they do not run at once.
@@ -34,23 +32,15 @@ TEST(WithKvm, PassesEverythingThrough) {
 }
 
 TEST(WithKvm, ForwardsAPortAndEndsOnASignal) {
-  const auto tcp_socket = [] { return UniqueFd{check(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket")}; };
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  socklen_t size = sizeof address;
-  auto free_port = tcp_socket();
-  check(::bind(free_port.get(), generic, size), "bind");
-  check(::getsockname(free_port.get(), generic, &size), "getsockname");
-  free_port.reset();
-
+  const auto free_port = SilentServer{}.port();
   const TempFolder folder;
-  const auto port = concat(ntohs(address.sin_port));
+  const auto port = concat(free_port);
   const auto server = concat("import signal, socket; s = socket.create_server(('127.0.0.1', ", port,
                              ")); print('up', flush=True); s.accept()[0].sendall(b'hello'); signal.pause()");
   Program host{emulated(folder, {"--forward", port, "/usr/bin/python3", "-c", server})};
   ASSERT_TRUE(host.await_output("up"));
-  const auto client = tcp_socket();
-  check(::connect(client.get(), generic, size), "connect");
+  const auto client = connect_to_loopback(free_port);
+  ASSERT_TRUE(client);
   EXPECT_EQ(read_to_end(client.get(), 100), "hello");
   ::kill(host.pid(), SIGTERM);
   EXPECT_EQ(host.finish().code, 128 + SIGTERM);

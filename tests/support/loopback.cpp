@@ -1,26 +1,21 @@
 #include "tests/support/loopback.h"
 
 #include <netinet/in.h>
-#include <poll.h>
 #include <sys/socket.h>
 
 #include "base/error.h"
+#include "base/poll.h"
 
 namespace thaw::test {
 namespace {
 
-constexpr int kPatienceMs = 120'000;
+constexpr std::chrono::minutes kPatience{2};
 
 sockaddr_in loopback(std::uint16_t port) {
   return {.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
 }
 
 UniqueFd new_socket() { return UniqueFd{check(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket")}; }
-
-bool is_readable(int socket, int patience_ms) {
-  pollfd wait{.fd = socket, .events = POLLIN, .revents = 0};
-  return ::poll(&wait, 1, patience_ms) > 0;
-}
 
 }  // namespace
 
@@ -35,10 +30,10 @@ SilentServer::SilentServer() : socket_{new_socket()} {
 
 std::string SilentServer::address() const { return concat("127.0.0.1:", port_); }
 
-bool SilentServer::has_visitor() const { return is_readable(socket_.get(), 0); }
+bool SilentServer::has_visitor() const { return is_readable(socket_.get()); }
 
 UniqueFd SilentServer::accept() const {
-  if (!is_readable(socket_.get(), kPatienceMs)) throw std::logic_error{"nobody has connected"};
+  if (!becomes_readable(socket_.get(), Clock::now() + kPatience)) throw std::logic_error{"nobody has connected"};
   return UniqueFd{check(::accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept")};
 }
 
@@ -52,7 +47,8 @@ UniqueFd connect_to_loopback(std::uint16_t port) {
 std::string receive(int socket, std::string_view end) {
   std::string received;
   for (char byte = 0; end.empty() || !received.ends_with(end); received += byte) {
-    if (!is_readable(socket, kPatienceMs)) throw std::logic_error{"nothing came after " + quote(received)};
+    if (!becomes_readable(socket, Clock::now() + kPatience))
+      throw std::logic_error{"nothing came after " + quote(received)};
     if (::recv(socket, &byte, 1, 0) <= 0) break;
   }
   return received;

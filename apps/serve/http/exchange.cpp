@@ -1,34 +1,15 @@
 #include "apps/serve/http/exchange.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
 
 #include "base/error.h"
+#include "base/poll.h"
 #include "base/units.h"
 
 namespace thaw::serve {
-namespace {
-
-bool poll_until(std::span<pollfd> fds, Clock::time_point deadline) {
-  constexpr std::int64_t kLongest = 3'600'000;
-  while (true) {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
-    const int count = ::poll(fds.data(), fds.size(), static_cast<int>(std::clamp<std::int64_t>(left, 0, kLongest)));
-    if (count > 0) return true;
-    if (count < 0 && errno != EINTR) throw_errno("waiting for a client");
-    if (Clock::now() >= deadline) return false;
-  }
-}
-
-}  // namespace
-
-bool becomes_readable(int fd, Clock::time_point deadline) {
-  std::array fds{pollfd{fd, POLLIN, 0}};
-  return poll_until(fds, deadline);
-}
 
 Wire::Received Wire::receive() {
   std::array<char, 64 * kKiB> buffer;  // NOLINT(*-member-init): filled by the call.
@@ -42,7 +23,7 @@ Wire::Received Wire::receive() {
 Exchange::Woken Exchange::wait(short events, int other, Clock::time_point deadline) const {
   std::array fds{pollfd{other, POLLIN, 0}, pollfd{wire_.socket, events, 0},
                  pollfd{stop_ ? stop_->fd() : -1, POLLIN, 0}};
-  if (!poll_until(fds, deadline)) return Woken::kLate;
+  if (check(poll_until(fds, deadline), "waiting for a client") == 0) return Woken::kLate;
   return fds[0].revents != 0 ? Woken::kReady : fds[1].revents != 0 ? Woken::kHungUp : Woken::kStopped;
 }
 

@@ -78,7 +78,4 @@ class Exchange {
   bool has_asked_ = false, keeps_alive_ = false, has_ended_ = false;
 };
 
-// Returns whether `fd` became readable in time.
-bool becomes_readable(int fd, Clock::time_point deadline);
-
 }  // namespace thaw::serve

@@ -3,9 +3,9 @@
 #include <strings.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include "apps/serve/http/parser.h"
+#include "base/text.h"
 
 namespace thaw::serve {
 
@@ -33,18 +33,6 @@ std::optional<std::string> Head::parameter(std::string_view name) const {
     if (key == name) return std::move(value);
   }
   return std::nullopt;
-}
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  while (!text.empty()) {
-    unsigned char byte = 0;
-    const bool is_escape = text.size() >= 3 && text.front() == '%' &&
-                           std::from_chars(text.data() + 1, text.data() + 3, byte, 16).ptr == text.data() + 3;
-    decoded += is_escape ? static_cast<char>(byte) : text.front();
-    text.remove_prefix(is_escape ? 3 : 1);
-  }
-  return decoded;
 }
 
 Pairs parse_query(std::string_view text) {

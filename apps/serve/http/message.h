@@ -44,8 +44,6 @@ struct Head {
 
 bool same_but_for_case(std::string_view one, std::string_view other);
 
-// A percent sign that begins no escape stays.
-std::string percent_decoded(std::string_view text);
 Pairs parse_query(std::string_view text);
 
 // The status line and the headers, with the empty line after them.

@@ -49,11 +49,10 @@ Context::Context(const std::string& folder, const std::string& home) : home_{as_
   std::error_code error;
   root_ = as_folder(fs::canonical(folder, error));
   if (error || !fs::is_directory(root_)) throw BadInput{"the context ", quote(folder), " is no folder; check the path"};
-  auto text = fs::exists(root_ + ".dockerignore") ? read_file(root_ + ".dockerignore", kMiB) : "";
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  const auto text = fs::exists(root_ + ".dockerignore") ? read_file(root_ + ".dockerignore", kMiB) : "";
   if (text.find('\0') != std::string::npos) throw BadInput{".dockerignore is not text; save it as UTF-8"};
-  for (auto line : split_at(text, "\r\n")) {
-    line.erase(line.find_last_not_of(" \t") + 1).erase(0, line.find_first_not_of(" \t"));
+  for (const auto& padded : split_at(without_byte_order_mark(text), "\r\n")) {
+    const std::string line{trimmed(padded)};
     const bool is_exception = line.starts_with('!');
     if (!line.starts_with('#')) ignored_.push_back({parts_of(line.substr(is_exception ? 1 : 0)), is_exception});
   }

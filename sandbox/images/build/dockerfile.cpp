@@ -11,13 +11,7 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-constexpr std::string_view kBlanks = " \t";
 constexpr auto kNames = std::to_array<std::string_view>({"from", "run", "copy", "env", "arg", "workdir", "user"});
-
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
-  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
-}
 
 std::string_view take_word(std::string_view& text) {
   const auto word = text.substr(0, text.find_first_of(kBlanks));
@@ -91,7 +85,7 @@ void check_order(const std::vector<Instruction>& instructions, std::string_view 
 }  // namespace
 
 std::vector<Instruction> parse_dockerfile(std::string_view text, std::string_view file_name) {
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
+  text = without_byte_order_mark(text);
   if (text.find('\0') != std::string_view::npos) throw BadInput{printable(file_name), " is not text; save it as UTF-8"};
   std::vector<Instruction> instructions;
   std::string joined, place;

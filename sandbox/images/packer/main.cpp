@@ -40,8 +40,7 @@ Contents from_container(const Job& job, const Container& container, const std::s
 // An archive is read whole before it is known what it holds, so that a pipe will do.
 Contents read_source(const Job& job, int source, Progress& progress) {
   if (source < 0) return from_container(job, container_in(download(job, progress).get()), "", progress);
-  struct stat status{};
-  check(::fstat(source, &status), "fstat");
+  const auto status = stat_of(source);
   const bool is_folder = S_ISDIR(status.st_mode);
   auto files = std::make_unique<Tree>(job.work_folder, job.size_limit);
   if (!is_folder) {

@@ -63,8 +63,7 @@ Json read_json(const Container& container, const std::string& path, const std::s
 Layer blob_of(const Json& descriptor, std::string_view folder) {
   constexpr std::string_view kAlgorithm = "sha256:";
   const std::string digest = descriptor.at("digest");
-  if (!digest.starts_with(kAlgorithm) ||
-      digest.find_first_not_of("0123456789abcdef", kAlgorithm.size()) != std::string::npos) {
+  if (!digest.starts_with(kAlgorithm) || !is_hex(digest.substr(kAlgorithm.size()))) {
     throw BadInput{quote(digest), " is no SHA-256 digest"};
   }
   return {.path = concat(folder, digest.substr(kAlgorithm.size())), .digest = digest};
@@ -81,9 +80,8 @@ Recipe from_manifest(const Container& container, const Json& manifest, std::stri
   return recipe;
 }
 
-std::string joined(const std::set<std::string>& names) {
-  std::string text;
-  for (const auto& name : names) text += concat(text.empty() ? "" : ", ", name);
+std::string listed(const std::set<std::string>& names) {
+  const auto text = joined(names, ", ");
   return text.empty() ? "none" : text;
 }
 
@@ -107,11 +105,11 @@ Json tagged(const Json& entries, const std::string& tag, const auto& tags_of) {
     if (tag.empty() || std::ranges::count(tags, short_tag(tag), short_tag) != 0) chosen.push_back(entry);
   }
   if (entries.empty()) throw BadInput{"it holds no image"};
-  if (chosen.empty()) throw BadInput{"it has no image ", quote(tag), "; its tags: ", joined(all)};
+  if (chosen.empty()) throw BadInput{"it has no image ", quote(tag), "; its tags: ", listed(all)};
   const auto is_like_first = [&](const Json& entry) { return member(entry, "digest") == chosen[0].at("digest"); };
   if (tag.empty() && images.size() > 1 &&
       !(chosen[0].contains("digest") && std::ranges::all_of(chosen, is_like_first))) {
-    throw BadInput{"it holds several images; name one as oci:PATH:TAG or docker-archive:PATH:TAG, from: ", joined(all)};
+    throw BadInput{"it holds several images; name one as oci:PATH:TAG or docker-archive:PATH:TAG, from: ", listed(all)};
   }
   return chosen;
 }
@@ -126,7 +124,7 @@ std::string platform_of(const Json& object) {
 
 void check_platforms(const std::set<std::string>& platforms) {
   if (platforms.contains("linux/amd64")) return;
-  throw BadInput{"it is for the wrong architecture or system: ", joined(platforms), ", not linux/amd64"};
+  throw BadInput{"it is for the wrong architecture or system: ", listed(platforms), ", not linux/amd64"};
 }
 
 const Json& for_this_platform(const Json& entries) {

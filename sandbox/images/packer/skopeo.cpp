@@ -2,7 +2,6 @@
 
 #include <arpa/inet.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -12,16 +11,16 @@
 
 #include "base/error.h"
 #include "base/io.h"
+#include "base/poll.h"
 #include "base/units.h"
 
 namespace thaw::images {
 namespace {
 
 namespace fs = std::filesystem;
-using Clock = std::chrono::steady_clock;
 
 constexpr int kNotInstalled = 127;
-constexpr int kLookEveryMs = 100;
+constexpr std::chrono::milliseconds kLookEvery{100};
 constexpr std::size_t kMaxComplaint = 16 * kKiB;
 
 // As Docker does, since nobody stands between us and such a registry.
@@ -82,10 +81,9 @@ class Skopeo {
 
   // Waits a moment. Returns whether it has finished, and throws BadInput if it has failed.
   bool has_finished() {
-    pollfd wait{.fd = errors_.read_end.get(), .events = POLLIN, .revents = 0};
-    if (::poll(&wait, 1, kLookEveryMs) <= 0) return false;
+    if (!becomes_readable(errors_.read_end.get(), Clock::now() + kLookEvery)) return false;
     std::array<char, 4 * kKiB> buffer{};
-    if (const auto count = read_some(wait.fd, buffer); count != 0) {
+    if (const auto count = read_some(errors_.read_end.get(), buffer); count != 0) {
       said_.append(buffer.data(), count);
       said_.erase(0, said_.size() - std::min(said_.size(), kMaxComplaint));
       return false;

@@ -2,8 +2,8 @@
 
 #include <ifaddrs.h>
 #include <netdb.h>
-#include <poll.h>
 
+#include "base/poll.h"
 #include "base/socket.h"
 #include "sandbox/network/proxy/relay.h"
 #include "sandbox/network/proxy/request.h"
@@ -71,10 +71,9 @@ void answer(int guest, int status, const std::string& text) {
 // Closing over a body that is still coming would reset the connection before the answer is read.
 void part(int guest) {
   ::shutdown(guest, SHUT_WR);
-  pollfd wait{.fd = guest, .events = POLLIN, .revents = 0};
   std::array<char, 4096> buffer{};
   for (const auto end = Clock::now() + kPartingPatience; Clock::now() < end;) {
-    if (::poll(&wait, 1, 100) > 0 && ::recv(guest, buffer.data(), buffer.size(), 0) <= 0) return;
+    if (becomes_readable(guest, end) && ::recv(guest, buffer.data(), buffer.size(), 0) <= 0) return;
   }
 }
 

@@ -1,10 +1,10 @@
-#include <poll.h>
 #include <semaphore.h>
 
 #include <cstdio>
 #include <thread>
 
 #include "base/io.h"
+#include "base/poll.h"
 #include "base/socket.h"
 #include "base/units.h"
 #include "sandbox/network/proxy/confinement.h"
@@ -84,8 +84,7 @@ class Proxy {
 
   [[noreturn]] void lead_in(int listener, std::uint16_t port) {
     const auto accept = [listener] {
-      pollfd wait{.fd = listener, .events = POLLIN, .revents = 0};
-      ::poll(&wait, 1, -1);
+      becomes_readable(listener, Clock::time_point::max());
       return UniqueFd{check(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC), "accept")};
     };
     serve_each(incoming_, accept, [this, port](int visitor) {

@@ -1,11 +1,10 @@
 #include "sandbox/network/proxy/request.h"
 
-#include <poll.h>
-
 #include <boost/beast/http/empty_body.hpp>
 #include <boost/beast/http/parser.hpp>
 
 #include "base/error.h"
+#include "base/poll.h"
 #include "base/timeline.h"
 #include "base/units.h"
 
@@ -27,9 +26,8 @@ std::string read_head(int socket, http::parser<IsRequest, http::empty_body>& par
   std::string received;
   std::array<char, 16 * kKiB> buffer{};
   for (const auto deadline = Clock::now() + kPatience; !parser.is_header_done();) {
-    pollfd wait{.fd = socket, .events = POLLIN, .revents = 0};
-    const auto left = static_cast<int>(to_ms(deadline - Clock::now()));
-    if (left <= 0 || ::poll(&wait, 1, left) <= 0) throw BadInput{"no whole message came in time"};
+    if (Clock::now() >= deadline || !becomes_readable(socket, deadline))
+      throw BadInput{"no whole message came in time"};
     const auto count = ::recv(socket, buffer.data(), buffer.size(), 0);
     if (count <= 0) throw BadInput{"the connection was closed"};
     received.append(buffer.data(), static_cast<std::size_t>(count));

@@ -1,7 +1,6 @@
 #include "sandbox/network/proxy/upstream.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "base/error.h"
 
@@ -21,18 +20,6 @@ bool is_exempt(std::string_view entry, const Target& target, const std::optional
   } catch (const BadInput&) {
     return false;
   }
-}
-
-std::string percent_decoded(std::string_view text) {
-  std::string plain;
-  while (!text.empty()) {
-    unsigned char byte = 0;
-    const bool is_escape = text.size() >= 3 && text.front() == '%' &&
-                           std::from_chars(&text[1], &text[2] + 1, byte, 16).ptr == &text[2] + 1;
-    plain += is_escape ? static_cast<char>(byte) : text.front();
-    text.remove_prefix(is_escape ? 3 : 1);
-  }
-  return plain;
 }
 
 Upstream parse(std::string_view url) {
