@@ -34,7 +34,13 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self.key = "e2b_" + secrets.token_hex(20)
         self._log = tempfile.NamedTemporaryFile(prefix="thaw-serve-", suffix=".log")  # noqa: SIM115
-        serve = [THAW, "serve", "--listen", f"127.0.0.1:{port}", *(word.replace("{port}", str(port)) for word in options)]
+        serve = [
+            THAW,
+            "serve",
+            "--listen",
+            f"127.0.0.1:{port}",
+            *(word.replace("{port}", str(port)) for word in options),
+        ]
         self._process = subprocess.Popen(
             [WITH_KVM, "--forward", str(port), *serve],
             cwd=ROOT,

@@ -112,7 +112,9 @@ def test_pause_fork_and_snapshot_keep_files_and_processes(sandbox):
 
 def test_commands(sandbox):
     pieces = []
-    result = sandbox.commands.run("echo $A; pwd; id -u >&2", envs={"A": "é'"}, cwd="/tmp", user="root", on_stdout=pieces.append)
+    result = sandbox.commands.run(
+        "echo $A; pwd; id -u >&2", envs={"A": "é'"}, cwd="/tmp", user="root", on_stdout=pieces.append
+    )
     assert (result.stdout, result.stderr, "".join(pieces)) == ("é'\n/tmp\n", "0\n", "é'\n/tmp\n")
     assert sandbox.commands.run("seq 200000").stdout == "".join(f"{number + 1}\n" for number in range(200000))
     with pytest.raises(CommandExitException) as failed:
@@ -189,7 +191,12 @@ def test_folders(sandbox):
     for call in (files.read, files.list, files.get_info, files.watch_dir):
         with pytest.raises(e2b.FileNotFoundException):
             call("missing")
-    for call, path in ((files.read, "new"), (files.make_dir, "new/place"), (files.list, "new/place"), (files.remove, "")):
+    for call, path in (
+        (files.read, "new"),
+        (files.make_dir, "new/place"),
+        (files.list, "new/place"),
+        (files.remove, ""),
+    ):
         with pytest.raises(e2b.InvalidArgumentException):
             call(path)
     with pytest.raises(e2b.SandboxException, match="Permission denied"):

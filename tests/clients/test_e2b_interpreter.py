@@ -10,12 +10,17 @@ import e2b
 import pytest
 from conftest import ROOT
 from e2b_code_interpreter import Sandbox
+from support import run_examples
 
 
 @pytest.fixture
 def sandbox(server):
     with Sandbox.create(envs={"KEPT": "sandbox"}) as made:
         yield made
+
+
+def test_the_manuals_example(server):
+    run_examples("server.md", {})
 
 
 def test_cells_keep_their_state_even_across_a_pause(sandbox):
@@ -35,7 +40,9 @@ def test_rich_results(sandbox):
     ).results
     assert table.is_main_result and "41" in table.text and "<table" in table.html
     assert not plot.is_main_result and base64.b64decode(plot.png).startswith(b"\x89PNG")
-    own = "class Own:\n def _repr_mimebundle_(self, **_): return {'application/json': {'a': ['é']}, 'text/x': 'y'}\nOwn()"
+    own = (
+        "class Own:\n def _repr_mimebundle_(self, **_): return {'application/json': {'a': ['é']}, 'text/x': 'y'}\nOwn()"
+    )
     (result,) = sandbox.run_code(own).results
     assert (result.json, result.extra) == ({"a": ["é"]}, {"text/x": "y"})
 
@@ -69,7 +76,11 @@ def test_contexts(sandbox):
         sandbox.restart_code_context(context)
         assert "state is lost" in stuck.result().error.value
     fresh = sandbox.run_code("x", context=context)
-    assert (fresh.error.name, fresh.logs.stderr[0].startswith("Traceback"), fresh.execution_count) == ("NameError", True, 1)
+    assert (fresh.error.name, fresh.logs.stderr[0].startswith("Traceback"), fresh.execution_count) == (
+        "NameError",
+        True,
+        1,
+    )
     sandbox.remove_code_context(context)
     with pytest.raises(e2b.NotFoundException):
         sandbox.run_code("1", context=context)

@@ -1,4 +1,4 @@
-"""`thaw mcp` under the official client, against real VMs. One server serves the module, since its host starts slowly."""
+"""`thaw mcp` under the official client, against real VMs. The module shares one server, which starts slowly."""
 
 import base64
 import contextlib

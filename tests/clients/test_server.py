@@ -85,7 +85,9 @@ def test_a_disconnect_kills_a_command_and_interrupts_a_cell(api):
     own = {"secrets": {"KEY": "hidden-value"}, "workdir": "/tmp"}
     name = api.post("/sandboxes", json={"templateID": "base", "thaw": own}).json()["sandboxID"]
     route = f"/v1/sandboxes/{name}/run"
-    with running(api, route, code="import os, time; x = 5; print(1); time.sleep(1000)", context="a", timeout=1000) as lines:
+    with running(
+        api, route, code="import os, time; x = 5; print(1); time.sleep(1000)", context="a", timeout=1000
+    ) as lines:
         next(lines)
     result = result_of(api, route, code="print(os.environ['KEY'], os.getcwd()); x", context="a")
     assert result["results"] == [{"text/plain": "5"}]
@@ -153,7 +155,9 @@ def own_server(*options):
 def reaches(sandbox, server):
     """The only address that these servers allow is their own."""
     request = f"CONNECT {server.url.removeprefix('http://')} HTTP/1.1\\r\\n\\r\\n"
-    script = f'proxy=${{http_proxy#*//}}; exec 3<>/dev/tcp/${{proxy/://}} && printf "{request}" >&3 && head -1 <&3; true'
+    script = (
+        f'proxy=${{http_proxy#*//}}; exec 3<>/dev/tcp/${{proxy/://}} && printf "{request}" >&3 && head -1 <&3; true'
+    )
     return " 200 " in sandbox.commands.run(script).stdout
 
 
@@ -171,7 +175,11 @@ def test_the_operators_limits_hold_and_paused_sandboxes_outlast_the_server(kvm_h
         assert "operators-secret" not in paused.commands.run("echo $KEY").stdout
 
         assert reaches(paused, first) and not reaches(stopped, first)
-        for network, is_reached in (({"deny_out": ["127.0.0.1"]}, False), ({"allow_out": ["a.test"]}, False), ({}, True)):
+        for network, is_reached in (
+            ({"deny_out": ["127.0.0.1"]}, False),
+            ({"allow_out": ["a.test"]}, False),
+            ({}, True),
+        ):
             stopped.update_network(network)
             assert reaches(stopped, first) == is_reached
         for sandbox in (paused, stopped):
@@ -182,7 +190,9 @@ def test_the_operators_limits_hold_and_paused_sandboxes_outlast_the_server(kvm_h
         lost = Sandbox.create()
 
     events = [json.loads(line) for line in first.log().splitlines() if line.startswith("{")]
-    assert {"route": "POST /v2/sandboxes", "status": 429}.items() <= next(e for e in events if e.get("status") == 429).items()
+    assert {"route": "POST /v2/sandboxes", "status": 429}.items() <= next(
+        e for e in events if e.get("status") == 429
+    ).items()
     assert events[-1]["event"] == "stopped"
     for private in (first.key, token, paused.sandbox_id, "operators-secret", "private-"):
         assert private not in first.log()
