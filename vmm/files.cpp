@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "base/io.h"
 
 namespace thaw {
 

@@ -43,7 +43,7 @@ int main(int argc, char** argv) {
   try {
     check(::chdir("/"), "chdir");
     std::signal(SIGXFSZ, SIG_IGN);
-    keeper::raise_descriptor_limit();  // Each attached client takes one.
+    raise_descriptor_limit();  // Each attached client takes one.
     grow_descriptor_table(255);
     keeper::keep(UniqueFd{3});
   } catch (const std::exception&) {

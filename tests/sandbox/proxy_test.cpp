@@ -1,3 +1,5 @@
+#include <sys/socket.h>
+
 #include <condition_variable>
 #include <deque>
 

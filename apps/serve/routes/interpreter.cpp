@@ -70,7 +70,7 @@ Process start_cell(const Call& call, const ContextInfo& context, std::string sou
 }
 
 // A cell of our own, which ends with its request.
-Result attend(const Call& call, Process& cell) {
+Outcome attend(const Call& call, Process& cell) {
   Interrupter interrupt{cell, true};
   const Attendant attendant{call.exchange, 1s, [&](bool is_over) { is_over ? interrupt() : void(); }};
   return cell.wait();
