@@ -15,7 +15,7 @@ _thaw() {
       choices='python bash js'
     elif ((COMP_CWORD == 2)); then
       # A command's own verbs, as in `thaw image ls`.
-      choices=$(sed -n "s/^\(usage:\| *\) thaw $command \([a-z][a-z]*\).*/\2/p" <<<"$help")
+      choices=$(sed -n "s/^\(usage:\| *\) thaw $command \([a-z][a-z]*\).*/\2/p" <<<"$help" | sort -u)
     fi
   fi
   mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$word")

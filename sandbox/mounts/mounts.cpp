@@ -14,7 +14,8 @@ namespace {
 namespace fs = std::filesystem;
 
 std::string guest_path_of(const Mount& mount, const Place& place) {
-  const auto path = fs::path{place.path_of(mount.guest_path) + '/'}.lexically_normal().string();
+  // Without the dot, a path of slashes alone would keep them all.
+  const auto path = fs::path{concat("/.", place.path_of(mount.guest_path), '/')}.lexically_normal().string();
   const auto hides = [&](std::string_view own) { return path.starts_with(own) || own.starts_with(path); };
   if (mount.guest_path.empty() || std::ranges::any_of(std::array{"/dev/", "/proc/", "/sys/", "/run/thaw/"}, hides)) {
     throw BadInput{"--mount: ", quote(mount.guest_path), " cannot be mounted on; give a folder such as /data"};

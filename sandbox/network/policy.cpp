@@ -74,7 +74,8 @@ Rule::Rule(std::string_view text) {
   name_ = target.host;
   const Target plain{name_.starts_with("*.") ? name_.substr(2) : name_};
   const bool is_numeric = plain.host.find_first_not_of("0123456789.") == std::string::npos;
-  if (name_ == "*" || (plain.has_valid_host() && !is_numeric)) return;
+  const bool is_any = name_ == "*" && text.find('.') == std::string_view::npos;  // As `*.$UNSET` must not be.
+  if (is_any || (plain.has_valid_host() && !is_numeric)) return;
   throw BadInput{"--allow: ", quote(text),
                  " is no rule; give HOST[:PORT], as in example.org, *.example.org:443, 10.0.0.0/8 or [::1]:80"};
 }

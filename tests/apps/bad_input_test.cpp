@@ -91,6 +91,7 @@ TEST(BadInput, ToMountsAndTheNetwork) {
                    {{"--mount", "nowhere:/data"}, "nowhere"},
                    {{"--mount", file + ":/data"}, "no folder"},
                    {{"--mount", here + ":/"}, "cannot be mounted on"},
+                   {{"--mount", here + "://proc/../sys"}, "cannot be mounted on"},
                    {{"--mount", here + ":/data:rw"}, "read-only"},
                    {{"--mount", here + ":/a/b", "--mount", here + ":/a"}, "would hide"},
                    {{"--allow", ""}, "--allow"},

@@ -175,7 +175,7 @@ Pairs files_in(std::string body, std::uint32_t seed) {
 
 TEST(ServeBodies, PartsArriveWholeHoweverTheyAreCut) {
   for (std::uint32_t seed = 0; seed < 100; ++seed) {
-    const auto data = concat("\r\n--edg", random_bytes(seed, seed), "--edge\r\n\r");
+    const auto data = concat("\r\n--edg-", random_bytes(seed, seed), "--edge\r\n\r");
     const auto part = "--edge\r\nContent-Disposition: form-data; name=\"file\"; filename="s;
     const auto body = concat(seed % 2 == 0 ? "" : "preamble\r\n", part, R"("a; name=\\b%22%41")",
                              "\r\nContent-Type: x\r\n\r\n", data, "\r\n", part, "empty\r\n\r\n\r\n--edge--");

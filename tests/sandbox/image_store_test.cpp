@@ -144,7 +144,7 @@ TEST_F(StoredImages, TheCommandsImportListAndRemove) {
   EXPECT_THAT(names(), ElementsAre("default"));
 
   const std::vector<std::pair<Argv, std::string>> cases{
-      {{"image"}, "import, ls or rm"},
+      {{"image"}, "import, build, ls or rm"},
       {{"image", "pull"}, "'image pull'"},
       {{"image", "ls", "app"}, "too many"},
       {{"image", "rm"}, "needs a name"},

@@ -131,8 +131,8 @@ TEST(Policy, TheGuestKeepsItsOwnLoopbackUnlessARuleNamesTheHosts) {
 }
 
 TEST(Policy, RefusesARuleThatCouldBeMisread) {
-  for (const char* rule : {"", "a b", "a*.org", "*.", "*.*.org", "10.0.0", "010.0.0.1", "10.0.0.0/33", "a.org:0",
-                           "a.org:65536", "a.org/path", "[::1", "a..org"}) {
+  for (const char* rule : {"", "a b", "a*.org", "*.", "*.:443", "*.*.org", "10.0.0", "010.0.0.1", "10.0.0.0/33",
+                           "a.org:0", "a.org:65536", "a.org/path", "[::1", "a..org"}) {
     EXPECT_THAT(error_of([&] { check_network({.allow = {rule}}); }), HasSubstr("is no rule")) << rule;
   }
   EXPECT_THAT(error_of([] { check_network({.allow = {"https://example.org"}}); }), HasSubstr("give only its host"));

@@ -93,6 +93,7 @@ TEST(Proxy, SendsOnePlainRequestToTheHostThatItChecked) {
                                                      "\r\nConnection: close\r\nContent-Length: 4", kBlank, "body"));
     ::shutdown(outside.get(), SHUT_WR);
     EXPECT_EQ(receive(guest.get()), "");
+    ::shutdown(guest.get(), SHUT_WR);
     EXPECT_EQ(receive(outside.get()), "");
   });
 }
