@@ -85,7 +85,7 @@ void Fields::refuse_flag(const char* name, bool value, std::string_view why) {
 
 void Fields::finish() const {
   for (const auto& [name, value] : object_.items()) {
-    if (value.empty() || value == false || value == "") continue;
+    if (value.empty() || value == false || (value.is_string() && value.get_ref<const std::string&>().empty())) continue;
     throw HttpError{400, "thaw does not support the field ", quote(place_ + name)};
   }
 }

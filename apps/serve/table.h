@@ -14,9 +14,9 @@ class Table {
   using Pointer = std::shared_ptr<Value>;
 
   // Returns what has the key afterwards, which is what had it before, if anything did.
-  Pointer add(const Key& key, Pointer value) {
+  Pointer add(const Key& key, const Pointer& value) {
     const std::lock_guard lock{mutex_};
-    return entries_.try_emplace(key, std::move(value)).first->second;
+    return entries_.try_emplace(key, value).first->second;
   }
 
   Pointer find(const Key& key) const {

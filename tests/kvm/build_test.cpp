@@ -61,11 +61,12 @@ TEST_F(ImageBuild, RunsEachKindOfStepAndCachesThem) {
   EXPECT_EQ(again.out, first.out);
   EXPECT_THAT(again.err, HasSubstr("Dockerfile:8 (cached)"));
 
-  const auto failed = build(head + "RUN exit 3", small_);
+  const auto failed = build(head + "RUN wget -q http://127.0.0.2:9/; exit 3", small_);
   EXPECT_EQ(failed.code, 125);
   EXPECT_THAT(failed.err, HasSubstr("Dockerfile:4 (cached)"));
   EXPECT_THAT(failed.err, HasSubstr("Dockerfile:8: the command exited with 3"));
-  EXPECT_EQ(images_.list().at(1).digest + '\n', first.out);
+  EXPECT_THAT(failed.err, HasSubstr("no rule allows it; add --allow 127.0.0.2:9"));
+  EXPECT_EQ(images_.list().back().digest + '\n', first.out);
 }
 
 TEST_F(ImageBuild, RestoresAWarmUpsServerAlreadyRunning) {
@@ -93,7 +94,7 @@ TEST_F(ImageBuild, InstallsAWheelFromAnIndexOnlyIfThatIsAllowed) {
   index.files.add("tiny/index.html", "<!DOCTYPE html><a href='tiny-1-py3-none-any.whl'>tiny</a>");
   printed_by({"/usr/bin/python3", "-m", "zipfile", "-c", index.files / "tiny/tiny-1-py3-none-any.whl",
               wheel / "tiny.py", wheel / "tiny-1.dist-info"});
-  const auto dockerfile = concat("FROM default\nRUN pip install --index-url ", index.url(""), " tiny\n");
+  const auto dockerfile = concat("FROM default\nRUN pip install --retries 0 --index-url ", index.url(""), " tiny\n");
 
   const auto built = build(dockerfile, {"--memory=256M", "--disk=256M", "--allow", index.address()});
   ASSERT_EQ(built.code, 0) << built.err;
@@ -102,7 +103,7 @@ TEST_F(ImageBuild, InstallsAWheelFromAnIndexOnlyIfThatIsAllowed) {
 
   const auto refused = build(dockerfile, {"--memory=256M", "--disk=256M"});
   EXPECT_EQ(refused.code, 125);
-  EXPECT_THAT(refused.err, HasSubstr("no rule allows it; add --allow " + index.address()));
+  EXPECT_THAT(refused.err, HasSubstr("no rule allows the host's; add --allow 127.0.0.1:PORT"));
 }
 
 }  // namespace

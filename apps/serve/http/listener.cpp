@@ -186,7 +186,7 @@ class Listener::Loop {
 
   void drop(const ClientPtr& client) {
     std::error_code ignored;
-    client->descriptor.close(ignored);
+    std::ignore = client->descriptor.close(ignored);
     clients_.erase(client);
   }
 

@@ -1,7 +1,5 @@
 #include "apps/serve/http/message.h"
 
-#include <strings.h>
-
 #include <algorithm>
 
 #include "apps/serve/http/parser.h"
@@ -10,7 +8,7 @@
 namespace thaw::serve {
 
 bool same_but_for_case(std::string_view one, std::string_view other) {
-  return one.size() == other.size() && ::strncasecmp(one.data(), other.data(), one.size()) == 0;
+  return one.size() == other.size() && lower_case(one) == lower_case(other);
 }
 
 std::string_view Head::header(std::string_view name) const {

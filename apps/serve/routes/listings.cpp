@@ -25,7 +25,7 @@ void reply_with_page(const Call& call, const Entries& entries, std::uint64_t usu
 
   auto page = Json::array();
   Pairs headers;
-  const auto fill = [&](auto next, auto end) {
+  const auto fill = [&](auto next, const auto& end) {
     for (; next != end && page.size() < limit; ++next) page.push_back(next->second);
     if (next != end) headers.emplace_back("X-Next-Token", std::prev(next)->first);
   };

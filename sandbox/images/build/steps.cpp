@@ -1,10 +1,13 @@
 #include "sandbox/images/build/steps.h"
 
+#include <ranges>
+
 #include "base/io.h"
 #include "base/units.h"
 #include "guest/protocol/files.h"
 #include "sandbox/images/account.h"
 #include "sandbox/images/job.h"
+#include "sandbox/network/policy.h"
 
 namespace thaw::images {
 namespace {
@@ -31,6 +34,16 @@ std::string describe_end(const Outcome& outcome) {
     case Status::kVmFailure: return "lost its sandbox: " + outcome.failure;
     default: return concat("exited with ", outcome.shell_code());
   }
+}
+
+// A request for such a URL never reaches the proxy, which therefore cannot explain it.
+std::string explain_loopback(const Command& command, const Network& network) {
+  const auto text = joined(command.argv, " ") + joined(std::views::values(command.env), " ");
+  for (const auto& name : net::Policy{network}.names_kept_by_guest()) {
+    if (text.find(concat("://", name, ':')) == std::string::npos) continue;
+    return concat("; ", name, " is the step's own sandbox, and no rule allows the host's; add --allow ", name, ":PORT");
+  }
+  return "";
 }
 
 std::optional<FileInfo::Kind> kind_at(const GuestFiles& files, const std::string& path) {
@@ -65,13 +78,14 @@ void Workshop::carry_out(const Step& step) {
 }
 
 void Workshop::run(const Step& step) {
-  const auto result = sandbox_.start(command_of_image(init_, step.settings, step.argv)).stream(options_.on_output);
+  const auto command = command_of_image(init_, step.settings, step.argv);
+  const auto result = sandbox_.start(command).stream(options_.on_output);
   has_used_network_ =
       has_used_network_ || result.connections_truncated || (result.connections && !result.connections->empty());
   if (result.shell_code() == 0) return;
   auto message = "the command " + describe_end(result);
   for (const auto& problem : connection_problems(result)) message += "; " + problem;
-  throw std::runtime_error{message};
+  throw std::runtime_error{message + explain_loopback(command, options_.sandbox.network.value_or(Network{}))};
 }
 
 // One that is there stays as it is.
