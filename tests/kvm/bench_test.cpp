@@ -9,7 +9,7 @@ namespace {
 
 TEST(Bench, ItsScenariosRunAndTheirPhasesAddUp) {
   const TempFolder folder;
-  Argv argv{"env",          "THAW_HOME=" + folder.path(), built("bin/thaw-bench"), "--json", "--runs=1", "--svg",
+  Argv argv{"env",          "THAW_HOME=" + suite_home(), built("bin/thaw-bench"), "--json", "--runs=1", "--svg",
             folder / "plot"};
   if (soak(0, 1) == 0) {
     for (const char* name : {"whole-command", "whole-python", "restore-exec", "boot-exec", "live-exec", "pool-exec",
