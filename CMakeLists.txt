@@ -52,6 +52,12 @@ function(thaw_program name)
   target_link_options(${name} PRIVATE -static-pie)
 endfunction()
 
+# For a target of many files, where reading these headers again for each is a quarter of the build.
+function(thaw_precompile name)
+  target_precompile_headers(${name} PRIVATE
+    <algorithm> <chrono> <filesystem> <functional> <map> <memory> <mutex> <optional> <span> <string> <thread> <vector> ${ARGN})
+endfunction()
+
 add_subdirectory(base)
 add_subdirectory(devices)
 add_subdirectory(vmm)

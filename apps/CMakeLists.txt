@@ -6,5 +6,6 @@ thaw_program(thaw
   verify.cpp)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS THAW_VERSION="${PROJECT_VERSION}")
 target_link_libraries(thaw PRIVATE libthaw thaw_command_line)
+thaw_precompile(thaw)
 add_subdirectory(mcp)
 add_subdirectory(serve)

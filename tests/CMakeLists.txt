@@ -40,6 +40,7 @@ add_executable(native-tests
   vmm/changes_test.cpp vmm/formats_test.cpp vmm/intel_test.cpp vmm/snapshot_test.cpp vmm/x86_test.cpp)
 target_link_libraries(native-tests PRIVATE test_images thaw_monitor thaw_bench_results libthaw nlohmann_json::nlohmann_json)
 target_link_libraries(native-tests PRIVATE fuzz_targets thaw_mcp thaw_service)
+thaw_precompile(native-tests <gmock/gmock.h> <nlohmann/json.hpp>)
 gtest_discover_tests(native-tests DISCOVERY_TIMEOUT 60 PROPERTIES LABELS ${native_label} TIMEOUT 120)
 
 add_test(NAME microbenchmarks COMMAND thaw-microbench --benchmark_min_time=0.001)
@@ -66,6 +67,7 @@ add_executable(kvm-tests
   kvm/network_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/stored_test.cpp
   sandbox/mishaps.cpp)
 target_link_libraries(kvm-tests PRIVATE test_images libthaw nlohmann_json::nlohmann_json ${SECCOMP_LIBRARY})
+thaw_precompile(kvm-tests <gmock/gmock.h> <nlohmann/json.hpp>)
 add_test(NAME kvm-tests COMMAND ${PROJECT_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)
 set_tests_properties(kvm-tests PROPERTIES
   LABELS kvm RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT THAW_HOME=${CMAKE_CURRENT_BINARY_DIR}/home)

@@ -53,6 +53,10 @@ step() {
   ((status == 0)) || die "this step failed: $title"
 }
 
+# at_once FIRST SECOND: runs two functions side by side, and fails if either does, once both have ended.
+# The pipe carries nothing. Unlike `&`, it keeps both in the foreground, where Ctrl-C reaches them.
+at_once() { { "$1" >&3 3>&- | "$2" </dev/null 3>&-; } 3>&1; }
+
 is_installed() { [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
 
 apt_install() {
