@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "base/units.h"
 
 namespace thaw::mcp {
 namespace {
@@ -40,6 +41,17 @@ std::optional<Image> as_image(std::string bytes) {
 void Answer::add(std::string_view lines) {
   if (!lines.empty() && !text.empty() && !text.ends_with('\n')) text += '\n';
   text += lines;
+}
+
+void Answer::add_image(std::string bytes, std::uint64_t largest) {
+  constexpr std::uint64_t kAllImages = 6 * kMiB;  // Some clients hang up on a message over 10 MiB.
+  auto image = as_image(std::move(bytes));
+  if (!image) return;
+  auto total = image->bytes.size();
+  if (total > largest) return add(concat("[a picture over ", format_size(largest), " was left out]"));
+  for (const auto& each : images) total += each.bytes.size();
+  if (total > std::max(largest, kAllImages)) return add("[a picture was left out, since the others fill the answer]");
+  images.push_back(*std::move(image));
 }
 
 std::string_view whole_start(std::string_view text, std::size_t size) {

@@ -21,8 +21,10 @@ struct Answer {
   std::string text;
   std::vector<Image> images;
   bool failed = false;
+  bool context_lost = false;
 
-  void add(std::string_view lines);  // From the start of a line. Nothing, if it is empty.
+  void add(std::string_view lines);                          // From the start of a line. Nothing, if it is empty.
+  void add_image(std::string bytes, std::uint64_t largest);  // Or a note, if it does not fit. Nothing, if it is none.
 };
 
 // The longest start of `text` within `size` that cuts no character in two.

@@ -9,7 +9,6 @@
 #include <thread>
 
 #include "base/error.h"
-#include "base/units.h"
 
 namespace thaw::mcp {
 namespace {
@@ -49,16 +48,6 @@ Result attend(Process& process, bool is_cell, const OutputHandler& handler, cons
   return process.stream(handler);
 }
 
-void add_image(Answer& answer, std::string bytes, const Policy& policy) {
-  auto image = as_image(std::move(bytes));
-  if (!image) return;
-  if (image->bytes.size() > policy.image_bytes) {
-    answer.add(concat("[a picture over ", format_size(policy.image_bytes), " was left out]"));
-  } else {
-    answer.images.push_back(*std::move(image));
-  }
-}
-
 std::optional<std::string> picture_of(const Display& display) {
   for (const char* mime : {"image/png", "image/jpeg"}) {
     const auto found = display.find(mime);
@@ -85,7 +74,7 @@ void add_values(Answer& answer, const std::vector<Display>& displays, const Poli
     answer.add(concat("[only the first ", kMostImages, " of ", pictures.size(), " pictures are shown]"));
     pictures.resize(kMostImages);
   }
-  for (auto& picture : pictures) add_image(answer, std::move(picture), policy);
+  for (auto& picture : pictures) answer.add_image(std::move(picture), policy.image_bytes);
 }
 
 void add_saved_images(Answer& answer, Sandbox& sandbox, const std::vector<Artifact>& files, const Policy& policy) {
@@ -93,7 +82,7 @@ void add_saved_images(Answer& answer, Sandbox& sandbox, const std::vector<Artifa
   for (const auto& file : files) {
     if (file.skipped || !file.mime.starts_with("image/") || ++tried > kMostImages) continue;
     try {
-      add_image(answer, sandbox.read_file(file.path, policy.image_bytes), policy);
+      answer.add_image(sandbox.read_file(file.path, file.size), policy.image_bytes);
     } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): it has changed since, and is still named.
     }
   }
@@ -133,7 +122,8 @@ std::string describe_error(const CodeError& error, std::size_t limit) {
 
 Answer execute(Sandbox& sandbox, Command command, const Policy& policy, const std::stop_token& stop) {
   if (stop.stop_requested()) return {};
-  const auto timeout = std::min(command.timeout.value_or(kForever), policy.timeout);
+  const auto timeout = std::min({command.timeout.value_or(kForever), policy.timeout,
+                                 sandbox.options().defaults.timeout.value_or(kForever)});  // A saved one has its own.
   command.timeout = timeout;
   command.list_artifacts = true;
   Excerpt out{policy.text_bytes}, err{policy.text_bytes};
@@ -150,6 +140,7 @@ Answer execute(Sandbox& sandbox, Command command, const Policy& policy, const st
   answer.add(name_files(result.artifacts));
   if (result.out.truncated || result.err.truncated || result.results_truncated) answer.add("[some output was dropped]");
   answer.add(describe_ending(result, timeout));
+  answer.context_lost = result.context_lost;
   if (result.context_lost) answer.add("[the interpreter has ended: its variables are lost, but files remain]");
   if (answer.text.empty()) answer.text = "[no output]";
   return answer;

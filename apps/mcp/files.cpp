@@ -109,7 +109,8 @@ std::size_t apply_edit(std::string& text, Edit edit) {
 Answer read_file(Sandbox& sandbox, const std::string& path, Lines lines, const Policy& policy) {
   // The mask comes before the cut, which could otherwise leave half of a secret.
   const auto show = [&](std::string text) {
-    return Answer{.text = page_of(hide_secrets(std::move(text), policy.secrets()), lines, policy.text_bytes)};
+    const auto& secrets = sandbox.options().defaults.secrets;  // The operator's, and those that it was saved with.
+    return Answer{.text = page_of(hide_secrets(std::move(text), secrets), lines, policy.text_bytes)};
   };
   if (sandbox.is_folder(path)) return show(entries_of(sandbox, path));
   auto contents = sandbox.read_file(path, kLargestFile);

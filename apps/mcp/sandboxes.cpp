@@ -27,10 +27,12 @@ std::shared_ptr<Sandbox> Sandboxes::get(const std::string& name) {
 }
 
 std::string Sandboxes::fork(const std::string& name) {
+  if (policy_.forks == 0) throw BadInput{"the operator allows no forks"};
   const auto original = get(name);
   const std::lock_guard alone{forking_};
   if (const std::lock_guard held{mutex_}; sandboxes_.size() > policy_.forks) {
-    throw BadInput{"the limit on forks is ", policy_.forks, "; discard one with reset_sandbox"};
+    throw BadInput{"the limit on forks is ", policy_.forks,
+                   "; discard one with reset_sandbox. The sandboxes are: ", joined(std::views::keys(sandboxes_), ", ")};
   }
   auto copy = std::make_shared<Sandbox>(std::move(original->fork().front()));
   auto copy_name = concat("fork-", ++forks_made_);
@@ -42,11 +44,22 @@ std::string Sandboxes::fork(const std::string& name) {
 void Sandboxes::discard(const std::string& name) {
   const auto ending = find(name);  // So that its machine is torn down outside the lock.
   const std::lock_guard held{mutex_};
+  untold_losses_.erase(name);
   if (name == kMainSandbox) {
     sandboxes_[name] = nullptr;
   } else {
     sandboxes_.erase(name);
   }
+}
+
+void Sandboxes::note_loss(const std::string& name) {
+  const std::lock_guard held{mutex_};
+  untold_losses_.insert(name);
+}
+
+bool Sandboxes::take_loss(const std::string& name) {
+  const std::lock_guard held{mutex_};
+  return untold_losses_.erase(name) != 0;
 }
 
 }  // namespace thaw::mcp

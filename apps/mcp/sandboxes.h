@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 
 #include "apps/mcp/policy.h"
@@ -21,6 +22,10 @@ class Sandboxes {
   std::string fork(const std::string& name);  // Returns the copy's name, which is never used again.
   void discard(const std::string& name);
 
+  // A cancelled call has no answer, so the next one tells of an interpreter that it took along.
+  void note_loss(const std::string& name);
+  bool take_loss(const std::string& name);
+
  private:
   std::shared_ptr<Sandbox> find(const std::string& name);  // None, for a main one that has yet to be made.
 
@@ -29,6 +34,7 @@ class Sandboxes {
   std::uint64_t forks_made_ = 0;
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Sandbox>> sandboxes_{{std::string{kMainSandbox}, nullptr}};
+  std::set<std::string> untold_losses_;
 };
 
 }  // namespace thaw::mcp

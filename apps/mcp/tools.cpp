@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <span>
 
 #include "apps/mcp/execution.h"
@@ -38,7 +39,13 @@ struct Call {
   Answer run(Command command) const {
     const std::chrono::duration<double> most = policy.timeout, asked{value_or("timeout", most.count())};
     command.timeout = std::chrono::ceil<std::chrono::milliseconds>(std::min(asked, most));
-    return execute(*sandbox(), std::move(command), policy, stop);
+    auto answer = execute(*sandbox(), std::move(command), policy, stop);
+    if (stop.stop_requested()) {
+      if (answer.context_lost) sandboxes.note_loss(sandbox_name());
+    } else if (sandboxes.take_loss(sandbox_name())) {
+      answer.add("[a cancelled call had to be killed with its interpreter, whose variables are lost]");
+    }
+    return answer;
   }
 };
 
@@ -149,11 +156,14 @@ Json schema_of(const Definition& tool) {
   return {{"type", "object"}, {"properties", properties}, {"required", required}, {"additionalProperties", false}};
 }
 
+// To JSON Schema, 10.0 is an integer.
+bool is_count(double number) { return number >= 1 && number < 0x1p63 && number == std::trunc(number); }
+
 // What the value should have been, if it is not.
 std::string_view misfit(const Json& value, Type type) {
   switch (type) {
     case Type::kSeconds: return value.is_number() && value.get<double>() > 0 ? "" : "a number above zero";
-    case Type::kCount: return value.is_number_unsigned() && value != 0 ? "" : "a whole number above zero";
+    case Type::kCount: return value.is_number() && is_count(value.get<double>()) ? "" : "a whole number above zero";
     case Type::kBoolean: return value.is_boolean() ? "" : "true or false";
     case Type::kString: break;
   }

@@ -21,16 +21,20 @@ class Examiner {
     if (FileId{status.st_dev, status.st_ino} == left_out_) return {};
     if (status.st_dev != device_ && S_ISDIR(status.st_mode) && shows_kernel_state(path)) return {};
     newest_change_ns = std::max(newest_change_ns, to_nanoseconds(status.st_ctim));
-    auto facts = encode(status.st_dev, status.st_ino, status.st_mode, status.st_size, status.st_mtim, status.st_ctim);
-    if (!S_ISDIR(status.st_mode)) return facts;
-    for (const auto& name : list_folder(path)) facts += encode(name, examine(concat(path, '/', name)));
-    const auto hash = XXH3_128bits(facts.data(), facts.size());
-    return concat(hex(hash.high64), hex(hash.low64));
+    const auto facts =
+        encode(status.st_dev, status.st_ino, status.st_mode, status.st_size, status.st_mtim, status.st_ctim);
+    return S_ISDIR(status.st_mode) ? examine_entries(path, facts) : facts;
   }
 
   std::int64_t newest_change_ns = 0;
 
  private:
+  std::string examine_entries(const std::string& folder, std::string facts) {
+    for (const auto& name : list_folder(folder)) facts += encode(name, examine(concat(folder, '/', name)));
+    const auto hash = XXH3_128bits(facts.data(), facts.size());
+    return concat(hex(hash.high64), hex(hash.low64));
+  }
+
   FileId left_out_;
   std::optional<dev_t> device_;
 };

@@ -124,6 +124,8 @@ TEST(Mcp, TellsTheModelWhatIsWrongWithItsArguments) {
            {call("run_command", R"({"command": "", "allow": ["*"]})"), "has no 'allow'"},
            {call("run_command", R"({"command": "", "sandbox": "x"})"), "no sandbox 'x'; give one of: main"},
            {call("read_file", R"({"path": "a", "offset": -1})"), "offset has to be a whole number"},
+           {call("read_file", R"({"path": "a", "offset": 1.5})"), "offset has to be a whole number"},
+           {call("read_file", R"({"path": "a", "offset": 10.0, "sandbox": "x"})"), "no sandbox 'x'"},
            {call("reset_sandbox", R"({"sandbox": "fork-1"})"), "no sandbox 'fork-1'"}}) {
     EXPECT_THAT(tool_error(input), HasSubstr(cause));
   }
@@ -133,11 +135,15 @@ TEST(Mcp, TellsTheModelWhyNoSandboxStarts) {
   EXPECT_THAT(tool_error(call("run_code", R"({"code": "1"})"), {"--memory", "1M"}), HasSubstr("--memory"));
 }
 
+TEST(Mcp, ForksCanBeSwitchedOff) {
+  EXPECT_THAT(tool_error(call("fork_sandbox", "{}"), {"--forks", "0"}), HasSubstr("no forks"));
+}
+
 TEST(Mcp, StatesTheOperatorsLimits) {
   const auto instructions = [](const Argv& options) -> std::string {
     return ask(request(1, "server/discover"), options).at("result").at("instructions");
   };
-  EXPECT_THAT(instructions({}), HasSubstr("no network. A call may take 60000 ms, and shows 16384 bytes"));
+  EXPECT_THAT(instructions({}), HasSubstr("no network. A call may take 50000 ms, and shows 16384 bytes"));
   EXPECT_THAT(instructions({"--allow", "example.invalid:443", "--timeout", "5s"}),
               HasSubstr("only: example.invalid:443. A call may take 5000 ms"));
 }

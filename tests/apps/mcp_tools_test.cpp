@@ -37,6 +37,17 @@ TEST(McpImage, IsKnownByItsBytes) {
   for (const char* other : {"", "RIFF", "RIFF1234WAVE", "<svg/>"}) EXPECT_FALSE(as_image(other)) << other;
 }
 
+TEST(McpImage, IsLeftOutWhenTooLargeAloneOrWithTheOthers) {
+  constexpr std::size_t kLargest = 3 << 20;
+  Answer answer;
+  for (const auto size : {kLargest + 1, kLargest, kLargest, kLargest}) {
+    answer.add_image("GIF89a" + std::string(size - 6, 'x'), kLargest);
+  }
+  EXPECT_EQ(answer.images.size(), 2U);
+  EXPECT_EQ(answer.text,
+            "[a picture over 3M was left out]\n[a picture was left out, since the others fill the answer]");
+}
+
 TEST(McpPage, SaysWhereToGoOn) {
   EXPECT_EQ(page_of("", {}, 9), "[empty]");
   EXPECT_EQ(page_of("a\nb\nc", {}, 9), "a\nb\nc");

@@ -144,7 +144,8 @@ def test_a_background_process_goes_on(model):
 def test_forks_go_their_own_way_up_to_the_limit(model):
     model.ok("run_code", code="x = 1")
     with model.fork() as first, model.fork() as second:
-        assert "limit on forks is 2" in model.refused("fork_sandbox")
+        told = model.refused("fork_sandbox")
+        assert "limit on forks is 2" in told and first in told
         assert model.ok("run_code", code="x += 1; x", sandbox=first) == "2\n"
         assert [model.ok("run_code", code="x", sandbox=name) for name in (second, "main")] == ["1\n", "1\n"]
     assert "no sandbox" in model.refused("run_code", code="x", sandbox=first)
@@ -156,8 +157,9 @@ def cancel_once_begun(model, tool, **arguments):
     time.sleep(3)
     call.cancel()
     cancelled = time.monotonic()
-    model.ok("run_command", command="rm begun")
+    told = model.ok("run_command", command="rm begun")
     assert time.monotonic() - cancelled < 60  # Half of its timeout.
+    return told
 
 
 def test_cancelling_kills_a_command(model):
@@ -171,7 +173,7 @@ def test_cancelling_interrupts_a_cell_and_keeps_its_state(model):
     assert model.ok("run_code", code="x") == "5\n"
 
     deaf = "signal.signal(signal.SIGINT, signal.SIG_IGN); open('begun', 'w').close(); time.sleep(777)"
-    cancel_once_begun(model, "run_code", code=deaf)
+    assert "variables are lost" in cancel_once_begun(model, "run_code", code=deaf)
     assert "NameError" in model.refused("run_code", code="x")
 
 

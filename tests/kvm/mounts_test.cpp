@@ -58,8 +58,8 @@ TEST(Mount, LargerThanTheGuestsMemoryIsReadWhole) {
 file, sum = open(sys.argv[1], 'rb'), 0
 while piece := file.read(1 << 20): sum = zlib.crc32(piece, sum)
 print(sum, file.tell()))";
-  const auto ran = run_program(thaw_run(
-      {"--memory=256M", "--timeout=20m", "--mount", data.path() + ":/data", "--", "python3", "-c", sum, "/data/large"}));
+  const auto ran = run_program(thaw_run({"--memory=256M", "--timeout=20m", "--mount", data.path() + ":/data", "--",
+                                         "python3", "-c", sum, "/data/large"}));
   EXPECT_EQ(ran.out, run_program({"/usr/bin/python3", "-c", sum, data / "large"}).out) << ran.err;
   EXPECT_EQ(ran.code, 0);
   fs::remove_all(suite_home() + "/mounts");

@@ -18,16 +18,18 @@ runs:
       shell: bash
       run: '"$GITHUB_ACTION_PATH/run" keys >>"$GITHUB_OUTPUT"'
 
-    - name: Cache the guest's files
-      uses: actions/cache@v4
+    - name: Restore the guest's files
+      id: guest
+      uses: actions/cache/restore@v4
       with:
         key: thaw-guest-${{ steps.keys.outputs.guest }}
         path: |
           ~/.cache/thaw/kernel-*
           ~/.cache/thaw/image-*
 
-    - name: Cache the programs
-      uses: actions/cache@v4
+    - name: Restore the programs
+      id: programs
+      uses: actions/cache/restore@v4
       with:
         key: thaw-programs-${{ steps.keys.outputs.programs }}
         path: ${{ steps.keys.outputs.programs-folder }}
@@ -35,3 +37,20 @@ runs:
     - name: Install thaw
       shell: bash
       run: '"$GITHUB_ACTION_PATH/run" install'
+
+    # Now, since a cache that is saved at the job's end is lost when the job fails.
+    - name: Save the guest's files
+      if: steps.guest.outputs.cache-hit != 'true'
+      uses: actions/cache/save@v4
+      with:
+        key: ${{ steps.guest.outputs.cache-primary-key }}
+        path: |
+          ~/.cache/thaw/kernel-*
+          ~/.cache/thaw/image-*
+
+    - name: Save the programs
+      if: steps.programs.outputs.cache-hit != 'true'
+      uses: actions/cache/save@v4
+      with:
+        key: ${{ steps.programs.outputs.cache-primary-key }}
+        path: ${{ steps.keys.outputs.programs-folder }}
