@@ -69,6 +69,7 @@ UniqueFd enter_image() {
   check(::chdir("/merged"), "entering the image");
   check(::mount(".", "/", nullptr, MS_MOVE, nullptr), "moving the root");
   check(::chroot("."), "chroot");
+  check(::chdir("/"), "entering the root");
   return layer;
 }
 

@@ -193,6 +193,7 @@ def execute(start: Callable[[Call], Job], call: Call) -> Result:
     try:
         with contextlib.closing(start(call)) as job, _threads.on_cancel(job.cancel):
             while "result" not in (event := job.next()):
+                _threads.raise_if_cancelled()  # Events that were on their way reach no tool or handler.
                 if "call" in event:
                     job.answer(event["call"], *_use_tool(call.tools, event["call"]))
                 for name in event.keys() & decoders.keys():

@@ -144,6 +144,7 @@ def notify(handler: Callable[[str], object], text: str) -> None:
     """A coroutine's handler runs on its event loop, where it may touch a queue or a future."""
 
     async def on_the_loop() -> None:
+        raise_if_cancelled()  # Its task may have been cancelled since this was queued.
         if isinstance(outcome := handler(text), Awaitable):
             await outcome
 

@@ -28,7 +28,7 @@ Value take(Json& object, const char* name, std::string_view wanted) {
   }
 }
 
-const std::string& checked_path(const std::string& path) {
+std::string checked_path(std::string path) {
   if (path.empty() || path.find('\0') != std::string::npos) throw BadInput{quote(path), " is not a file's name"};
   return path;
 }

@@ -46,15 +46,16 @@ void answer_dials(int dials, const JoinToInit& join) {
 Gateway::Gateway(const std::string& program, Order order, JoinToInit join)
     : dials_{SOCK_SEQPACKET}, queries_{SOCK_SEQPACKET} {
   std::vector<UniqueFd> listeners;
+  listeners.reserve(order.network.publish.size());
   for (auto& port : order.network.publish) listeners.push_back(listen_on(port));
   network_ = order.network;
   const auto file = memory_file(encode(order));
   std::vector<Argument> arguments{{"", file.get()}, {"", dials_.theirs.get()}, {"", queries_.theirs.get()}};
   for (const auto& listener : listeners) arguments.push_back({"", listener.get()});
-  proxy_.emplace(program, std::move(arguments));
+  auto& proxy = proxy_.emplace(program, std::move(arguments));
   dials_.theirs.reset();
   queries_.theirs.reset();
-  if (traffic_since(Clock::now()).truncated) throw std::runtime_error{"the proxy " + proxy_->describe_end()};
+  if (traffic_since(Clock::now()).truncated) throw std::runtime_error{"the proxy " + proxy.describe_end()};
   dialer_ = start_quiet_thread([dials = dials_.ours.get(), join = std::move(join)] { answer_dials(dials, join); });
 }
 

@@ -85,7 +85,8 @@ TEST(BadInput, ToTheOptionsOfARun) {
 
 TEST(BadInput, ToMountsAndTheNetwork) {
   const TempFolder folder;
-  const auto here = folder.path(), file = folder.add("file", "");
+  const auto& here = folder.path();
+  const auto file = folder.add("file", "");
   expect_refusals({built("bin/thaw"), "run", "-c", "1"},
                   {{{"--mount", here}, "HOST:GUEST"},
                    {{"--mount", "nowhere:/data"}, "nowhere"},

@@ -39,7 +39,7 @@ inSandbox('a life, with a pause & copies', e2b, async (sandbox) => {
     assert.deepEqual([await copy.kill(), await copy.kill()], [true, false]);
   }
   assert.ok(await e2b.Sandbox.deleteSnapshot(snapshotId));
-  await assert.rejects(sandbox.commands.run('true'), /was not found/);
+  await assert.rejects(sandbox.commands.run('true'), e2b.SandboxNotFoundError);
 });
 
 inSandbox('commands', e2b, async ({ commands, pty }) => {

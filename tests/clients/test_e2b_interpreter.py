@@ -76,11 +76,7 @@ def test_contexts(sandbox):
         sandbox.restart_code_context(context)
         assert "state is lost" in stuck.result().error.value
     fresh = sandbox.run_code("x", context=context)
-    assert (fresh.error.name, fresh.logs.stderr[0].startswith("Traceback"), fresh.execution_count) == (
-        "NameError",
-        True,
-        1,
-    )
+    assert (fresh.error.name, fresh.logs.stderr, fresh.execution_count) == ("NameError", [], 1)
     sandbox.remove_code_context(context)
     with pytest.raises(e2b.NotFoundException):
         sandbox.run_code("1", context=context)

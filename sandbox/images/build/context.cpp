@@ -88,17 +88,21 @@ void Context::list(const std::string& host_path, const std::string& path, std::v
   if (is_ignored && files.size() == count) files.pop_back();
 }
 
+std::vector<std::string> Context::entries_matching(const std::string& path, const std::string& part) const {
+  const auto folder = as_folder(inside(path));
+  if ((folder == "/" && root_ != "/") || !fs::is_directory(folder)) return {};
+  std::vector<std::string> entries;
+  for (const auto& name : list_folder(folder)) {
+    if (name == part || matches(part, name)) entries.push_back(folder + name);
+  }
+  return entries;
+}
+
 std::vector<Source> Context::find(const std::string& pattern) const {
   std::vector found{root_};
   for (const auto& part : parts_of(pattern)) {
     std::vector<std::string> next;
-    for (const auto& path : found) {
-      const auto folder = as_folder(inside(path));
-      if (folder == "/" && root_ != "/") continue;
-      for (const auto& name : fs::is_directory(folder) ? list_folder(folder) : std::vector<std::string>{}) {
-        if (name == part || matches(part, name)) next.push_back(folder + name);
-      }
-    }
+    for (const auto& path : found) std::ranges::move(entries_matching(path, part), std::back_inserter(next));
     found = std::move(next);
   }
   std::vector<Source> sources;

@@ -34,6 +34,7 @@ class Context {
   std::vector<Source> find(const std::string& pattern) const;
 
  private:
+  std::vector<std::string> entries_matching(const std::string& path, const std::string& part) const;
   using Parts = std::vector<std::string>;
   struct Ignored {
     Parts pattern;

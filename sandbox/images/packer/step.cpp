@@ -42,7 +42,8 @@ void add_step(Tree& tree, int file) {
   };
   if (take(kStepHeader.size()) != kStepHeader) throw BadInput{"a cached step is damaged; give --no-cache"};
   tree.begin_layer();
-  for (const auto end = file_size(file); position < end;) {
+  const auto is_over = [&, end = file_size(file)] { return position >= end; };
+  while (!is_over()) {
     const auto [kind, status] = decode<exec::Change>(take(decode<std::uint32_t>(take(sizeof(std::uint32_t)))));
     if (kind > Kind::kHardLink || status.path.find('\0') != std::string::npos)
       throw BadInput{"a step's changes are damaged"};
