@@ -64,7 +64,7 @@ add_executable(kvm-tests
   kvm/batch_test.cpp kvm/bench_test.cpp kvm/build_test.cpp kvm/cells_test.cpp kvm/cli_test.cpp kvm/code_test.cpp
   kvm/embedding_test.cpp kvm/files_test.cpp kvm/guest_test.cpp kvm/hostile_test.cpp kvm/images_test.cpp kvm/jail_test.cpp
   kvm/leaks_test.cpp kvm/limits_test.cpp kvm/live_test.cpp kvm/manual_test.cpp kvm/monitor_test.cpp kvm/mounts_test.cpp
-  kvm/network_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/stored_test.cpp
+  kvm/network_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/stored_test.cpp kvm/templates_test.cpp
   sandbox/mishaps.cpp)
 target_link_libraries(kvm-tests PRIVATE test_images libthaw nlohmann_json::nlohmann_json ${SECCOMP_LIBRARY})
 thaw_precompile(kvm-tests <gmock/gmock.h> <nlohmann/json.hpp>)
@@ -74,7 +74,7 @@ set_tests_properties(kvm-tests PROPERTIES
 
 # The real clients run natively, and start the hosts that they need one at a time.
 add_test(NAME client-tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-  COMMAND ${CMAKE_CURRENT_BINARY_DIR}/clients/bin/python -B -m pytest -p no:cacheprovider --durations=10 tests/clients)
+  COMMAND ${CMAKE_CURRENT_BINARY_DIR}/clients/bin/python -B -m pytest -p no:cacheprovider --durations=30 tests/clients)
 set_tests_properties(client-tests PROPERTIES
   LABELS kvm RUN_SERIAL ON TIMEOUT 3600
   ENVIRONMENT PYTHONDONTWRITEBYTECODE=1)

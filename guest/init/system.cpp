@@ -68,7 +68,7 @@ UniqueFd enter_image() {
   mount_at("/merged/run/thaw", "the drivers", MS_BIND, nullptr, "/drivers");
   check(::chdir("/merged"), "entering the image");
   check(::mount(".", "/", nullptr, MS_MOVE, nullptr), "moving the root");
-  check(::chroot("."), "chroot");
+  check(::chroot("."), "chroot");  // NOLINT(clang-analyzer-unix.Chroot): the chdir follows.
   check(::chdir("/"), "entering the root");
   return layer;
 }

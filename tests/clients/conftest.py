@@ -12,8 +12,8 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+from support import ROOT, SOAK
 
-ROOT = Path(__file__).resolve().parents[2]
 WITH_KVM = str(ROOT / "scripts/with-kvm")
 THAW = str(ROOT / "build/bin/thaw")
 os.environ["THAW_HOME"] = str(ROOT / "build/tests/home")  # Never the user's own: tests remove what is in it.
@@ -137,6 +137,9 @@ def kvm_host(shared_server):
     return [WITH_KVM]
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    heavy = [item for item in items if item.get_closest_marker("heavy") and not SOAK]
+    config.hook.pytest_deselected(items=heavy)
+    items[:] = [item for item in items if item not in heavy]
     # Those that need a host of their own come last, so that the shared server starts once and is gone by then.
     items.sort(key=lambda item: "kvm_host" in item.fixturenames)

@@ -138,15 +138,7 @@ def test_inspect_finds_a_configuration_file_and_runs_set_up(served, endpoint, tm
         asyncio.run(thaw.inspect.ThawSandboxEnvironment.task_init("task", "thaw.toml"))
 
 
-# They move 50 MiB, or only wait.
-SLOW_CHECKS = {
-    "test_read_and_write_large_file_binary",
-    "test_exec_input_large",
-    "test_exec_timeout_kills_process",
-    "test_exec_timeout_kills_child_processes",
-}
-
-
+@pytest.mark.heavy
 def test_inspects_own_checks_for_providers(served, subtests):
     from inspect_ai.util import OutputLimitExceededError
     from inspect_ai.util._sandbox import limits, self_check
@@ -157,9 +149,8 @@ def test_inspects_own_checks_for_providers(served, subtests):
         async with thaw.aio.Sandbox() as sandbox:
             environment = ThawSandboxEnvironment(sandbox)
             for name in self_check.__all__:
-                if name not in SLOW_CHECKS or os.environ.get("THAW_SOAK"):
-                    with subtests.test(name):
-                        await getattr(self_check, name)(environment)
+                with subtests.test(name):
+                    await getattr(self_check, name)(environment)
             assert (await environment.exec(["wc", "-c"], input=bytes(1_100_000))).stdout == "1100000\n"
             with limits.override_max_exec_output_size(10), pytest.raises(OutputLimitExceededError):
                 await environment.exec(["seq", "100"])

@@ -5,7 +5,6 @@ import base64
 import datetime
 import hashlib
 import io
-import os
 import random
 import socket
 import time
@@ -17,6 +16,7 @@ import e2b
 import httpx
 import pytest
 from e2b import AsyncSandbox, CommandExitException, PtySize, Sandbox, SandboxQuery, SandboxState
+from support import SOAK
 
 
 @pytest.fixture
@@ -319,7 +319,7 @@ def test_sixteen_clients_lose_no_result(server):
             sandbox.commands.run("echo $NUMBER >> seen; cat seen; exit $((NUMBER % 100 + 1))", timeout=300)
         return ended.value.stdout, ended.value.exit_code, sandbox.is_running()
 
-    before, numbers = listed(), range(500 if "THAW_SOAK" in os.environ else 16)
+    before, numbers = listed(), range(500 if SOAK else 16)
     with ThreadPoolExecutor(16) as clients:
         assert list(clients.map(cycle, numbers)) == [(f"{number}\n", number % 100 + 1, False) for number in numbers]
     assert set(listed()) <= set(before)

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT
+from support import ROOT, SOAK
 
 import thaw
 
@@ -23,4 +23,6 @@ def test_a_wrong_key_is_named(served):
 
 def test_in_process(kvm_host, importable, monkeypatch):
     monkeypatch.delenv("THAW_URL", raising=False)
-    subprocess.run([*kvm_host, "/usr/bin/python3", *DISCOVER], cwd=ROOT, check=True, timeout=900)
+    # Python is slow in the emulated host. These are the cases in which the C interface differs most from a server.
+    chosen = [] if SOAK else ["-k=bytes_go_in", "-k=test_tools", "-k=ctrl_c", "-k=cancelling"]
+    subprocess.run([*kvm_host, "/usr/bin/python3", *DISCOVER, *chosen], cwd=ROOT, check=True, timeout=900)

@@ -12,6 +12,7 @@ TEST(Bench, ItsScenariosRunAndTheirPhasesAddUp) {
   Argv argv{"env",          "THAW_HOME=" + suite_home(), built("bin/thaw-bench"), "--json", "--runs=1", "--svg",
             folder / "plot"};
   if (soak(0, 1) == 0) {
+    argv.emplace_back("--memory=128M");
     for (const char* name : {"whole-command", "whole-python", "restore-exec", "boot-exec", "live-exec", "pool-exec",
                              "fork-exec", "restore-cold-cache", "snapshot", "block", "serve-exec"}) {
       argv.insert(argv.end(), {"--scenario", name});

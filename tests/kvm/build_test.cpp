@@ -8,22 +8,8 @@
 namespace thaw::test {
 namespace {
 
-using enum Member::Type;
-
 class ImageBuild : public ImageTest {
  protected:
-  void import_busybox() const {
-    std::vector<Member> members{{"bin/busybox", read_file(built("tests/tools/busybox"), 16 * kMiB)},
-                                {"etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:7:8::/app:/bin/sh\n"},
-                                {"old/file", "1"},
-                                {"gone", "1"},
-                                {"app", "", kFolder, 0755, 7, 8},
-                                {"app/file", "/word", kLink}};
-    for (const char* name : {"sh", "cat", "id", "ls", "ln", "rm", "mkdir", "stat", "sleep", "httpd", "wget", "grep"})
-      members.push_back({concat("bin/", name), "busybox", kLink});
-    images_.import(TempFolder{}.add("base.tar", tar_of(members)), "base");
-  }
-
   Ran build(const std::string& dockerfile, Argv words = {}) const {
     files_.add("Dockerfile", dockerfile);
     words.insert(words.begin(), {"image", "build", files_.path(), "made"});
@@ -95,15 +81,21 @@ TEST_F(ImageBuild, InstallsAWheelFromAnIndexOnlyIfThatIsAllowed) {
   index.files.add("tiny/index.html", "<!DOCTYPE html><a href='tiny-1-py3-none-any.whl'>tiny</a>");
   printed_by({"/usr/bin/python3", "-m", "zipfile", "-c", index.files / "tiny/tiny-1-py3-none-any.whl",
               wheel / "tiny.py", wheel / "tiny-1.dist-info"});
-  const auto dockerfile = concat("FROM default\nRUN pip install --retries 0 --index-url ", index.url(""), " tiny\n");
+  // pip takes minutes in the emulated host.
+  const bool with_pip = soak(0, 1) == 1;
+  const auto dockerfile =
+      with_pip ? concat("FROM default\nRUN pip install --retries 0 --index-url ", index.url(""), " tiny\n")
+               : concat("FROM default\nRUN curl -fsS -o /tmp/wheel ", index.url("tiny/tiny-1-py3-none-any.whl"),
+                        " && python3 -m zipfile -e /tmp/wheel /usr/lib/python3/dist-packages\n");
+  const auto memory = concat("--memory=", with_pip ? "256M" : "128M");
 
-  const auto built = build(dockerfile, {"--memory=256M", "--disk=256M", "--allow", index.address()});
+  const auto built = build(dockerfile, {memory, "--disk=256M", "--allow", index.address()});
   ASSERT_EQ(built.code, 0) << built.err;
   Sandbox sandbox{{.image = "made", .memory_bytes = 128 * kMiB, .locations = locations_}};
   EXPECT_EQ(output_in(sandbox, python("import tiny; print(tiny.answer)")), "42\n");
 
-  if (soak(0, 1) == 0) return;  // The other tests refuse quicker clients.
-  const auto refused = build(dockerfile, {"--memory=256M", "--disk=256M"});
+  if (!with_pip) return;  // The other tests refuse quicker clients.
+  const auto refused = build(dockerfile, {memory, "--disk=256M"});
   EXPECT_EQ(refused.code, 125);
   EXPECT_THAT(refused.err, HasSubstr("no rule allows the host's; add --allow 127.0.0.1:PORT"));
 }

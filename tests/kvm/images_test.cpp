@@ -12,8 +12,6 @@ using ImportedImage = ImageTest;
 
 Member program(const std::string& path, const std::string& on_host) { return {path, read_file(on_host, 16 * kMiB)}; }
 
-Command sh(const std::string& script) { return {.argv = {"sh", "-c", script}}; }
-
 // Busybox, with no Python, no bash and no user 1000.
 ImageRecipe small_system() {
   std::vector<Member> base{program("opt/bin/busybox", built("tests/tools/busybox")),

@@ -1,27 +1,16 @@
-#include <filesystem>
 #include <future>
 #include <set>
 #include <thread>
 
-#include "base/units.h"
 #include "tests/kvm/support.h"
 
 namespace thaw::test {
 namespace {
 
 using namespace std::chrono_literals;
-namespace fs = std::filesystem;
 
 double unix_seconds() {
   return std::chrono::duration<double>{std::chrono::system_clock::now().time_since_epoch()}.count();
-}
-
-std::vector<fs::path> templates_in(const TempFolder& home) {
-  std::vector<fs::path> found;
-  for (const auto& entry : fs::directory_iterator{home / "templates"}) {
-    if (entry.is_directory()) found.push_back(entry.path());
-  }
-  return found;
 }
 
 TEST(Restore, EachCloneIsFreshAndHasItsOwnEntropy) {
@@ -68,43 +57,6 @@ TEST(Restore, EightSandboxesRunAtOnce) {
       EXPECT_EQ(result.out.data, "3\n") << result.json();
     }
   }
-}
-
-TEST(Restore, EveryCpuRunsAndMemoryReachesPastFourGigabytes) {
-  auto options = test_options();
-  options.cpus = 2;
-  options.memory_bytes = 4 * kGiB + 512 * kMiB;
-  const auto result = Sandbox{options}.run(shell(
-      "nproc; for cpu in 0 1; do taskset -c $cpu sleep 0.1 && echo ok; done; grep 'System RAM' /proc/iomem | wc -l;"
-      "awk '/MemTotal/ { print ($2 > 4 * 1024 * 1024) }' /proc/meminfo"));
-  EXPECT_EQ(result.out.data, "2\nok\nok\n3\n1\n") << result.json();
-}
-
-// One small template serves all of this, since each build takes seconds in the emulated host.
-TEST(Templates, AreBuiltOnceAndAgainWhenDamaged) {
-  const TempFolder home;
-  std::atomic<int> builds = 0;
-  const SandboxOptions options{
-      .memory_bytes = 96 * kMiB, .locations = {built(""), home.path()}, .progress = [&](auto) { ++builds; }};
-  const auto run = [&] { return Sandbox{options}.run({.argv = {"true"}}).shell_code(); };
-  auto other = std::async(std::launch::async, run);
-  EXPECT_EQ(run(), 0);
-  EXPECT_EQ(other.get(), 0);
-  EXPECT_EQ(builds, 1);
-  const auto folders = templates_in(home);
-  ASSERT_EQ(folders.size(), 1U);
-  EXPECT_EQ(fs::status(home / "templates").permissions(), fs::perms::owner_all);
-
-  Sandbox survivor{options};
-  fs::permissions(folders[0] / "state", fs::perms::owner_write, fs::perm_options::add);
-  fs::resize_file(folders[0] / "state", 100);
-  EXPECT_EQ(run(), 0);
-  EXPECT_EQ(builds, 2);
-
-  const auto hog = survivor.run(shell("echo before; tail /dev/zero"));
-  EXPECT_EQ(hog.status, Status::kOutOfMemory) << hog.json();
-  EXPECT_EQ(hog.out.data, "before\n");
-  EXPECT_EQ(survivor.run(shell("echo alive")).out.data, "alive\n");
 }
 
 TEST(Sandbox, NoCommandCanHoldTheInit) {

@@ -26,6 +26,7 @@ inline SandboxOptions small_options() {
 }
 
 inline Command shell(const std::string& script) { return {.argv = {"bash", "-c", script}}; }
+inline Command sh(const std::string& script) { return {.argv = {"sh", "-c", script}}; }
 
 inline Argv thaw_run(const Argv& words, const std::string& home = suite_home()) {
   Argv argv{"env", "THAW_HOME=" + home, "HOST_ONLY=1", built("bin/thaw"), "run"};

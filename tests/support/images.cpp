@@ -117,6 +117,20 @@ Image ImageTest::import_layers(const std::vector<std::vector<Member>>& layers) c
   return import(Layout{{recipe}}.path());
 }
 
+void ImageTest::import_busybox() const {
+  std::vector<Member> members{{"bin/busybox", read_file(built("tests/tools/busybox"), 16 * kMiB)},
+                              {"etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:7:8::/app:/bin/sh\n"},
+                              {"old/file", "1"},
+                              {"gone", "1"},
+                              {"app", "", Member::kFolder, 0755, 7, 8},
+                              {"app/file", "/word", Member::kLink}};
+  for (const char* name : {"awk", "cat", "grep", "httpd", "id", "ln", "ls", "mkdir", "nproc", "rm", "sh", "sleep",
+                           "stat", "taskset", "true", "wget"}) {
+    members.push_back({concat("bin/", name), "busybox", Member::kLink});
+  }
+  images_.import(TempFolder{}.add("base.tar", tar_of(members)), "base");
+}
+
 std::string ImageTest::file_of(const Image& image) const {
   return home_ / ("images/sha256/" + digits_of(image.digest));
 }

@@ -38,6 +38,7 @@ void empty_the_root() {
     check(::umount2(".", MNT_DETACH), "this host refuses to detach its mounts");
   } else {  // The root is an initramfs, which can only be covered.
     check(::mount(".", "/", nullptr, MS_MOVE, nullptr), "this host refuses to change the root");
+    // NOLINTNEXTLINE(clang-analyzer-unix.Chroot): the working folder is the new root already.
     check(::chroot("."), "this host refuses to change the root");
   }
 }
