@@ -69,7 +69,8 @@ void keep_capabilities(Plan* plan) {
   }
 }
 
-[[noreturn]] void become(Plan* plan) {
+// An exec leaves this frame without unwinding it, so ASan's marks would stay on the parent's stack.
+[[noreturn, gnu::no_sanitize_address]] void become(Plan* plan) {
   if ((plan->placement.namespaces & CLONE_NEWUSER) != 0) keep_capabilities(plan);
   plan->is_placed = true;
   if (plan->placement.own_session) require(::setsid(), plan);
