@@ -18,6 +18,9 @@ using std::chrono::milliseconds;
 
 // The kernel's tick. A timer that is no earlier costs no interrupt of its own.
 constexpr milliseconds kTick{10};
+// Python notes a SIGINT that comes just before a blocking call, or to another thread, and sleeps on. A SIGURG, which
+// other programs ignore, wakes it to act on that.
+constexpr milliseconds kNudgeAfter{300};
 constexpr std::string_view kEndOfTerminalInput = "\x04";
 
 // After a stop. A driver that has yet to read its cell ignores an interrupt, so that is repeated. No signal is the
@@ -102,6 +105,12 @@ void Command::watch(Poller& poller) {
   const auto& input = job_->berth().ours.input;
   if (input && !waiting_input_.empty()) poller.when_writable(input.get(), [this] { feed(); });
   if (!announced_) poller.at(started_ + kTick, [this] { announced(); });
+  if (nudge_at_) poller.at(*nudge_at_, [this] { nudge(); });
+}
+
+void Command::nudge() {
+  nudge_at_.reset();
+  if (!finished()) job_->signal(SIGURG);
 }
 
 void Command::watch_limits(Poller& poller) {
@@ -176,6 +185,7 @@ void Command::on_resize(exec::Resize size) { job_->berth().resize(size); }
 void Command::on_signal(int number) {
   if (begun_) {
     job_->signal(number);
+    if (is_cell() && number == SIGINT) nudge_at_ = Clock::now() + kNudgeAfter;
   } else {
     give_up_waiting(Reason::kSignal, number);
   }

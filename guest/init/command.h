@@ -36,6 +36,7 @@ class Command final : public Operation, private Job::Owner {
   void check_cpu_time();
   void stop(Reason reason);
   void insist();
+  void nudge();
   void go_to_background();
 
   exec::Exited exited_{.begun_tsc = __builtin_ia32_rdtsc()};
@@ -47,6 +48,7 @@ class Command final : public Operation, private Job::Owner {
 
   std::uint64_t cpu_before_us_ = 0;
   Clock::time_point next_cpu_check_;
+  std::optional<Clock::time_point> nudge_at_;
   std::optional<Reason> stopped_for_;
   Clock::time_point stopped_at_;
   std::size_t steps_taken_ = 0;

@@ -100,11 +100,16 @@ TEST(Cli, ALiveSandboxFromCreateToRm) {
 
 TEST(Cli, CtrlCInterruptsACellAndKeepsItsState) {
   const Live live{{"create"}};
-  Program cell{
-      thaw_argv({"eval", live.id, "-c", "import time; x = 41; print('started', flush=True); time.sleep(1000)"})};
+  // The other thread takes the signal, and so leaves this one asleep, as does a signal just before the sleep.
+  Program cell{thaw_argv({"eval", live.id, "-c", R"(import signal, threading, time
+threading.Thread(target=time.sleep, args=(1000,), daemon=True).start()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+x = 41; print('started', flush=True); time.sleep(1000))"})};
   ASSERT_TRUE(cell.await_output("started"));
   ::kill(cell.pid(), SIGINT);
-  EXPECT_THAT(cell.finish().err, HasSubstr("KeyboardInterrupt"));
+  const auto interrupted = cell.finish();
+  EXPECT_THAT(interrupted.err, HasSubstr("KeyboardInterrupt"));
+  EXPECT_EQ(interrupted.code, 1) << interrupted.err;
   EXPECT_EQ(thaw({"eval", live.id}, "print('out'); x + 1").out, "out\n42\n");
 }
 

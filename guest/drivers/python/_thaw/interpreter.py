@@ -30,6 +30,7 @@ class Interpreter:
         self._channel = channel
         self._interruptible = False
         signal.signal(signal.SIGINT, self._on_interrupt)
+        signal.signal(signal.SIGURG, lambda *_: None)  # With this, the init wakes us to act on an interrupt.
         self._scope = vars(main_module.install())
         sys.argv = [""]
         sys.path.insert(0, "")
