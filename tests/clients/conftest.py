@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,7 +17,8 @@ from support import ROOT, SOAK
 
 WITH_KVM = str(ROOT / "scripts/with-kvm")
 THAW = str(ROOT / "build/bin/thaw")
-os.environ["THAW_HOME"] = str(ROOT / "build/tests/home")  # Never the user's own: tests remove what is in it.
+HOME = ROOT / "build/tests/home"  # Never the user's own: tests remove what is in it.
+os.environ["THAW_HOME"] = str(HOME)
 START_SECONDS = 280  # The server builds its template before it listens.
 
 
@@ -118,6 +120,10 @@ def clients_pointed_at(server):
 
 @pytest.fixture(scope="session")
 def shared_server():
+    if "THAW_TEST_URL" not in os.environ:
+        # An earlier run's sandboxes go. Its templates and its copy of the image stay, and save minutes.
+        for folder in [*(HOME / name for name in ("saved", "paused", "running", "served")), *HOME.glob("stored/*")]:
+            shutil.rmtree(folder, ignore_errors=True)
     shared = SharedServer()
     yield shared
     shared.stop()

@@ -167,6 +167,7 @@ def test_cancelling_kills_a_command(model):
     model.refused("run_command", command="pgrep -x sleep")
 
 
+@pytest.mark.heavy
 def test_cancelling_interrupts_a_cell_and_keeps_its_state(model):
     model.ok("run_code", code="import signal, time; x = 5")
     cancel_once_begun(model, "run_code", code="open('begun', 'w').close(); time.sleep(777)")

@@ -9,6 +9,8 @@ from support import ROOT, SOAK
 import thaw
 
 DISCOVER = ["-m", "unittest", "discover", "-v", "-s", str(ROOT / "tests/python")]
+if not SOAK:  # The manual's examples, and the cases in which the two paths differ most.
+    DISCOVER += ["-k=the_manual", "-k=bytes_go_in", "-k=test_tools", "-k=ctrl_c_kills", "-k=cancelling"]
 
 
 def test_on_a_server(served, monkeypatch):
@@ -23,6 +25,4 @@ def test_a_wrong_key_is_named(served):
 
 def test_in_process(kvm_host, importable, monkeypatch):
     monkeypatch.delenv("THAW_URL", raising=False)
-    # Python is slow in the emulated host. These are the cases in which the C interface differs most from a server.
-    chosen = [] if SOAK else ["-k=bytes_go_in", "-k=test_tools", "-k=ctrl_c", "-k=cancelling"]
-    subprocess.run([*kvm_host, "/usr/bin/python3", *DISCOVER, *chosen], cwd=ROOT, check=True, timeout=900)
+    subprocess.run([*kvm_host, "/usr/bin/python3", *DISCOVER], cwd=ROOT, check=True, timeout=900)

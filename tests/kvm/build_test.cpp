@@ -8,6 +8,8 @@
 namespace thaw::test {
 namespace {
 
+constexpr const char* kAdvice = "no rule allows the host's; add --allow 127.0.0.1:PORT";
+
 class ImageBuild : public ImageTest {
  protected:
   Ran build(const std::string& dockerfile, Argv words = {}) const {
@@ -71,7 +73,22 @@ TEST_F(ImageBuild, RestoresAWarmUpsServerAlreadyRunning) {
   EXPECT_THAT(error_of([&] { small_sandbox(); }), HasSubstr("warm-up command ended with code 4: no good"));
 }
 
-TEST_F(ImageBuild, InstallsAWheelFromAnIndexOnlyIfThatIsAllowed) {
+TEST_F(ImageBuild, DownloadsOnlyWhatIsAllowed) {
+  import_busybox();
+  const WebServer server;
+  server.files.add("file", "fetched\n");
+  const auto dockerfile = concat("FROM base\nRUN wget -O /file ", server.url("file"), " && grep fetched /file\n");
+  auto words = small_;
+  const auto refused = build(dockerfile, words);
+  EXPECT_EQ(refused.code, 125);
+  EXPECT_THAT(refused.err, HasSubstr(kAdvice));
+
+  words.push_back("--allow=" + server.address());
+  const auto built = build(dockerfile, words);
+  EXPECT_EQ(built.code, 0) << built.err;
+}
+
+TEST_F(ImageBuild, HeavyPipInstallsAWheelFromAnIndexOnlyIfThatIsAllowed) {
   const WebServer index;
   const TempFolder wheel;
   wheel.add("tiny.py", "answer = 42\n");
@@ -81,23 +98,16 @@ TEST_F(ImageBuild, InstallsAWheelFromAnIndexOnlyIfThatIsAllowed) {
   index.files.add("tiny/index.html", "<!DOCTYPE html><a href='tiny-1-py3-none-any.whl'>tiny</a>");
   printed_by({"/usr/bin/python3", "-m", "zipfile", "-c", index.files / "tiny/tiny-1-py3-none-any.whl",
               wheel / "tiny.py", wheel / "tiny-1.dist-info"});
-  // pip takes minutes in the emulated host.
-  const bool with_pip = soak(0, 1) == 1;
-  const auto dockerfile =
-      with_pip ? concat("FROM default\nRUN pip install --retries 0 --index-url ", index.url(""), " tiny\n")
-               : concat("FROM default\nRUN curl -fsS -o /tmp/wheel ", index.url("tiny/tiny-1-py3-none-any.whl"),
-                        " && python3 -m zipfile -e /tmp/wheel /usr/lib/python3/dist-packages\n");
-  const auto memory = concat("--memory=", with_pip ? "256M" : "128M");
+  const auto dockerfile = concat("FROM default\nRUN pip install --retries 0 --index-url ", index.url(""), " tiny\n");
 
-  const auto built = build(dockerfile, {memory, "--disk=256M", "--allow", index.address()});
+  const auto built = build(dockerfile, {"--memory=256M", "--disk=256M", "--allow", index.address()});
   ASSERT_EQ(built.code, 0) << built.err;
   Sandbox sandbox{{.image = "made", .memory_bytes = 128 * kMiB, .locations = locations_}};
   EXPECT_EQ(output_in(sandbox, python("import tiny; print(tiny.answer)")), "42\n");
 
-  if (!with_pip) return;  // The other tests refuse quicker clients.
-  const auto refused = build(dockerfile, {memory, "--disk=256M"});
+  const auto refused = build(dockerfile, {"--memory=256M", "--disk=256M"});
   EXPECT_EQ(refused.code, 125);
-  EXPECT_THAT(refused.err, HasSubstr("no rule allows the host's; add --allow 127.0.0.1:PORT"));
+  EXPECT_THAT(refused.err, HasSubstr(kAdvice));
 }
 
 }  // namespace
