@@ -49,8 +49,10 @@ TEST(Mount, StaysWithASavedSandboxWhenItsFolderHasGone) {
 
 // Only the soak fills the file; otherwise it has holes between the marks.
 TEST(Mount, LargerThanTheGuestsMemoryIsReadWhole) {
-  const thaw::TempFolder data{built("tests/large-")};  // The emulated host's /tmp has no room for it and its pack.
-  const auto file = open_file(data.path() + "/large", O_WRONLY | O_CREAT, 0644);
+  const TempFolder data;
+  const thaw::TempFolder roomy{built("tests/home-")};  // The emulated host's /tmp is too small to pack 1 GiB in.
+  const auto home = soak(0, 1) == 1 ? roomy.path() : suite_home();
+  const auto file = open_file(data / "large", O_WRONLY | O_CREAT, 0644);
   const auto filling = random_bytes(static_cast<std::size_t>(soak(16, 64 << 20)), 1);
   for (std::uint64_t at = 64 * kMiB; at <= static_cast<std::uint64_t>(soak(192, 1024)) * kMiB; at += 64 * kMiB)
     write_at(file.get(), std::as_bytes(std::span{filling}), at - filling.size());
@@ -59,8 +61,9 @@ file, sum = open(sys.argv[1], 'rb'), 0
 while piece := file.read(1 << 20): sum = zlib.crc32(piece, sum)
 print(sum, file.tell()))";
   const auto ran = run_program(thaw_run({concat("--memory=", soak(128, 256), 'M'), "--timeout=20m", "--mount",
-                                         data.path() + ":/data", "--", "python3", "-c", sum, "/data/large"}));
-  EXPECT_EQ(ran.out, run_program({"/usr/bin/python3", "-c", sum, data.path() + "/large"}).out) << ran.err;
+                                         data.path() + ":/data", "--", "python3", "-c", sum, "/data/large"},
+                                        home));
+  EXPECT_EQ(ran.out, run_program({"/usr/bin/python3", "-c", sum, data / "large"}).out) << ran.err;
   EXPECT_EQ(ran.code, 0);
   fs::remove_all(suite_home() + "/mounts");
 }
