@@ -88,7 +88,7 @@ Store::Draft::Draft(const Store& store, Shelf shelf, const std::string& name)
 }
 
 UniqueFd Store::Draft::make(const char* name) {
-  return open_file(concat(folder_.path(), '/', made_.emplace_back(name)), O_RDWR | O_CREAT | O_EXCL, 0400);
+  return begin_file(concat(folder_.path(), '/', made_.emplace_back(name)));
 }
 
 // The image and the mounts are checked by their digests in the manifest, and the working set, which may be left out,
@@ -100,7 +100,7 @@ void Store::Draft::complete(const Likeness& likeness) {
     const auto path = concat(folder_.path(), '/', name);
     const bool is_own = std::ranges::count(made_, name) != 0, is_image = member == &Likeness::image;
     if (is_own) {
-      flush_file(file, path);
+      finish_file(file, path);
     } else if (file >= 0 && !try_link(file, path)) {
       is_image ? store_.pin_image(likeness, path) : copy_sparse(file, path);
     }
@@ -111,7 +111,7 @@ void Store::Draft::complete(const Likeness& likeness) {
   for (std::size_t i = 0; i < likeness.mounts.size(); ++i) {
     const auto path = concat(folder_.path(), '/', mount_file_name(i));
     const int file = likeness.mounts[i].get();
-    try_link(file, path) ? flush_file(file, path) : copy_sparse(file, path);
+    try_link(file, path) ? finish_file(file, path) : copy_sparse(file, path);
   }
   write_sums(folder_.path(), sums);
 }

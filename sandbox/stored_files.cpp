@@ -45,6 +45,13 @@ void require_private(const std::string& home, const std::string& folder) {
   }
 }
 
+UniqueFd begin_file(const std::string& path) { return open_file(path, O_RDWR | O_CREAT | O_EXCL, 0600); }
+
+void finish_file(int file, const std::string& path) {
+  check(::fchmod(file, 0400), "cannot write ", quote(path));
+  flush_file(file, path);
+}
+
 void flush_file(int file, const std::string& path) { check(::fsync(file), "cannot write ", quote(path)); }
 
 // Some file systems cannot flush a folder, and nobody can flush one that they may only write to.
@@ -99,10 +106,10 @@ void visit_data(int file, const std::function<void(std::uint64_t, std::span<cons
 }
 
 void copy_sparse(int from, const std::string& path) {
-  const auto to = open_file(path, O_WRONLY | O_CREAT | O_EXCL, 0400);
+  const auto to = begin_file(path);
   check(::ftruncate(to.get(), static_cast<off_t>(file_size(from))), "cannot write ", quote(path));
   visit_data(from, [&](std::uint64_t offset, auto pages) { write_at(to.get(), pages, offset); });
-  flush_file(to.get(), path);
+  finish_file(to.get(), path);
 }
 
 void failing_as(const std::string& failure, const std::function<void()>& work) {

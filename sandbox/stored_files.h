@@ -21,6 +21,11 @@ std::string name_linked_to(const std::string& link);
 // put a snapshot there chooses the guest that gets the user's files and secrets. Either may be missing.
 void require_private(const std::string& home, const std::string& folder);
 
+// A file is writable until it is finished, and then read-only and flushed. Where a server checks each change by the
+// file's path and mode, as 9p's does, one that is read-only from the start cannot be given its size.
+UniqueFd begin_file(const std::string& path);
+void finish_file(int file, const std::string& path);
+
 // These return when the contents, or a folder's names, would outlast a power cut.
 void flush_file(int file, const std::string& path);
 void flush_folder(const std::string& path);

@@ -1,6 +1,5 @@
 #include "sandbox/sums.h"
 
-#include <fcntl.h>
 #include <xxhash.h>
 
 #include <memory>
@@ -78,9 +77,9 @@ std::optional<Sum> noted_sum(const std::string& home, const std::string& name, i
 
 void write_sums(const std::string& folder, const Sums& sums) {
   const auto path = concat(folder, '/', kSumsFile);
-  const auto file = open_file(path, O_WRONLY | O_CREAT | O_EXCL, 0400);
+  const auto file = begin_file(path);
   write_sealed(file.get(), kFormat, encode(sums));
-  flush_file(file.get(), path);
+  finish_file(file.get(), path);
 }
 
 Sums read_sums(int file) { return decode<Sums>(read_sealed(file, kFormat)); }

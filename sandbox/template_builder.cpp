@@ -1,7 +1,5 @@
 #include "sandbox/template_builder.h"
 
-#include <fcntl.h>
-
 #include "base/io.h"
 #include "base/units.h"
 #include "sandbox/images/settings.h"
@@ -70,7 +68,7 @@ void warm_up(InitClient& init, std::uint64_t memory_bytes, const std::optional<I
 void build_template(const GuestSpec& spec, const std::string& folder) {
   std::vector<UniqueFd> files;
   const auto create = [&](const char* name) {
-    return files.emplace_back(open_file(concat(folder, '/', name), O_RDWR | O_CREAT | O_EXCL, 0400)).get();
+    return files.emplace_back(begin_file(concat(folder, '/', name))).get();
   };
   const auto failure = concat("cannot write ", quote(folder));
   const int state = create("state"), changes = create("changes"), memory = create("memory");

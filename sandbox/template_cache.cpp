@@ -89,7 +89,7 @@ void replace_template(const std::string& folder, const std::function<void(const 
       const auto path = concat(draft.path(), '/', name);
       const auto file = open_file(path, O_RDONLY);
       sums[name] = sum_of(file.get());
-      flush_file(file.get(), path);
+      finish_file(file.get(), path);
     }
     write_sums(draft.path(), sums);
     flush_folder(draft.path());

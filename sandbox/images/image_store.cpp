@@ -58,14 +58,14 @@ ImageStore::Draft::Draft(const ImageStore& store, std::string name, UniqueFd /*t
       name_{std::move(name)},
       folder_{store.installation_.make_state_folder("images/drafts") + '/'},
       in_use_{lock_file(folder() + "/lock", Lock::kExclusive)},
-      image_{open_file(folder() + "/image", O_RDWR | O_CREAT | O_EXCL, 0400)} {}
+      image_{begin_file(folder() + "/image")} {}
 
 // An image that is there already is replaced all the same, so importing it again mends one that was damaged.
 Image ImageStore::Draft::commit(const std::string& digest) const {
   const auto digits = digest.substr(std::min(kAlgorithm.size(), digest.size()));
   if (!is_digits(digits)) throw std::runtime_error{concat("the packer gave ", quote(digest), " for a digest")};
   const auto link = folder() + "/link";
-  check(::fsync(image_.get()), "cannot store the image in ", quote(folder()));
+  finish_file(image_.get(), folder() + "/image");
   check(::symlink(("../sha256/" + digits).c_str(), link.c_str()), "cannot write ", quote(link));
   const auto turn = store_.take_turn();
   const auto place = [&](const std::string& from, const char* part, const std::string& name) {

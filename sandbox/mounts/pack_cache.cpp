@@ -11,6 +11,7 @@
 #include "sandbox/images/import.h"
 #include "sandbox/mounts/fingerprint.h"
 #include "sandbox/store.h"
+#include "sandbox/stored_files.h"
 #include "sandbox/sums.h"
 
 namespace thaw {
@@ -75,12 +76,12 @@ Asset packed_folder(const Installation& installation, const std::string& folder,
   wait_out(fingerprint);
   const TempFolder draft{concat(cache, '/', stem)};
   const auto path = draft.path() + "/mount";
-  Asset packed{.file = open_file(path, O_RDWR | O_CREAT | O_EXCL, 0400)};
+  Asset packed{.file = begin_file(path)};
   images::pack_for_mount(installation, folder, home, progress, draft.path(), packed.file.get());
   packed.digest = digest_of_contents(packed.file.get());
   // One that has changed meanwhile serves this sandbox, but no fingerprint stands for it.
   if (fingerprint_of(folder, home) != fingerprint) return packed;
-  flush_file(packed.file.get(), path);
+  finish_file(packed.file.get(), path);
   check(::rename(path.c_str(), concat(cache, '/', start, packed.digest).c_str()), "cannot write in ", quote(cache));
   return packed;
 }

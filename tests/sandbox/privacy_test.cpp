@@ -1,5 +1,6 @@
 #include <sys/stat.h>
 
+#include "sandbox/stored_files.h"
 #include "tests/sandbox/stored_home.h"
 
 namespace thaw::test {
@@ -39,6 +40,19 @@ TEST_F(Privacy, NothingIsOpenToOthersWhateverTheUmask) {
     ++count;
   }
   EXPECT_GT(count, 25);
+}
+
+TEST_F(Privacy, AStoredFileIsReadOnlyOnceItIsFinishedAndNoSooner) {
+  const auto path = root_ / "file";
+  const auto file = begin_file(path);
+  EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+
+  build_template("base");
+  save("a", "1");
+  for (const auto& entry : fs::recursive_directory_iterator{home_}) {
+    if (!entry.is_regular_file() || entry.path().extension() == ".lock") continue;
+    EXPECT_EQ(entry.status().permissions(), fs::perms::owner_read) << entry;
+  }
 }
 
 TEST_F(Privacy, AHomeThatOthersCanWriteToIsRefusedUntilThatIsMended) {

@@ -1,5 +1,3 @@
-#include <fcntl.h>
-
 #include <algorithm>
 
 #include "base/io.h"
@@ -10,6 +8,7 @@
 #include "sandbox/images/import.h"
 #include "sandbox/images/settings.h"
 #include "sandbox/runs/bytes.h"
+#include "sandbox/stored_files.h"
 #include "sandbox/sums.h"
 
 // Each RUN, with the steps before it, boots a sandbox on the image so far, and what it has changed is cached.
@@ -110,7 +109,7 @@ class Builder {
       failing_as(step.instruction.place, [&] { workshop.carry_out(step); });
     }
     const auto path = draft_.folder() + "/step";
-    auto layer = open_file(path, O_RDWR | O_CREAT | O_EXCL, 0400);
+    auto layer = begin_file(path);
     failing_as(steps.back().instruction.place, [&] { workshop.export_to(layer.get()); });
     // No key stands for what was copied from a file that has changed meanwhile.
     if (digest_of_all(steps) == digest)
@@ -122,7 +121,7 @@ class Builder {
   Asset image_so_far() const {
     if (layers_.empty() && file_size(base_.file.get()) != 0) return {.file = duplicate(base_.file.get())};
     const auto path = draft_.folder() + "/interim";
-    Asset image{.file = open_file(path, O_RDWR | O_CREAT | O_EXCL, 0400)};
+    Asset image{.file = begin_file(path)};
     ::unlink(path.c_str());
     flatten(Job::Kind::kInterim, {}, image.file.get());
     return image;

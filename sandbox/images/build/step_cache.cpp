@@ -23,7 +23,7 @@ UniqueFd StepCache::find(const std::string& key) const {
 }
 
 void StepCache::keep(const std::string& key, const std::string& path, int file) const {
-  flush_file(file, path);
+  finish_file(file, path);
   check(::rename(path.c_str(), path_of(key).c_str()), "cannot write in ", quote(folder_));
 }
 
