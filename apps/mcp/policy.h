@@ -14,8 +14,6 @@ struct Policy {
   std::uint64_t text_bytes = 0;         // Of each stream, of a cell's values, and of a file at a time.
   std::uint64_t image_bytes = 0;
   std::uint32_t forks = 0;  // At once.
-
-  const Variables& secrets() const { return setup.sandbox.defaults.secrets; }
 };
 
 }  // namespace thaw::mcp

@@ -23,7 +23,13 @@ std::shared_ptr<Sandbox> Sandboxes::get(const std::string& name) {
   sandbox = std::make_shared<Sandbox>(policy_.setup.sandbox);
   copy_inputs(*sandbox, policy_.setup);
   const std::lock_guard held{mutex_};
+  secrets_ = sandbox->options().defaults.secrets;
   return sandboxes_[name] = sandbox;
+}
+
+Variables Sandboxes::secrets() {
+  const std::lock_guard held{mutex_};
+  return secrets_;
 }
 
 std::string Sandboxes::fork(const std::string& name) {

@@ -16,11 +16,13 @@ constexpr std::string_view kMainSandbox = "main";
 // Threads may call at once, but not with the same name. All throw std::runtime_error, in words for the model.
 class Sandboxes {
  public:
-  explicit Sandboxes(const Policy& policy) : policy_{policy} {}
+  explicit Sandboxes(const Policy& policy) : policy_{policy}, secrets_{policy.setup.sandbox.defaults.secrets} {}
 
   std::shared_ptr<Sandbox> get(const std::string& name);
   std::string fork(const std::string& name);  // Returns the copy's name, which is never used again.
   void discard(const std::string& name);
+
+  Variables secrets();  // The operator's, and those of a saved sandbox once it has been resumed.
 
   // A cancelled call has no answer, so the next one tells of an interpreter that it took along.
   void note_loss(const std::string& name);
@@ -34,6 +36,7 @@ class Sandboxes {
   std::uint64_t forks_made_ = 0;
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Sandbox>> sandboxes_{{std::string{kMainSandbox}, nullptr}};
+  Variables secrets_;
   std::set<std::string> untold_losses_;
 };
 

@@ -244,7 +244,7 @@ Json Tools::call(std::string_view name, const Json& arguments, const std::stop_t
     check_arguments(tool, arguments);
     return result_of(tool.handle({arguments, policy_, sandboxes_, stop}));
   } catch (const std::exception& error) {
-    return result_of({.text = hide_secrets(error.what(), policy_.secrets()), .failed = true});
+    return result_of({.text = hide_secrets(error.what(), sandboxes_.secrets()), .failed = true});
   }
 }
 

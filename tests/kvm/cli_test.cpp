@@ -79,7 +79,7 @@ TEST(Cli, TheCacheAnswersAnEqualRequest) {
 
 TEST(Cli, ALiveSandboxFromCreateToRm) {
   const TempFolder folder;
-  const Live live{{"create", "--env", "A=1", "--file", folder.add("given", "x")}};
+  const Live live{{"create", "--env", "A=1", "--secret", "KEY=hunter2", "--file", folder.add("given", "x")}};
   const auto& id = live.id;
   EXPECT_EQ(thaw({"exec", "--env", "B=2", id, "--lang", "bash", "-c", "echo $A$B >>given"}).code, 0);
   const auto pid = std::stoi(thaw({"exec", id, "--detach", "--", "sleep", "1000"}).out);
@@ -94,6 +94,10 @@ TEST(Cli, ALiveSandboxFromCreateToRm) {
 
   EXPECT_EQ(thaw({"save", id, "cli-test"}).code, 0);
   EXPECT_EQ(thaw({"run", "--from", "cli-test", "--", "cat", "given"}).out, "x12\n");
+  const auto* misread = R"({"jsonrpc": "2.0", "id": 1, "method": "tools/call", )"
+                        R"("params": {"name": "read_file", "arguments": {"path": "hunter2"}}})";
+  EXPECT_THAT(thaw({"mcp", "--from", "cli-test"}, concat(misread, '\n')).out,
+              ::testing::AllOf(HasSubstr("***"), Not(HasSubstr("hunter2"))));
   EXPECT_EQ(thaw({"rm", "cli-test", id}).code, 0);
   EXPECT_THAT(thaw({"ls", "--json"}).out, Not(HasSubstr(id)));
 }
