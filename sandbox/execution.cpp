@@ -2,6 +2,9 @@
 
 #include <csignal>
 
+#include "guest/stopping.h"
+#include "sandbox/quiet_thread.h"
+
 namespace thaw {
 namespace {
 
@@ -39,7 +42,28 @@ exec::Exec Execution::prepare() {
 // Detaching, which follows, is what interrupts a cell.
 Execution::~Execution() {
   try {
+    if (stopper_.joinable()) {
+      dropped_.set_value();
+      stopper_.join();
+    }
     if (!command_.context) operation_.send(exec::Signal{SIGKILL});
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its timeout will end it.
+  }
+}
+
+void Execution::stop() {
+  std::call_once(stopping_, [this] { stopper_ = start_quiet_thread([this] { insist(); }); });
+}
+
+// The host sends each signal itself, since the inits in saved sandboxes know no request to stop.
+void Execution::insist() {
+  const auto stopped = Clock::now();
+  try {
+    const auto dropped = dropped_.get_future();
+    for (const auto& [after, signal] : exec::stop_steps(command_.context.has_value())) {
+      if (signal == 0 || dropped.wait_until(stopped + after) == std::future_status::ready) return;
+      operation_.send(exec::Signal{signal});
+    }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its timeout will end it.
   }
 }

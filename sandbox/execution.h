@@ -1,6 +1,9 @@
 #pragma once
 
 #include <array>
+#include <future>
+#include <mutex>
+#include <thread>
 
 #include "sandbox/files/artifacts.h"
 #include "sandbox/masker.h"
@@ -35,6 +38,7 @@ class Execution {
   bool was_truncated(Output::Stream stream) const { return streams_.at(static_cast<std::size_t>(stream)).truncated; }
   int pid();
   int detach();
+  void stop();
 
  private:
   struct Stream {
@@ -44,6 +48,7 @@ class Execution {
   };
 
   exec::Exec prepare();
+  void insist();
   void add_connections(Outcome& outcome) const;
   std::optional<Output> pass(Output::Stream which, std::optional<std::string> data);
 
@@ -55,6 +60,9 @@ class Execution {
   std::array<Stream, 2> streams_;
   Reports reports_;
   std::optional<Outcome> outcome_;
+  std::once_flag stopping_;
+  std::promise<void> dropped_;
+  std::thread stopper_;
   Operation operation_;  // Last, since all else is checked before the command starts.
 };
 

@@ -20,6 +20,8 @@ void Process::signal(int number) {
   execution_->operation().send(exec::Signal{number});
 }
 
+void Process::stop() { execution_->stop(); }
+
 std::optional<Output> Process::read() { return execution_->read(); }
 Outcome Process::wait() { return execution_->wait(); }
 int Process::pid() { return execution_->pid(); }

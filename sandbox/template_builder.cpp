@@ -67,9 +67,7 @@ void warm_up(InitClient& init, std::uint64_t memory_bytes, const std::optional<I
 
 void build_template(const GuestSpec& spec, const std::string& folder) {
   std::vector<UniqueFd> files;
-  const auto create = [&](const char* name) {
-    return files.emplace_back(begin_file(concat(folder, '/', name))).get();
-  };
+  const auto create = [&](const char* name) { return files.emplace_back(begin_file(concat(folder, '/', name))).get(); };
   const auto failure = concat("cannot write ", quote(folder));
   const int state = create("state"), changes = create("changes"), memory = create("memory");
   {

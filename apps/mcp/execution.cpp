@@ -1,52 +1,14 @@
 #include "apps/mcp/execution.h"
 
 #include <algorithm>
-#include <array>
-#include <condition_variable>
-#include <csignal>
-#include <mutex>
 #include <span>
-#include <thread>
 
 #include "base/error.h"
 
 namespace thaw::mcp {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr std::size_t kMostImages = 8, kMostFilesNamed = 20;
-
-struct Step {
-  std::chrono::milliseconds wait;
-  int signal;
-};
-
-// As at a timeout. An interpreter that has yet to read its cell ignores an interrupt, so that is repeated.
-constexpr std::array kStepsForCell{Step{0ms, SIGINT}, Step{300ms, SIGINT}, Step{700ms, SIGINT}, Step{1s, SIGINT},
-                                   Step{1s, SIGKILL}};
-constexpr std::array kStepsForCommand{Step{0ms, SIGKILL}};
-
-void insist(Process& process, std::span<const Step> steps, const std::stop_token& over) {
-  std::mutex mutex;
-  std::condition_variable_any never;
-  std::unique_lock held{mutex};
-  try {
-    for (const auto& step : steps) {
-      if (never.wait_for(held, over, step.wait, [&] { return over.stop_requested(); })) return;
-      process.signal(step.signal);
-    }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its timeout will end it.
-  }
-}
-
-Result attend(Process& process, bool is_cell, const OutputHandler& handler, const std::stop_token& stop) {
-  const auto steps = is_cell ? std::span<const Step>{kStepsForCell} : kStepsForCommand;
-  std::jthread insister;
-  const std::stop_callback on_stop{
-      stop, [&] { insister = std::jthread{[&](const std::stop_token& over) { insist(process, steps, over); }}; }};
-  return process.stream(handler);
-}
 
 std::optional<std::string> picture_of(const Display& display) {
   for (const char* mime : {"image/png", "image/jpeg"}) {
@@ -129,7 +91,8 @@ Answer execute(Sandbox& sandbox, Command command, const Policy& policy, const st
   Excerpt out{policy.text_bytes}, err{policy.text_bytes};
   const auto keep = [&](const Output& piece) { (piece.stream == Output::Stream::kStdout ? out : err).add(piece.data); };
   auto process = sandbox.start(command);
-  const auto result = attend(process, command.context.has_value(), keep, stop);
+  const std::stop_callback on_stop{stop, [&] { process.stop(); }};
+  const auto result = process.stream(keep);
 
   Answer answer{.text = out.text(), .failed = result.shell_code() != 0 || result.error};
   if (result.results) add_values(answer, *result.results, policy);

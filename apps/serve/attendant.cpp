@@ -1,7 +1,5 @@
 #include "apps/serve/attendant.h"
 
-#include <csignal>
-
 #include "base/poll.h"
 
 namespace thaw::serve {
@@ -25,12 +23,6 @@ Attendant::Attendant(Exchange& exchange, Clock::duration interval, std::function
 Attendant::~Attendant() {
   done_.raise();
   thread_.join();
-}
-
-void Interrupter::operator()() {
-  if (Clock::now() < next_) return;
-  next_ = Clock::now() + std::chrono::seconds{1};
-  process_.signal(interrupts_left_-- > 0 ? SIGINT : SIGKILL);
 }
 
 }  // namespace thaw::serve

@@ -1,11 +1,9 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <thread>
 
 #include "apps/serve/http/exchange.h"
-#include "thaw/process.h"
 
 namespace thaw::serve {
 
@@ -22,20 +20,6 @@ class Attendant {
  private:
   Event done_;
   std::thread thread_;
-};
-
-// Stops a process that another thread reads, by repeated calls. A cell keeps its state if it heeds an interrupt in
-// time.
-class Interrupter {
- public:
-  Interrupter(Process& process, bool is_cell) : process_{process}, interrupts_left_{is_cell ? 3 : 0} {}
-
-  void operator()();
-
- private:
-  Process& process_;
-  int interrupts_left_;
-  Clock::time_point next_;
 };
 
 }  // namespace thaw::serve

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <csignal>
-#include <span>
 
 #include "guest/init/system.h"
+#include "guest/stopping.h"
 
 namespace thaw::init {
 namespace {
@@ -22,24 +22,6 @@ constexpr milliseconds kTick{10};
 // other programs ignore, wakes it to act on that.
 constexpr milliseconds kNudgeAfter{300};
 constexpr std::string_view kEndOfTerminalInput = "\x04";
-
-// After a stop. A driver that has yet to read its cell ignores an interrupt, so that is repeated. No signal is the
-// last step, at which the command is reported as over before the host loses patience.
-struct Step {
-  milliseconds after;
-  int signal;
-};
-constexpr std::array kStepsForCell{Step{0ms, SIGINT},
-                                   Step{300ms, SIGINT},
-                                   Step{1s, SIGINT},
-                                   Step{2s, SIGINT},
-                                   Step{exec::kInterruptGrace, SIGKILL},
-                                   Step{exec::kInterruptGrace + 1s, 0}};
-constexpr std::array kStepsForCommand{Step{0ms, SIGKILL}, Step{2s, 0}};
-
-std::span<const Step> steps_for(bool is_cell) {
-  return is_cell ? std::span<const Step>{kStepsForCell} : kStepsForCommand;
-}
 
 int signal_for(exec::Exited::Reason reason) {
   using Reason = exec::Exited::Reason;
@@ -115,7 +97,7 @@ void Command::nudge() {
 
 void Command::watch_limits(Poller& poller) {
   if (stopped_for_) {
-    poller.at(stopped_at_ + steps_for(is_cell())[steps_taken_].after, [this] { insist(); });
+    poller.at(stopped_at_ + exec::stop_steps(is_cell())[steps_taken_].after, [this] { insist(); });
     return;
   }
   poller.at((is_cell() ? requested_ : started_) + milliseconds{request_.timeout_ms},
@@ -140,7 +122,7 @@ void Command::stop(Reason reason) {
 }
 
 void Command::insist() {
-  const auto steps = steps_for(is_cell());
+  const auto steps = exec::stop_steps(is_cell());
   if (finished() || Clock::now() < stopped_at_ + steps[steps_taken_].after) return;
   const int signal = steps[steps_taken_].signal;
   steps_taken_ = std::min(steps_taken_ + 1, steps.size() - 1);

@@ -1,3 +1,4 @@
+#include <csignal>
 #include <thread>
 
 #include "tests/kvm/support.h"
@@ -73,6 +74,20 @@ TEST_F(Cells, OneThatIsDroppedIsInterrupted) {
   sandbox().start(cell("import time; y = 5; print('in'); time.sleep(1000)")).read();
   sandbox().start(cell("time.sleep(1000)"));
   EXPECT_EQ(value_of(sandbox().eval("y")), "5\n");
+}
+
+TEST_F(Cells, AStopOutlastsAnInterruptThatIsIgnored) {
+  auto stubborn = sandbox().start(
+      cell("import time; z = 6\ntry: print('in'); time.sleep(1000)\nexcept KeyboardInterrupt: time.sleep(1000)"));
+  stubborn.read();
+  stubborn.stop();
+  stubborn.stop();
+  EXPECT_EQ(stubborn.wait().error.value().type, "KeyboardInterrupt");
+  EXPECT_EQ(value_of(sandbox().eval("z")), "6\n");
+
+  auto command = sandbox().start({.argv = {"sleep", "1000"}});
+  command.stop();
+  EXPECT_EQ(command.wait().signal, SIGKILL);
 }
 
 TEST_F(Cells, ALossBetweenThemIsToldOnce) {

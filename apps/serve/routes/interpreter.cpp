@@ -71,8 +71,7 @@ Process start_cell(const Call& call, const ContextInfo& context, std::string sou
 
 // A cell of our own, which ends with its request.
 Outcome attend(const Call& call, Process& cell) {
-  Interrupter interrupt{cell, true};
-  const Attendant attendant{call.exchange, 1s, [&](bool is_over) { is_over ? interrupt() : void(); }};
+  const Attendant attendant{call.exchange, 1s, [&](bool is_over) { is_over ? cell.stop() : void(); }};
   return cell.wait();
 }
 
@@ -87,10 +86,9 @@ Result stream_cell(Exchange& exchange, Process cell, const Interpreter& interpre
     const std::lock_guard lock{mutex};
     exchange.write(make());
   };
-  Interrupter interrupt{cell, true};
   const Attendant attendant{exchange, 100ms, [&](bool is_over) {
                               if (interpreter.waiting_to_end != 0) return cell.signal(SIGKILL);
-                              if (is_over) return interrupt();
+                              if (is_over) return cell.stop();
                               send([&] { return streams[0].tick() + streams[1].tick(); });
                             }};
   auto result = cell.stream([&](const Output& output) {

@@ -109,9 +109,8 @@ Json result_json(const Machine& machine, const Command& command, Result result) 
 
 Result attend(const Call& call, Process& process, const Request& request) {
   auto& exchange = call.exchange;
-  Interrupter interrupt{process, request.command.context.has_value()};
   const Attendant attendant{exchange, 1s, [&](bool is_over) {
-                              if (is_over) call.sandbox ? interrupt() : call.machine->end();
+                              if (is_over) call.sandbox ? process.stop() : call.machine->end();
                             }};
   std::jthread feeder;
   if (request.command.has_input) {

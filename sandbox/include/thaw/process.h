@@ -21,7 +21,7 @@ using OutputHandler = std::function<void(const Output&)>;
 
 class Execution;
 
-// A command or a cell in a sandbox. One thread reads, while others may write, resize and signal.
+// A command or a cell in a sandbox. One thread reads, while others may write, resize, signal and stop.
 // Destroying it kills a command that still runs, and interrupts a cell.
 class Process {
  public:
@@ -37,6 +37,10 @@ class Process {
 
   // To its process group. SIGKILL reaches all that it has started.
   void signal(int number);
+
+  // Kills a command. Interrupts a cell, as its timeout would: the state is lost only if it runs 3 seconds more.
+  // Returns at once.
+  void stop();
 
   // In the guest. Waits until the command has started, and throws if it could not be.
   int pid();
