@@ -40,7 +40,6 @@ add_executable(native-tests
   vmm/changes_test.cpp vmm/formats_test.cpp vmm/intel_test.cpp vmm/snapshot_test.cpp vmm/x86_test.cpp)
 target_link_libraries(native-tests PRIVATE test_images thaw_monitor thaw_bench_results libthaw nlohmann_json::nlohmann_json)
 target_link_libraries(native-tests PRIVATE fuzz_targets thaw_mcp thaw_service)
-thaw_precompile(native-tests <gmock/gmock.h> <nlohmann/json.hpp>)
 gtest_discover_tests(native-tests DISCOVERY_TIMEOUT 60 PROPERTIES LABELS ${native_label} TIMEOUT 120)
 
 add_test(NAME microbenchmarks COMMAND thaw-microbench --benchmark_min_time=0.001)
@@ -67,10 +66,13 @@ add_executable(kvm-tests
   kvm/network_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/stored_test.cpp kvm/templates_test.cpp
   sandbox/mishaps.cpp)
 target_link_libraries(kvm-tests PRIVATE test_images libthaw nlohmann_json::nlohmann_json ${SECCOMP_LIBRARY})
-thaw_precompile(kvm-tests <gmock/gmock.h> <nlohmann/json.hpp>)
 add_test(NAME kvm-tests COMMAND ${PROJECT_SOURCE_DIR}/scripts/with-kvm $<TARGET_FILE:kvm-tests>)
 set_tests_properties(kvm-tests PROPERTIES
   LABELS kvm RUN_SERIAL ON TIMEOUT 3600 ENVIRONMENT THAW_HOME=${CMAKE_CURRENT_BINARY_DIR}/home)
+
+# Most of a test file's compile time goes into the same templates. In a batch, files share their unnamed namespace.
+option(THAW_BATCH_TESTS "Compile the tests' files in batches" ON)
+set_target_properties(native-tests kvm-tests PROPERTIES UNITY_BUILD ${THAW_BATCH_TESTS} UNITY_BUILD_BATCH_SIZE 13)
 
 # The real clients run natively, and start the hosts that they need one at a time.
 add_test(NAME client-tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}

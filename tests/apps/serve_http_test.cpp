@@ -67,7 +67,7 @@ class Echo final : public Responder {
   std::jthread thread_{[this] { listener.run(*this); }};
 };
 
-constexpr std::string_view kLast = "GET / HTTP/1.1\r\nConnection: close\r\n\r\n";
+constexpr std::string_view kLastRequest = "GET / HTTP/1.1\r\nConnection: close\r\n\r\n";
 constexpr std::string_view kWait = "GET /wait HTTP/1.1\r\nConnection: close\r\n\r\n";
 
 TEST(ServeHttp, PipelinedAndChunkedRequestsAreAnsweredInTurn) {
@@ -75,7 +75,7 @@ TEST(ServeHttp, PipelinedAndChunkedRequestsAreAnsweredInTurn) {
   const auto answers =
       echo.ask(concat("POST / HTTP/1.1\r\nContent-Length: 5\r\n\r\nfirst",
                       "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nsec\r\n3;x=y\r\nond\r\n",
-                      "0\r\nTrailer: 1\r\n\r\n", kLast));
+                      "0\r\nTrailer: 1\r\n\r\n", kLastRequest));
   EXPECT_THAT(answers, ::testing::ContainsRegex("\r\n\r\nfirstHTTP/1.1 200.*\r\n\r\nsecondHTTP/1.1 200"));
 }
 
@@ -108,7 +108,7 @@ TEST(ServeHttp, ABadRequestIsRefusedAndEndsItsConnection) {
       {chunked + "fff\r\n" + std::string(200, 'a'), 413},
   };
   for (const auto& [request, status] : cases) {
-    const auto answer = echo.ask(concat(request, kLast));
+    const auto answer = echo.ask(concat(request, kLastRequest));
     EXPECT_THAT(answer, StartsWith(concat("HTTP/1.1 ", status))) << request.substr(0, 80);
     EXPECT_THAT(answer, Not(HasSubstr("200 OK")));
   }
@@ -128,7 +128,7 @@ TEST(ServeHttp, PastALimitTheRefusalComesAtOnce) {
   const Echo echo{{.connections = 3, .requests = 1}};
   auto waiting = echo.send(kWait);
   ASSERT_TRUE(eventually([&] { return echo.begun == 1; }));
-  const auto refused = echo.send(kLast), idle = echo.send("");
+  const auto refused = echo.send(kLastRequest), idle = echo.send("");
   EXPECT_THAT(read_to_end(refused.get(), kMiB), HasSubstr("1 requests under way"));
   EXPECT_THAT(echo.ask(""), HasSubstr("3 connections"));
   waiting.reset();

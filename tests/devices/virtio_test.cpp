@@ -14,7 +14,7 @@ constexpr std::uint16_t kNext = Descriptor::kNext, kWrite = Descriptor::kWrite, 
 constexpr auto kAllFeatures = virtio::kFeatureVersion1 | virtio::kFeatureIndirect | virtio::kFeatureEventIndex;
 
 // Copies what it can read into what it can write.
-class Echo final : public VirtioDevice {
+class EchoDevice final : public VirtioDevice {
  public:
   DeviceDescription describe() const override { return {.id = 42, .queue_count = 1, .config = "abcd"}; }
   void reset() override {}
@@ -40,7 +40,7 @@ class Virtio : public ::testing::Test {
   }
 
   EventLoop loop_;
-  Echo device_;
+  EchoDevice device_;
   FakeDriver driver_{loop_, device_};
 };
 
@@ -135,7 +135,7 @@ TEST_F(Virtio, ABadChainNeedsResetAndAResetMendsIt) {
 
 TEST(VirtioOverTheHole, ABufferMayLieOnEitherSideButNotAcross) {
   EventLoop loop;
-  Echo device;
+  EchoDevice device;
   FakeDriver driver{loop, device, GuestMemory::kHoleStart + kMiB};
   const GuestAddr below{GuestMemory::kHoleStart - 4}, above{GuestMemory::kHoleEnd};
   driver.start();
@@ -231,7 +231,7 @@ TEST_F(Virtio, ARestoreServesARequestWhoseKickWasLost) {
   echo("before");
   device_.paused = true;
   driver_.submit(0, {"after"}, {5});
-  Echo restored;
+  EchoDevice restored;
   driver_.restore_onto(restored, decode<TransportState>(encode(driver_.transport().state())));
   EXPECT_EQ(driver_.take_completion(0).value().written, "after");
 }

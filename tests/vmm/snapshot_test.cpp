@@ -10,11 +10,11 @@
 namespace thaw::test {
 namespace {
 
-constexpr std::uint64_t kSize = 64 * kMiB;
+constexpr std::uint64_t kRamBytes = 64 * kMiB;
 
 std::string state_file() {
   const auto file = memory_file();
-  write_state(file.get(), {.memory_bytes = kSize, .tsc_khz = 2'000'000, .vcpus = {VcpuState{}}});
+  write_state(file.get(), {.memory_bytes = kRamBytes, .tsc_khz = 2'000'000, .vcpus = {VcpuState{}}});
   return contents_of(file.get());
 }
 
@@ -46,7 +46,7 @@ TEST(State, EachRefusalNamesItsCause) {
 TEST(State, ListsOfPagesAreCheckedBeforeAnySumOfThem) {
   for (const auto list : {&MachineState::extents, &MachineState::changed_pages, &MachineState::scratch_blocks}) {
     for (const auto& runs : {PageRuns{{1, 0}}, PageRuns{{2, 1}, {1, 1}}, PageRuns{{0, ~0U}}}) {
-      MachineState state{.memory_bytes = kSize, .vcpus = {VcpuState{}}};
+      MachineState state{.memory_bytes = kRamBytes, .vcpus = {VcpuState{}}};
       state.*list = runs;
       const auto file = memory_file();
       write_state(file.get(), state);
@@ -58,7 +58,7 @@ TEST(State, ListsOfPagesAreCheckedBeforeAnySumOfThem) {
 class SavedRam : public ::testing::Test {
  protected:
   SavedRam() {
-    const Ram original{kSize, false};
+    const Ram original{kRamBytes, false};
     original.bytes()[kPageSize + 7] = std::byte{1};
     original.bytes()[3 * kPageSize] = std::byte{0};
     original.bytes().back() = std::byte{2};
@@ -72,13 +72,13 @@ class SavedRam : public ::testing::Test {
 TEST_F(SavedRam, PagesOfZerosTakeNoSpace) {
   struct stat status{};
   ASSERT_EQ(::fstat(file_.get(), &status), 0);
-  EXPECT_EQ(status.st_size, kSize);
+  EXPECT_EQ(status.st_size, kRamBytes);
   EXPECT_EQ(status.st_blocks * 512, 2 * kPageSize);
-  EXPECT_EQ(extents_, (PageRuns{{0, 512}, {kSize / kPageSize - 512, 512}}));
+  EXPECT_EQ(extents_, (PageRuns{{0, 512}, {kRamBytes / kPageSize - 512, 512}}));
 }
 
 TEST_F(SavedRam, ClonesSeeNothingOfEachOther) {
-  const Ram one{kSize, {file_.get(), extents_}}, other{kSize, {file_.get(), extents_}};
+  const Ram one{kRamBytes, {file_.get(), extents_}}, other{kRamBytes, {file_.get(), extents_}};
   one.bytes()[kPageSize + 7] = one.bytes()[kMiB] = std::byte{9};
   EXPECT_EQ(other.bytes()[kPageSize + 7], std::byte{1});
   EXPECT_EQ(other.bytes()[kMiB], std::byte{0});
@@ -86,24 +86,24 @@ TEST_F(SavedRam, ClonesSeeNothingOfEachOther) {
 }
 
 TEST_F(SavedRam, ACloneSavesWhatItNeverTouched) {
-  const Ram clone{kSize, {file_.get(), extents_}};
+  const Ram clone{kRamBytes, {file_.get(), extents_}};
   clone.bytes()[kMiB] = std::byte{3};
   const auto second = memory_file();
-  const Ram again{kSize, {second.get(), save_whole(clone, second.get())}};
+  const Ram again{kRamBytes, {second.get(), save_whole(clone, second.get())}};
   EXPECT_EQ(again.bytes()[kPageSize + 7], std::byte{1});
   EXPECT_EQ(again.bytes()[kMiB], std::byte{3});
   EXPECT_EQ(again.bytes().back(), std::byte{2});
 }
 
 TEST_F(SavedRam, AWorkingSetTellsReadsFromWrites) {
-  const Ram probe{kSize, {file_.get(), extents_}};
+  const Ram probe{kRamBytes, {file_.get(), extents_}};
   EXPECT_EQ(probe.bytes().back(), std::byte{2});
   probe.bytes()[kPageSize] = std::byte{5};
   const auto list = memory_file();
   write_working_set(list.get(), probe.touched());
   const auto pages = read_working_set(list.get());
   EXPECT_EQ(pages.written, (PageRuns{{1, 1}}));
-  EXPECT_EQ(pages.read, (PageRuns{{kSize / kPageSize - 1, 1}}));
+  EXPECT_EQ(pages.read, (PageRuns{{kRamBytes / kPageSize - 1, 1}}));
 }
 
 TEST(WorkingSet, OnlyARegionThatIsNeverWrittenIsShared) {
@@ -116,9 +116,9 @@ TEST(WorkingSet, OnlyARegionThatIsNeverWrittenIsShared) {
 }
 
 TEST_F(SavedRam, NothingIsMappedOutsideRamOrTheFile) {
-  EXPECT_THROW(Ram(kSize, {file_.get(), {{kSize / kPageSize, 1}}}), BadInput);
-  EXPECT_THROW(Ram(kSize, {file_.get(), {{~0U, 2}}}), BadInput);
-  EXPECT_THROW(Ram(2 * kSize, {file_.get(), extents_}), BadInput);
+  EXPECT_THROW(Ram(kRamBytes, {file_.get(), {{kRamBytes / kPageSize, 1}}}), BadInput);
+  EXPECT_THROW(Ram(kRamBytes, {file_.get(), {{~0U, 2}}}), BadInput);
+  EXPECT_THROW(Ram(2 * kRamBytes, {file_.get(), extents_}), BadInput);
 }
 
 }  // namespace
