@@ -96,7 +96,7 @@ void OwnBackend::go_on_from(const SandboxOptions& options, const Likeness& liken
   auto& own = manifest_.options;
   const auto mounted = own.mounts.size();
   if (likeness.mounts.size() != mounted) throw BadInput{"a file of its mounts is missing; see thaw verify"};
-  own.defaults = lay_over(options.defaults, own.defaults);
+  own.defaults = replace_defaults(options.defaults, own.defaults);
   own.locations = options.locations;
   own.tuning = options.tuning;
   own.from = options.from;

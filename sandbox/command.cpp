@@ -1,6 +1,7 @@
 #include "sandbox/command.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/units.h"
 
@@ -44,8 +45,12 @@ std::string tool_names(const Command& command) {
   return names;
 }
 
+// How the name begins of a secret that is masked, but is no variable any more. No variable's name has an equals sign.
+constexpr std::string_view kReplaced = "replaced=";
+
 std::vector<std::string> environment(const Command& command, exec::User user) {
   auto env = command.secrets;
+  std::erase_if(env, [](const auto& secret) { return secret.first.starts_with(kReplaced); });
   env.insert(command.env.begin(), command.env.end());
   env.try_emplace("PATH", kUsualPath);
   env.try_emplace("HOME", user.uid == kUser.uid ? "/home/user" : user.uid == 0 ? "/root" : "/tmp");
@@ -95,7 +100,7 @@ void add_script(exec::Exec& request, const Command& command, const Script& scrip
 
 Command lay_over(Command command, const Command& defaults) {
   for (const auto& [name, value] : defaults.secrets) {
-    if (!command.env.contains(name)) command.secrets.try_emplace(name, value);
+    if (!command.env.contains(name) && !name.starts_with(kReplaced)) command.secrets.try_emplace(name, value);
   }
   command.env.insert(defaults.env.begin(), defaults.env.end());
   command.tools.insert(defaults.tools.begin(), defaults.tools.end());
@@ -105,6 +110,15 @@ Command lay_over(Command command, const Command& defaults) {
   fill(&Command::user, &Command::workdir, &Command::timeout, &Command::cpu_time, &Command::processes,
        &Command::output_limit, &Command::artifact_limit);
   return command;
+}
+
+Command replace_defaults(const Command& newer, const Command& older) {
+  auto defaults = lay_over(newer, older);
+  for (const auto& value : std::views::values(older.secrets)) {
+    if (std::ranges::count(std::views::values(defaults.secrets), value) != 0) continue;
+    for (int number = 0; !defaults.secrets.try_emplace(concat(kReplaced, number), value).second;) ++number;
+  }
+  return defaults;
 }
 
 Command with_defaults(Command command, const Command& defaults) {

@@ -12,6 +12,9 @@ constexpr const char* kUsualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/us
 // As `with_defaults`, but what neither sets stays unset.
 Command lay_over(Command command, const Command& defaults);
 
+// The same for a guest's defaults. A secret that gives way stays masked, since the guest may still hold it.
+Command replace_defaults(const Command& newer, const Command& older);
+
 // Who acts, and where.
 struct Place {
   explicit Place(const Command& command);

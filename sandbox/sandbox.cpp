@@ -48,7 +48,7 @@ void Sandbox::require_jail() const {
 
 Sandbox Sandbox::with(const Command& defaults) const {
   auto options = options_;
-  options.defaults = lay_over(defaults, options_.defaults);
+  options.defaults = replace_defaults(defaults, options_.defaults);
   check_defaults(options.defaults);
   return {backend_, std::move(options)};
 }

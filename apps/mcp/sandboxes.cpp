@@ -21,9 +21,11 @@ std::shared_ptr<Sandbox> Sandboxes::get(const std::string& name) {
   }
   if (sandbox) return sandbox;
   sandbox = std::make_shared<Sandbox>(policy_.setup.sandbox);
-  copy_inputs(*sandbox, policy_.setup);
-  const std::lock_guard held{mutex_};
+  std::unique_lock held{mutex_};
   secrets_ = sandbox->options().defaults.secrets;
+  held.unlock();
+  copy_inputs(*sandbox, policy_.setup);
+  held.lock();
   return sandboxes_[name] = sandbox;
 }
 

@@ -96,7 +96,7 @@ TEST(Cli, ALiveSandboxFromCreateToRm) {
   EXPECT_EQ(thaw({"run", "--from", "cli-test", "--", "cat", "given"}).out, "x12\n");
   const auto* misread = R"({"jsonrpc": "2.0", "id": 1, "method": "tools/call", )"
                         R"("params": {"name": "read_file", "arguments": {"path": "hunter2"}}})";
-  EXPECT_THAT(thaw({"mcp", "--from", "cli-test"}, concat(misread, '\n')).out,
+  EXPECT_THAT(thaw({"mcp", "--from", "cli-test", "--secret", "KEY=replaced"}, concat(misread, '\n')).out,
               ::testing::AllOf(HasSubstr("***"), Not(HasSubstr("hunter2"))));
   EXPECT_EQ(thaw({"rm", "cli-test", id}).code, 0);
   EXPECT_THAT(thaw({"ls", "--json"}).out, Not(HasSubstr(id)));

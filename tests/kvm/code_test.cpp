@@ -81,6 +81,15 @@ raise ValueError(key)
   EXPECT_THAT(result.json(), Not(HasSubstr("hunter2")));
 }
 
+TEST_F(OneShot, ASecretThatIsReplacedStaysMasked) {
+  auto first = sandbox().with({.secrets = {{"KEY", "hunter2"}, {"OTHER", "swordfish"}}});
+  output_in(first, shell("echo $KEY $OTHER >/tmp/kept"));
+  auto last =
+      first.with({.secrets = {{"KEY", "second"}}}).with({.env = {{"OTHER", "plain"}}, .secrets = {{"KEY", "3rd"}}});
+  EXPECT_EQ(output_in(last, shell("cat /tmp/kept; echo second ${#KEY} $OTHER; env | grep -c hunter2 || :")),
+            "*** ***\n*** 3 plain\n0\n");
+}
+
 // The shell itself says the last word: one that is waiting for a child survives an interrupt that the child missed.
 TEST_F(OneShot, ATerminalIsARealOne) {
   auto process =
