@@ -52,7 +52,11 @@ Execution::~Execution() {
 }
 
 void Execution::stop() {
-  std::call_once(stopping_, [this] { stopper_ = start_quiet_thread([this] { insist(); }); });
+  try {
+    std::call_once(stopping_, [this] { stopper_ = start_quiet_thread([this] { insist(); }); });
+  } catch (const std::system_error&) {  // There is no thread to be had.
+    operation_.send(exec::Signal{SIGKILL});
+  }
 }
 
 // The host sends each signal itself, since the inits in saved sandboxes know no request to stop.
