@@ -1,6 +1,8 @@
 #include "sandbox/scratch_disk.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/statfs.h>
 
 #include <cstdlib>
 
@@ -54,6 +56,13 @@ UniqueFd make_scratch_file(const Installation& installation) {
   if (!file) throw_errno("cannot make the scratch disk ", quote(path));
   ::unlink(path.c_str());
   return file;
+}
+
+UniqueFd make_shared_scratch_file(const Installation& installation) {
+  struct statfs system{};
+  const bool is_9p =
+      ::statfs(installation.make_state_folder("templates").c_str(), &system) == 0 && system.f_type == V9FS_MAGIC;
+  return is_9p ? memory_file() : make_scratch_file(installation);
 }
 
 }  // namespace thaw

@@ -11,13 +11,16 @@ constexpr bool needs_scratch_disk(std::uint64_t disk_bytes, std::uint64_t memory
   return disk_bytes > memory_bytes / 2;
 }
 
+// The size of a scratch disk that has room for so many bytes of files.
+std::uint64_t scratch_disk_bytes(std::uint64_t disk_bytes);
+
 // A sparse file in memory, with an empty ext4 file system that holds about `disk_bytes`.
 UniqueFd format_scratch_image(std::uint64_t disk_bytes);
 
 // An empty file without a name, for the blocks that one guest writes.
 UniqueFd make_scratch_file(const Installation& installation);
 
-// The size of one that has room for so many bytes of files.
-std::uint64_t scratch_disk_bytes(std::uint64_t disk_bytes);
+// The same, for what another monitor is to read. It is in memory on 9p, which cannot open a nameless file again.
+UniqueFd make_shared_scratch_file(const Installation& installation);
 
 }  // namespace thaw

@@ -79,10 +79,11 @@ Asset packed_folder(const Installation& installation, const std::string& folder,
   Asset packed{.file = begin_file(path)};
   images::pack_for_mount(installation, folder, home, progress, draft.path(), packed.file.get());
   packed.digest = digest_of_contents(packed.file.get());
-  // One that has changed meanwhile serves this sandbox, but no fingerprint stands for it.
-  if (fingerprint_of(folder, home) != fingerprint) return packed;
+  // No fingerprint stands for one that has changed meanwhile. It still needs a name, by which 9p opens it again.
+  const bool has_changed = fingerprint_of(folder, home) != fingerprint;
+  const auto name = has_changed ? stem + "changed" : start + packed.digest;
   finish_file(packed.file.get(), path);
-  check(::rename(path.c_str(), concat(cache, '/', start, packed.digest).c_str()), "cannot write in ", quote(cache));
+  check(::rename(path.c_str(), concat(cache, '/', name).c_str()), "cannot write in ", quote(cache));
   return packed;
 }
 

@@ -1,4 +1,5 @@
 #include <filesystem>
+#include <thread>
 
 #include "base/units.h"
 #include "tests/kvm/support.h"
@@ -56,6 +57,31 @@ TEST_F(ImageBuild, RunsEachKindOfStepAndCachesThem) {
   EXPECT_THAT(failed.err, HasSubstr("no rule allows it; add --allow 127.0.0.2:9"));
   EXPECT_THAT(failed.err, HasSubstr("localhost is the step's own sandbox"));
   EXPECT_EQ(images_.list().back().digest + '\n', first.out);
+}
+
+// In the emulated host the current folder is on 9p, as a user's home is there. It finds an open file by its name.
+TEST_F(ImageBuild, StepsMountsAndForksWorkWithAHomeInTheCurrentFolder) {
+  const thaw::TempFolder home{std::filesystem::current_path() / "home-"};
+  const Locations there{.prefix = built(""), .home = home.path()};
+  import_busybox(Images{there});
+  files_.add("Dockerfile", "FROM base\nRUN echo one >/steps\nRUN echo two >>/steps");
+  const auto made = run_program({"env", "THAW_HOME=" + home.path(), built("bin/thaw"), "image", "build", files_.path(),
+                                 "made", "--memory=128M", "--disk=64M"});
+  ASSERT_EQ(made.code, 0) << made.err;
+
+  const TempFolder data;
+  const std::jthread restless{[path = data.add("file", "three\n")](const std::stop_token& token) {
+    for (; !token.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds{50})) {
+      std::filesystem::last_write_time(path, std::filesystem::file_time_type::clock::now());
+    }
+  }};
+  Sandbox sandbox{{.image = "made",
+                   .memory_bytes = 64 * kMiB,
+                   .disk_bytes = 64 * kMiB,
+                   .locations = there,
+                   .mounts = {{data.path(), "/data"}}}};
+  output_in(sandbox, sh("echo four >/tmp/own; sync"));
+  EXPECT_EQ(output_in(sandbox.fork().at(0), sh("cat /steps /data/file /tmp/own")), "one\ntwo\nthree\nfour\n");
 }
 
 TEST_F(ImageBuild, RestoresAWarmUpsServerAlreadyRunning) {

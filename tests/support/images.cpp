@@ -117,7 +117,7 @@ Image ImageTest::import_layers(const std::vector<std::vector<Member>>& layers) c
   return import(Layout{{recipe}}.path());
 }
 
-void ImageTest::import_busybox() const {
+void ImageTest::import_busybox(const Images& images) {
   std::vector<Member> members{{"bin/busybox", read_file(built("tests/tools/busybox"), 16 * kMiB)},
                               {"etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:7:8::/app:/bin/sh\n"},
                               {"old/file", "1"},
@@ -125,10 +125,10 @@ void ImageTest::import_busybox() const {
                               {"app", "", Member::kFolder, 0755, 7, 8},
                               {"app/file", "/word", Member::kLink}};
   for (const char* name : {"awk", "cat", "grep", "httpd", "id", "ln", "ls", "mkdir", "nproc", "rm", "sh", "sleep",
-                           "stat", "taskset", "true", "wget"}) {
+                           "stat", "sync", "taskset", "true", "wget"}) {
     members.push_back({concat("bin/", name), "busybox", Member::kLink});
   }
-  images_.import(TempFolder{}.add("base.tar", tar_of(members)), "base");
+  images.import(TempFolder{}.add("base.tar", tar_of(members)), "base");
 }
 
 std::string ImageTest::file_of(const Image& image) const {

@@ -66,7 +66,8 @@ class ImageTest : public ::testing::Test {
   }
   Image import_layers(const std::vector<std::vector<Member>>& layers) const;
   // As "base". It has no interpreter to warm up, so its templates are quick to build.
-  void import_busybox() const;
+  static void import_busybox(const Images& images);
+  void import_busybox() const { import_busybox(images_); }
   std::string file_of(const Image& image) const;
   std::unique_ptr<TempFolder> unpack(const Image& image) const { return unpack_erofs(file_of(image)); }
   std::string inode_of(const Image& image, const std::string& path) const;
