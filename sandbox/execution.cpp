@@ -2,7 +2,7 @@
 
 #include <csignal>
 
-#include "guest/stopping.h"
+#include "guest/protocol/stopping.h"
 #include "sandbox/quiet_thread.h"
 
 namespace thaw {

@@ -7,7 +7,7 @@
 #include <csignal>
 
 #include "guest/init/system.h"
-#include "guest/stopping.h"
+#include "guest/protocol/stopping.h"
 
 namespace thaw::init {
 namespace {
