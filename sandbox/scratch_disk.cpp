@@ -1,8 +1,6 @@
 #include "sandbox/scratch_disk.h"
 
 #include <fcntl.h>
-#include <linux/magic.h>
-#include <sys/statfs.h>
 
 #include <cstdlib>
 
@@ -58,11 +56,15 @@ UniqueFd make_scratch_file(const Installation& installation) {
   return file;
 }
 
+// It has to be tried, since statfs on 9p gives the type of the server's own file system.
 UniqueFd make_shared_scratch_file(const Installation& installation) {
-  struct statfs system{};
-  const bool is_9p =
-      ::statfs(installation.make_state_folder("templates").c_str(), &system) == 0 && system.f_type == V9FS_MAGIC;
-  return is_9p ? memory_file() : make_scratch_file(installation);
+  auto file = make_scratch_file(installation);
+  try {
+    reopen_read_only(file.get());
+    return file;
+  } catch (const std::system_error&) {
+    return memory_file();
+  }
 }
 
 }  // namespace thaw
