@@ -7,10 +7,23 @@
 #include "base/units.h"
 
 namespace thaw {
+namespace {
 
 // /proc/cpuinfo says the same, but some kernels sleep for 10 ms when it is opened.
+std::string describe_cpu() {
+  const char* path = "/sys/devices/system/cpu/modalias";
+  try {
+    return read_file(path, 64 * kKiB);
+  } catch (const std::runtime_error&) {
+    if (::access(path, F_OK) == 0) throw;
+    throw BadInput{path, " is missing; mount /sys, or pass it into this container"};
+  }
+}
+
+}  // namespace
+
 HostCpu::HostCpu() {
-  static const auto kept = read_file("/sys/devices/system/cpu/modalias", 64 * kKiB);
+  static const auto kept = describe_cpu();
   description_ = kept;
 }
 

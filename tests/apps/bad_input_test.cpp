@@ -164,6 +164,14 @@ TEST(BadInput, DoctorListsAllThatIsMissing) {
     EXPECT_THAT(ran.out, HasSubstr(line));
 }
 
+TEST(BadInput, AHostWithoutSysfsIsToldToMountIt) {
+  const TempFolder home;
+  const auto ran = run_program({"env", "THAW_HOME=" + home.path(), "unshare", ::geteuid() == 0 ? "-m" : "-mr", "sh",
+                                "-c", "mount -t tmpfs hidden /sys && exec \"$0\" doctor", built("bin/thaw")});
+  EXPECT_EQ(ran.code, 125);
+  EXPECT_THAT(ran.out, HasSubstr("; mount /sys"));
+}
+
 TEST(BadInput, ToTheMonitor) {
   const TempFolder folder;
   const auto file = folder.add("state", "no snapshot, though long enough for one");
