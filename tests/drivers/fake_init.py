@@ -132,7 +132,7 @@ class Driver:
         over = threading.Event()
 
         def pester() -> None:
-            while not over.wait(0.01):
+            while not over.wait(0.0003):
                 self.interrupt()
             self.interrupt()
 

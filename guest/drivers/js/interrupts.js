@@ -15,6 +15,7 @@ const { Atomics, process } = global;
 
 const PATIENCE_MS = 100;
 const DELIVERY_MS = 50;
+const GUARDS = 16;
 
 // The slots of the memory that both threads share.
 const CELL = 0; // The running cell's number, or 0.
@@ -101,6 +102,14 @@ function runUntilSignal(action) {
   }
 }
 
+/**
+ * Outside every `breakOnSigint` the signal is fatal. Each guard covers the gap in which the one within it starts again,
+ * so it takes a signal in every one of those gaps, in a row, to end the process.
+ */
+function runForever(action, guards) {
+  for (;;) runUntilSignal(guards === 1 ? action : () => runForever(action, guards - 1));
+}
+
 /** `patience` outlasts the call, or signals in quick succession would put off the unwinding forever. */
 function endCell(shared, cell, session, patience) {
   for (;;) {
@@ -143,8 +152,7 @@ function watch(shared) {
       }
     }
   };
-  // Outside every `breakOnSigint` the signal is fatal. The outer one covers the gaps between the inner ones.
-  for (;;) runUntilSignal(serve);
+  runForever(serve, GUARDS);
 }
 
 if (isMainThread) module.exports = { Interrupts };
