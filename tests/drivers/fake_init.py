@@ -125,14 +125,14 @@ class Driver:
         select.select([self._stdout], [], [], PATIENCE)
         return self.finish(after=(0.15, self.interrupt))
 
-    def pestered_cell(self, code: str) -> Outcome:
+    def pestered_cell(self, code: str, every: float = 0.01) -> Outcome:
         """From the cell's first output on, repeats the interrupt far faster than the init, and once past the mark."""
         self.send("cell", "", code)
         select.select([self._stdout], [], [], PATIENCE)
         over = threading.Event()
 
         def pester() -> None:
-            while not over.wait(0.0003):
+            while not over.wait(every):
                 self.interrupt()
             self.interrupt()
 

@@ -120,7 +120,7 @@ class Cells(DriverTest):
     def test_repeated_interrupts_cost_only_their_cell(self) -> None:
         self.node.cell("let x = 1; const nap = (ms) => new Promise((r) => setTimeout(r, ms))")
         for wait in ("for (;;);", "await nap(60000)", "for (;;) await 1;") * 3:
-            outcome = self.node.pestered_cell(f"console.log();\n{wait}\nx = 2")
+            outcome = self.node.pestered_cell(f"console.log();\n{wait}\nx = 2", every=0.0003)
             self.assertEqual(outcome.error.get("type"), "Interrupted", (wait, outcome))
             outcome = self.node.cell("await nap(20); x")
             self.assertEqual(outcome.texts, ["1"], (wait, outcome))
