@@ -94,7 +94,13 @@ class Slow(Exception):
         ) * 3:
             outcome = self.python.pestered_cell(f"print()\n{wait}\nx = 2")
             self.assertEqual((outcome.marked, outcome.status, bool(outcome.error)), (True, 1, True))
-            self.assertEqual(self.python.cell("await asyncio.sleep(0.02); x").texts, ["1"])
+            outcome = self.python.cell("await asyncio.sleep(0.02); x")
+            self.assertEqual(outcome.texts, ["1"], (wait, outcome))
+
+    def test_stop_that_is_left_in_the_loop_spares_the_next_cell(self) -> None:
+        self.python.cell("import asyncio\nawait asyncio.sleep(0)")
+        self.assertEqual(self.python.cell("loop = asyncio.get_event_loop(); loop.call_soon(loop.stop);").status, 0)
+        self.assertEqual(self.python.cell("await asyncio.sleep(0.02); 1").texts, ["1"])
 
     def test_whole_recursion_limit_is_the_cells(self) -> None:
         self.assertEqual(self.python.cell("def f(n): return n and f(n - 1)\nf(998)").texts, ["0"])

@@ -66,8 +66,8 @@ class Interpreter:
         os._exit(0)
 
     def _on_interrupt(self, _number: int, frame: FrameType | None) -> None:
-        if self._loop is not None and self._loop.is_running() and _is_loop_itself(frame):
-            # Raising here could lose the wake-up of a task.
+        if self._loop is not None and not self._loop.is_closed() and _is_loop_itself(frame):
+            # Raising here could lose the wake-up of a task, or leave the loop half started or half stopped.
             self._loop.call_soon_threadsafe(self._interrupt_cell, self._count)
         else:
             self._interrupt_cell(self._count)
@@ -143,6 +143,9 @@ class Interpreter:
         if self._loop is None or self._loop.is_closed():
             self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
+        # One turn first: an interrupt may have left a stop in the queue, which would end this cell's run.
+        self._loop.stop()
+        self._loop.run_forever()
         task = self._loop.create_task(self._execute_in_loop(parts))
         try:
             return self._loop.run_until_complete(task)
