@@ -15,6 +15,7 @@ using Kind = exec::Change::Kind;
 constexpr std::size_t kLargestChange = 3 * PATH_MAX;
 
 void put(Tree& tree, const exec::FileStatus& status, const Stream& contents) {
+  if ((status.mode & S_IFMT) == 0) throw BadInput{"a step's changes are damaged"};
   const auto time = to_timespec(status.modified_ns);
   const Attributes attributes{status.mode, status.uid, status.gid, time.tv_sec,
                               static_cast<std::uint32_t>(time.tv_nsec)};
