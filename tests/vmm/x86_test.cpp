@@ -124,6 +124,15 @@ TEST(Cpuid, AnotherModelOrALostFeatureIsRefused) {
   EXPECT_THAT(error_of([&] { require_same_cpu(saved, {leaf(1, 0x806f8, 0b001)}); }), HasSubstr("bits 0x2"));
 }
 
+// The instruction clock withdrew them.
+TEST(Cpuid, HintsThatStringInstructionsAreFastMayBeLost) {
+  const auto with = [](std::uint32_t ebx, std::uint32_t edx, std::uint32_t more) {
+    return Cpuid{{.function = 7, .ebx = ebx, .edx = edx}, {.function = 7, .index = 1, .eax = more}};
+  };
+  EXPECT_NO_THROW(require_same_cpu(with(0x220, 0x10, 0x1c00), with(0x20, 0, 0)));
+  EXPECT_THAT(error_of([&] { require_same_cpu(with(0x220, 0, 0), with(0, 0, 0)); }), HasSubstr("bits 0x20)"));
+}
+
 TEST(Msrs, TheDeadlineIsRestoredLastAndMtrrsAreAdded) {
   const auto msrs = msrs_to_save({msr::kTscDeadline, msr::kTsc, 0xda0, 0x4b56'4d01, 0x4000'0000});
   EXPECT_EQ(msrs.back(), msr::kTscDeadline);

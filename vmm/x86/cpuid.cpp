@@ -32,24 +32,24 @@ constexpr Word kParavirtual{kKvmFeatures, 0, &Entry::eax};
 // records.
 constexpr std::uint32_t kHiddenUserState = bits(17, 18), kHiddenSupervisorState = bits(8, 11, 12, 15);
 
-struct Hidden {
+struct Bits {
   Word word;
   std::uint32_t mask;
 };
 
 constexpr std::array kHiddenFeatures{
-    Hidden{kBasicEcx, bits(2, 3, 4, 5, 15)},           // Debug store, MONITOR, VMX, performance capabilities.
-    Hidden{kBasicEdx, bits(21)},                       // Debug store.
-    Hidden{kStructuredEbx, bits(2, 25)},               // SGX, processor trace.
-    Hidden{kStructuredEcx, bits(5, 7, 24, 30)},        // UMWAIT, shadow stacks, bus-lock traps, SGX launch control.
-    Hidden{kStructuredEdx, bits(19, 20, 22, 24, 25)},  // Branch records, branch tracking, AMX.
-    Hidden{kStructuredMore, bits(17, 21)},             // FRED, AMX.
-    Hidden{{7, 1, &Entry::edx}, bits(8)},              // More of AMX.
-    Hidden{kExtendedEcx, bits(2, 10, 22, 23)},         // SVM, sampling, AMD's own topology, performance counters.
-    Hidden{{0xd, 0, &Entry::eax}, kHiddenUserState},
-    Hidden{{0xd, 1, &Entry::ecx}, kHiddenSupervisorState},
+    Bits{kBasicEcx, bits(2, 3, 4, 5, 15)},           // Debug store, MONITOR, VMX, performance capabilities.
+    Bits{kBasicEdx, bits(21)},                       // Debug store.
+    Bits{kStructuredEbx, bits(2, 25)},               // SGX, processor trace.
+    Bits{kStructuredEcx, bits(5, 7, 24, 30)},        // UMWAIT, shadow stacks, bus-lock traps, SGX launch control.
+    Bits{kStructuredEdx, bits(19, 20, 22, 24, 25)},  // Branch records, branch tracking, AMX.
+    Bits{kStructuredMore, bits(17, 21)},             // FRED, AMX.
+    Bits{{7, 1, &Entry::edx}, bits(8)},              // More of AMX.
+    Bits{kExtendedEcx, bits(2, 10, 22, 23)},         // SVM, sampling, AMD's own topology, performance counters.
+    Bits{{0xd, 0, &Entry::eax}, kHiddenUserState},
+    Bits{{0xd, 1, &Entry::ecx}, kHiddenSupervisorState},
     // Kept: kvmclock and its stability, no I/O delay, and the paravirtual EOI, wake-up, IPI and yield.
-    Hidden{kParavirtual, ~bits(1, 3, 6, 7, 11, 13, 24)},
+    Bits{kParavirtual, ~bits(1, 3, 6, 7, 11, 13, 24)},
 };
 
 // Performance counters, topology, SGX, processor trace, AMX, SVM, AMD's topology, and memory encryption.
@@ -77,6 +77,10 @@ constexpr auto kFeatureWords = std::to_array<Word>({
     {kExtended + 7, 0, &Entry::edx},
     {kExtended + 8, 0, &Entry::ebx},
 });
+
+// These only say that string instructions are fast, so a guest runs as well where they are missing.
+constexpr std::array kSpeedHints{Bits{kStructuredEbx, bits(9)}, Bits{kStructuredEdx, bits(4)},
+                                 Bits{kStructuredMore, bits(10, 11, 12)}};
 
 auto find(auto& cpuid, const Word& word) {
   return std::ranges::find_if(
@@ -164,8 +168,10 @@ void require_same_cpu(const Cpuid& saved, const Cpuid& offered) {
     throw BadInput{"the snapshot was taken on another kind of CPU (", model_name(saved), "; this is ",
                    model_name(offered), ")"};
   }
+  auto needed = saved;
+  for (const auto& hint : kSpeedHints) change(needed, hint.word, hint.mask, 0);
   for (const auto& word : kFeatureWords) {
-    if (const auto missing = get(saved, word) & ~get(offered, word)) {
+    if (const auto missing = get(needed, word) & ~get(offered, word)) {
       throw BadInput{"the snapshot was taken on a CPU with features that this one lacks (CPUID leaf 0x",
                      hex(word.leaf),
                      '.',
