@@ -38,6 +38,7 @@ class QuickExit:
             atexit._run_exitfuncs()
             if not self.teardown_matters() and self._flush() and self._channel.is_usable():
                 self._channel.send_end_mark(status)
+                os.sched_yield()  # Else the scheduler may let this process's teardown run before the init's answer.
                 os._exit(status)
         script.exit_with(ending)
 
