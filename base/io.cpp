@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <memory>
 
 #include "base/error.h"
@@ -145,6 +146,15 @@ UniqueFd duplicate(int fd) {
 }
 
 UniqueFd reopen_read_only(int fd) { return fd < 0 ? UniqueFd{} : open_file(concat("/proc/self/fd/", fd), O_RDONLY); }
+
+// NFS and most of FUSE's file systems have no O_TMPFILE.
+UniqueFd nameless_file(const std::string& folder) {
+  if (UniqueFd file{::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600)}) return file;
+  auto path = folder + "/nameless-XXXXXX";
+  UniqueFd file{check(::mkostemp(path.data(), O_CLOEXEC), "cannot write in ", quote(folder))};
+  ::unlink(path.c_str());
+  return file;
+}
 
 UniqueFd memory_file(std::string_view contents) {
   UniqueFd file{check(::memfd_create("thaw", MFD_CLOEXEC | MFD_ALLOW_SEALING), "making a file in memory")};

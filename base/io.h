@@ -46,6 +46,7 @@ UniqueFd lock_file(const std::string& path, Lock kind);
 UniqueFd duplicate(int fd);  // None, of none.
 // Unlike a duplicate, it shares neither the position nor the right to write. None, of none.
 UniqueFd reopen_read_only(int fd);
+UniqueFd nameless_file(const std::string& folder);  // Empty, and gone once it is closed.
 UniqueFd memory_file(std::string_view contents = {});
 void set_nonblocking(int fd);
 bool has_hung_up(int fd);  // Whether the other end of a pipe or a socket is closed.

@@ -9,7 +9,6 @@
 namespace thaw {
 
 // A copy-on-write disk over stored blocks. What the guest writes goes to a temporary file, at its own offset.
-// That file may be unlinked on 9p, where it can be read and written but not measured, resized or searched.
 class ScratchStorage final : public Storage {
  public:
   // Throws BadInput unless the file is empty.

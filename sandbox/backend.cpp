@@ -43,7 +43,7 @@ Likeness capture_briefly(Backend& backend, const Manifest& manifest) {
   const auto& options = manifest.options;
   const auto make = [&](std::string_view name) {
     const bool holds_disk = name == "changes" && needs_scratch_disk(options.disk_bytes, options.memory_bytes);
-    return holds_disk ? make_shared_scratch_file(Installation{options.locations}) : memory_file();
+    return holds_disk ? nameless_file(Installation{options.locations}.scratch_folder()) : memory_file();
   };
   auto likeness = backend.blank_likeness(manifest, make);
   backend.capture(likeness);

@@ -12,13 +12,11 @@
 namespace thaw {
 namespace {
 
-using Verdict = Finding::Verdict;
-
 Finding examine(std::string subject, const auto& look) {
   try {
-    return {.verdict = Verdict::kGood, .subject = subject, .detail = look()};
+    return {.verdict = Finding::Verdict::kGood, .subject = subject, .detail = look()};
   } catch (const std::runtime_error& error) {
-    return {.verdict = Verdict::kBlocking, .subject = std::move(subject), .detail = error.what()};
+    return {.verdict = Finding::Verdict::kBlocking, .subject = std::move(subject), .detail = error.what()};
   }
 }
 
@@ -46,7 +44,7 @@ void add_jail(std::vector<Finding>& findings, const jail::Gaps& gaps) {
       "the monitor can make only the calls on its list", "the monitor's CPU, memory and tasks are bounded"};
   for (std::size_t i = 0; i < kMeanings.size(); ++i) {
     const auto gap = gaps.find(std::string{jail::kLayers.at(i)});
-    findings.push_back({gap == gaps.end() ? Verdict::kGood : Verdict::kWarning, "jail",
+    findings.push_back({gap == gaps.end() ? Finding::Verdict::kGood : Finding::Verdict::kWarning, "jail",
                         concat(jail::kLayers.at(i), gap == gaps.end() ? concat(": ", kMeanings.at(i))
                                                                       : " is missing: " + printable(gap->second))});
   }
@@ -68,15 +66,15 @@ std::vector<Finding> examine_host(const SandboxOptions& options) {
       examine("state", [&] { return printable(installation().make_state_folder("templates")); }),
   };
   std::optional<jail::Gaps> gaps;
-  if (std::ranges::count(findings, Verdict::kBlocking, &Finding::verdict) == 0) {
+  if (std::ranges::count(findings, Finding::Verdict::kBlocking, &Finding::verdict) == 0) {
     findings.push_back(examine("sandbox", [&] { return try_a_sandbox(options, gaps); }));
   }
   if (find_variable("THAW_EMULATED_CLOCK")) {
-    findings.push_back(
-        {Verdict::kWarning, "host", "emulated: slow, and no security boundary; use hardware KVM for real work"});
+    findings.push_back({Finding::Verdict::kWarning, "host",
+                        "emulated: slow, and no security boundary; use hardware KVM for real work"});
   }
   findings.push_back(
-      {Verdict::kGood, "isolation", "a VM for each sandbox, with no network device; code runs as uid 1000"});
+      {Finding::Verdict::kGood, "isolation", "a VM for each sandbox, with no network device; code runs as uid 1000"});
   if (gaps) add_jail(findings, *gaps);
   return findings;
 }

@@ -105,7 +105,7 @@ struct Guest::Launch : Monitor::Launch {
     give("--ro-disk=fd:", reopen_read_only(spec.image.file.get()));
     if (spec.has_scratch_disk()) {
       const auto bytes = scratch_disk_bytes(spec.disk_bytes);
-      give("--scratch=fd:", make_scratch_file(spec.installation));
+      give("--scratch=fd:", nameless_file(spec.installation.scratch_folder()));
       if (jail::lies_in_memory(files.back().get())) bounds.memory_bytes += bytes;
       snapshot_bytes += bytes;
     }

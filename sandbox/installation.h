@@ -32,6 +32,8 @@ class Installation {
   Locations locations() const { return {prefix_, home_}; }  // Both absolute.
   // Makes a folder in the home, private to this user, and returns its path.
   std::string make_state_folder(const std::string& name) const;
+  // For files without a name, which last only as long as they are open.
+  std::string scratch_folder() const { return make_state_folder("scratch"); }
 
  private:
   std::string program(std::string_view name, std::string_view what) const;

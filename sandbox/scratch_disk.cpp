@@ -1,8 +1,6 @@
 #include "sandbox/scratch_disk.h"
 
-#include <fcntl.h>
-
-#include <cstdlib>
+#include <unistd.h>
 
 #include "base/child_process.h"
 #include "base/error.h"
@@ -44,27 +42,6 @@ UniqueFd format_scratch_image(std::uint64_t disk_bytes) {
   if (formatter.failed())
     throw std::runtime_error{"cannot format the scratch disk: mke2fs " + formatter.describe_end()};
   return image;
-}
-
-UniqueFd make_scratch_file(const Installation& installation) {
-  auto path = installation.make_state_folder("templates");
-  if (UniqueFd file{::open(path.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600)}) return file;
-  path += "/scratch-XXXXXX";
-  UniqueFd file{::mkostemp(path.data(), O_CLOEXEC)};
-  if (!file) throw_errno("cannot make the scratch disk ", quote(path));
-  ::unlink(path.c_str());
-  return file;
-}
-
-// It has to be tried, since statfs on 9p gives the type of the server's own file system.
-UniqueFd make_shared_scratch_file(const Installation& installation) {
-  auto file = make_scratch_file(installation);
-  try {
-    reopen_read_only(file.get());
-    return file;
-  } catch (const std::system_error&) {
-    return memory_file();
-  }
 }
 
 }  // namespace thaw

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "sandbox/installation.h"
+#include "base/unique_fd.h"
 
 // A guest's writable layer is in its memory while that is small beside it, and else on a disk of its own.
 namespace thaw {
@@ -16,11 +16,5 @@ std::uint64_t scratch_disk_bytes(std::uint64_t disk_bytes);
 
 // A sparse file in memory, with an empty ext4 file system that holds about `disk_bytes`.
 UniqueFd format_scratch_image(std::uint64_t disk_bytes);
-
-// An empty file without a name, for the blocks that one guest writes.
-UniqueFd make_scratch_file(const Installation& installation);
-
-// The same, for what another monitor is to read. It is in memory on 9p, which cannot open a nameless file again.
-UniqueFd make_shared_scratch_file(const Installation& installation);
 
 }  // namespace thaw

@@ -22,7 +22,8 @@ std::string name_linked_to(const std::string& link);
 void require_private(const std::string& home, const std::string& folder);
 
 // A file is writable until it is finished, and then read-only and flushed. Where a server checks each change by the
-// file's path and mode, as 9p's does, one that is read-only from the start cannot be given its size.
+// file's path and mode, as the emulated host's shared folders do, one that is read-only from the start cannot be given
+// its size.
 UniqueFd begin_file(const std::string& path);
 void finish_file(int file, const std::string& path);
 

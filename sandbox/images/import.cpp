@@ -67,8 +67,9 @@ std::string next_report(int pipe, std::string& received) {
 
 }  // namespace
 
-std::string run_packer(const Installation& installation, const Job& job, std::span<const int> sources,
+std::string run_packer(const Installation& installation, Job job, std::span<const int> sources,
                        const ShowProgress& progress, int image) {
+  job.scratch_folder = installation.scratch_folder();
   const auto order = memory_file(encode(job));
   Pipe reports;
   std::vector<Argument> arguments{{"", order.get()}, {"", image}, {"", reports.write_end.get()}};

@@ -13,7 +13,7 @@ namespace thaw::images {
 using ShowProgress = std::function<void(std::string_view)>;
 
 // Returns the digest, if the job gives one.
-std::string run_packer(const Installation& installation, const Job& job, std::span<const int> sources,
+std::string run_packer(const Installation& installation, Job job, std::span<const int> sources,
                        const ShowProgress& progress, int image);
 
 // Returns the digest.

@@ -20,8 +20,8 @@ struct Job {
   };
 
   void fields(auto& codec) {
-    codec(kind, has_layers, reference, size_limit, patience, insecure, work_folder, environment, left_out.first,
-          left_out.second, settings.env, settings.user, settings.workdir, settings.warm_up.command,
+    codec(kind, has_layers, reference, size_limit, patience, insecure, work_folder, scratch_folder, environment,
+          left_out.first, left_out.second, settings.env, settings.user, settings.workdir, settings.warm_up.command,
           settings.warm_up.ready);
   }
 
@@ -32,6 +32,7 @@ struct Job {
   std::chrono::milliseconds patience{};
   bool insecure = false;
   std::string work_folder;
+  std::string scratch_folder;            // `run_packer` fills it in.
   std::vector<std::string> environment;  // For skopeo, which finds its logins and proxies there.
   std::pair<dev_t, ino_t> left_out;      // A folder that comes empty.
   ImageSettings settings;                // An import takes only the warm-up.

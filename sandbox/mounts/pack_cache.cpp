@@ -79,7 +79,8 @@ Asset packed_folder(const Installation& installation, const std::string& folder,
   Asset packed{.file = begin_file(path)};
   images::pack_for_mount(installation, folder, home, progress, draft.path(), packed.file.get());
   packed.digest = digest_of_contents(packed.file.get());
-  // No fingerprint stands for one that has changed meanwhile. It still needs a name, by which 9p opens it again.
+  // No fingerprint stands for one that has changed meanwhile. It still needs a name, for a save to link to,
+  // and for a shared folder of the emulated host to open it again.
   const bool has_changed = fingerprint_of(folder, home) != fingerprint;
   const auto name = has_changed ? stem + "changed" : start + packed.digest;
   finish_file(packed.file.get(), path);

@@ -120,9 +120,7 @@ class Builder {
 
   Asset image_so_far() const {
     if (layers_.empty() && file_size(base_.file.get()) != 0) return {.file = duplicate(base_.file.get())};
-    const auto path = draft_.folder() + "/interim";
-    ::unlink(path.c_str());  // The one before. This one keeps its name, by which 9p opens it for the monitor.
-    Asset image{.file = begin_file(path)};
+    Asset image{.file = nameless_file(installation_.scratch_folder())};
     flatten(Job::Kind::kInterim, {}, image.file.get());
     return image;
   }

@@ -30,7 +30,7 @@ struct Contents {
 };
 
 Contents from_container(const Job& job, const Container& container, const std::string& tag, Progress& progress) {
-  auto tree = std::make_unique<Tree>(job.work_folder, job.size_limit);
+  auto tree = std::make_unique<Tree>(job.scratch_folder, job.size_limit);
   Allowance allowance{job.size_limit};
   auto settings = add_image(*tree, container, tag, allowance, progress);
   return {std::move(tree), std::move(settings)};
@@ -42,7 +42,7 @@ Contents read_source(const Job& job, int source, Progress& progress) {
   if (source < 0) return from_container(job, container_in(download(job, progress).get()), "", progress);
   const auto status = stat_of(source);
   const bool is_folder = S_ISDIR(status.st_mode);
-  auto files = std::make_unique<Tree>(job.work_folder, job.size_limit);
+  auto files = std::make_unique<Tree>(job.scratch_folder, job.size_limit);
   if (!is_folder) {
     progress.begin("reading the archive", static_cast<std::uint64_t>(status.st_size));
     Allowance allowance{job.size_limit};
@@ -61,7 +61,7 @@ Contents read_source(const Job& job, int source, Progress& progress) {
 }
 
 Contents read_steps(const Job& job, std::span<const int> sources) {
-  auto tree = std::make_unique<Tree>(job.work_folder, job.size_limit);
+  auto tree = std::make_unique<Tree>(job.scratch_folder, job.size_limit);
   if (file_size(sources.front()) != 0) add_erofs(*tree, sources.front());
   for (const int step : sources.subspan(1)) add_step(*tree, step);
   return {std::move(tree), job.settings};
@@ -86,7 +86,7 @@ std::string write_image(const Job& job, const Tree& tree, std::string_view trail
 }
 
 std::string make_mount(const Job& job, int folder, int image, Progress& progress) {
-  Tree tree{job.work_folder, job.size_limit};
+  Tree tree{job.scratch_folder, job.size_limit};
   progress.begin("reading the folder");
   add_folder(tree, folder, job, progress);
   tree.give_all_to(kGuestUser);

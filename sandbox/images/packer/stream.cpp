@@ -117,10 +117,8 @@ Stream decompressed(Stream stream) {
 
 void append_sparse(int file, std::string_view bytes, std::uint64_t size) {
   const auto data = std::as_bytes(std::span{bytes});
-  // A hole only saves room, and 9p makes none in a file that has lost its name.
-  const bool is_hole =
-      data.size() >= kPageSize && is_zero(data) && ::ftruncate(file, static_cast<off_t>(size + data.size())) == 0;
-  if (!is_hole) write_at(file, data, size);
+  if (data.size() < kPageSize || !is_zero(data)) return write_at(file, data, size);
+  check(::ftruncate(file, static_cast<off_t>(size + data.size())), "writing");
 }
 
 void drain(const Stream& stream) {

@@ -1,10 +1,7 @@
 #include "sandbox/images/packer/tree.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <climits>
-#include <cstdlib>
 
 #include "base/error.h"
 #include "base/io.h"
@@ -43,17 +40,10 @@ std::string checked_name(std::string name) {
   return name;
 }
 
-UniqueFd make_spool(const std::string& folder) {
-  auto path = folder + "/spool-XXXXXX";
-  UniqueFd file{check(::mkostemp(path.data(), O_CLOEXEC), "cannot write in ", quote(folder))};
-  ::unlink(path.c_str());
-  return file;
-}
-
 }  // namespace
 
-Tree::Tree(const std::string& work_folder, std::uint64_t size_limit)
-    : spool_{make_spool(work_folder)}, allowance_{size_limit} {}
+Tree::Tree(const std::string& scratch_folder, std::uint64_t size_limit)
+    : spool_{nameless_file(scratch_folder)}, allowance_{size_limit} {}
 
 void Tree::count_name() {
   if (++names_ > kMaxNames) throw BadInput{"it has more than the limit of ", kMaxNames, " files"};

@@ -47,7 +47,7 @@ struct Node {
 // Whatever cannot be done throws BadInput.
 class Tree {
  public:
-  Tree(const std::string& work_folder, std::uint64_t size_limit);
+  Tree(const std::string& scratch_folder, std::uint64_t size_limit);
 
   Node& root() { return nodes_.front(); }
   const Node& root() const { return nodes_.front(); }
