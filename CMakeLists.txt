@@ -3,7 +3,8 @@ project(thaw VERSION 0.1.0 LANGUAGES C CXX)
 
 option(THAW_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(THAW_WERROR "Treat warnings as errors" OFF)
-option(THAW_SANITIZE "Build with ASan and UBSan. Only for native-tests, since the programs are static" OFF)
+option(THAW_UNITY_BUILD "Compile a target's files of one folder together" ON)
+set(THAW_SANITIZE OFF CACHE STRING "ON for ASan and UBSan, or thread. Only for the tests, since the programs are static")
 option(THAW_FUZZ "Build the fuzzers, with the sanitizers. Needs Clang" OFF)
 set(THAW_TESTED_BUILD ${PROJECT_BINARY_DIR} CACHE PATH "The build whose programs the tests start")
 
@@ -22,6 +23,9 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 add_compile_options(-Wall -Wextra -Wconversion -Wshadow -Wno-missing-field-initializers
                     -ffunction-sections -fdata-sections -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
 add_link_options(-Wl,--gc-sections)
+if(THAW_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)  # It takes each source for a header.
+endif()
 
 # Hardening. The C library checks buffer sizes only in optimised code, and some compilers preset a lower level.
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -31,10 +35,14 @@ add_link_options(-Wl,-z,relro,-z,now,-z,noexecstack)
 include_directories(${PROJECT_SOURCE_DIR})
 
 if(THAW_SANITIZE OR THAW_FUZZ)
+  set(sanitizers address,undefined,float-cast-overflow)
+  if(THAW_SANITIZE STREQUAL thread)
+    set(sanitizers thread)
+  endif()
   # Without the C library's checked calls, which would go round the sanitizers' own.
   set(CMAKE_CXX_FLAGS_RELEASE "-U_FORTIFY_SOURCE -g1")
-  add_compile_options(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  add_link_options(-fsanitize=address,undefined)
+  add_compile_options(-fsanitize=${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${sanitizers})
 endif()
 if(THAW_FUZZ)
   add_compile_options(-O1 -fsanitize=fuzzer-no-link)
@@ -52,12 +60,6 @@ function(thaw_program name)
   target_link_options(${name} PRIVATE -static-pie)
 endfunction()
 
-# For a target of many files, where reading these headers again for each is a quarter of the build.
-function(thaw_precompile name)
-  target_precompile_headers(${name} PRIVATE
-    <algorithm> <chrono> <filesystem> <functional> <map> <memory> <mutex> <optional> <span> <string> <thread> <vector> ${ARGN})
-endfunction()
-
 add_subdirectory(base)
 add_subdirectory(devices)
 add_subdirectory(vmm)
@@ -72,4 +74,27 @@ if(THAW_TESTS)
   enable_testing()
   add_subdirectory(examples)
   add_subdirectory(tests)
+endif()
+
+# Most of a file's compile time goes into the same headers and templates. By folder, a new file moves no other into a
+# batch where its names would clash.
+function(compile_together_below folder)
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+    get_target_property(sources ${target} SOURCES)
+    list(FILTER sources INCLUDE REGEX "[.]cpp$")
+    foreach(source IN LISTS sources)
+      cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${folder} NORMALIZE)
+      string(REGEX MATCH "([^/]+)/[^/]+$" _ ${source})
+      set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
+    endforeach()
+  endforeach()
+  get_directory_property(folders DIRECTORY ${folder} SUBDIRECTORIES)
+  foreach(inner IN LISTS folders)
+    compile_together_below(${inner})
+  endforeach()
+endfunction()
+if(THAW_UNITY_BUILD)
+  compile_together_below(${PROJECT_SOURCE_DIR})
 endif()

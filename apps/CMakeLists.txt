@@ -4,8 +4,7 @@ target_link_libraries(thaw_command_line PUBLIC thaw_base Boost::program_options)
 thaw_program(thaw
   batch.cpp doctor.cpp eval.cpp image.cpp live.cpp main.cpp options.cpp replay.cpp report.cpp run.cpp shell.cpp
   verify.cpp)
-set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS THAW_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(thaw PRIVATE THAW_VERSION="${PROJECT_VERSION}")
 target_link_libraries(thaw PRIVATE libthaw thaw_command_line)
-thaw_precompile(thaw)
 add_subdirectory(mcp)
 add_subdirectory(serve)

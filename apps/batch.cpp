@@ -14,7 +14,7 @@
 namespace thaw::cli {
 namespace {
 
-constexpr std::string_view kUsage = R"(usage: thaw batch [OPTION...] [FILE]
+constexpr std::string_view kBatchUsage = R"(usage: thaw batch [OPTION...] [FILE]
 
 Runs each line of JSON, from FILE or standard input, in a fresh sandbox, and prints the results in the same order.
 A request has `code` or `command`, and may have: id, lang, args, stdin, files, env, secrets, user, workdir,
@@ -22,7 +22,7 @@ timeout, cpu_time, processes, output_limit, artifact_limit, memory, disk, cpus, 
 The options give the defaults. Exits with 0 once every request has its answer.
 )";
 
-void add_options(AddOption& add) {
+void add_batch_options(AddOption& add) {
   add("jobs,j", takes("N"), "how many run at once; default: one for each CPU");
   add("pool-memory", takes("SIZE"), "the most guest memory at once; default: 3/4 of the host's");
   add("cache", takes("TIME"), "reuse the result of an equal run that is younger than this");
@@ -97,11 +97,11 @@ int batch(const CommandLine& line) {
 
 constexpr Subcommand kBatch{.name = "batch",
                             .summary = "run many requests, each in a fresh virtual machine",
-                            .usage = kUsage,
+                            .usage = kBatchUsage,
                             .examples =
                                 "  echo '{\"id\": 1, \"code\": \"print(6 * 7)\"}' | thaw batch\n"
                                 "  thaw batch --jobs 8 --timeout 5s requests.jsonl > results.jsonl\n",
-                            .options = add_options,
+                            .options = add_batch_options,
                             .most = 1,
                             .run = batch};
 

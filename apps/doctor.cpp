@@ -11,18 +11,16 @@
 namespace thaw::cli {
 namespace {
 
-using Verdict = Finding::Verdict;
-
-constexpr std::string_view kUsage = R"(usage: thaw doctor
+constexpr std::string_view kDoctorUsage = R"(usage: thaw doctor
 
 Says whether this host can run sandboxes, what protects it, and how to mend what is missing.
 )";
 
 std::string row(const Finding& finding) {
   constexpr std::size_t kDetailColumn = 18;
-  auto text = concat(finding.verdict == Verdict::kGood      ? "ok    "
-                     : finding.verdict == Verdict::kWarning ? "warn  "
-                                                            : "FAIL  ",
+  auto text = concat(finding.verdict == Finding::Verdict::kGood      ? "ok    "
+                     : finding.verdict == Finding::Verdict::kWarning ? "warn  "
+                                                                     : "FAIL  ",
                      finding.subject);
   text.resize(std::max(text.size() + 1, kDetailColumn), ' ');
   return concat(text, finding.detail, '\n');
@@ -31,7 +29,7 @@ std::string row(const Finding& finding) {
 int doctor(const CommandLine& /*line*/) {
   const auto findings = examine_host();
   for (const auto& finding : findings) write_all(STDOUT_FILENO, row(finding));
-  const auto blocking = std::ranges::find(findings, Verdict::kBlocking, &Finding::verdict);
+  const auto blocking = std::ranges::find(findings, Finding::Verdict::kBlocking, &Finding::verdict);
   if (blocking != findings.end()) throw BadInput{blocking->detail};
   write_all(STDOUT_FILENO, "This host can run sandboxes.\n");
   return 0;
@@ -40,6 +38,6 @@ int doctor(const CommandLine& /*line*/) {
 }  // namespace
 
 constexpr Subcommand kDoctor{
-    .name = "doctor", .summary = "check whether this host can run sandboxes", .usage = kUsage, .run = doctor};
+    .name = "doctor", .summary = "check whether this host can run sandboxes", .usage = kDoctorUsage, .run = doctor};
 
 }  // namespace thaw::cli

@@ -12,7 +12,7 @@
 namespace thaw::cli {
 namespace {
 
-constexpr std::string_view kUsage = R"(usage: thaw eval ID [OPTION...] [-c CODE | FILE]
+constexpr std::string_view kEvalUsage = R"(usage: thaw eval ID [OPTION...] [-c CODE | FILE]
 
 Runs a cell in an interpreter of a live sandbox, which keeps its state, and prints its value.
 Without -c or FILE, the code comes from standard input. Ctrl-C interrupts the cell; a second one leaves.
@@ -23,7 +23,7 @@ give --env, --secret, --user and --workdir to thaw create.
 // Parsed only so that the refusal can say where they belong.
 constexpr std::array kOptionsOfCreate{"env", "secret", "user", "workdir"};
 
-void add_options(AddOption& add) {
+void add_eval_options(AddOption& add) {
   add_code_options(add);
   add("context", takes("NAME"), "the interpreter, of which each language has its own; default: default");
   add_file_option(add);
@@ -99,9 +99,9 @@ int eval(const CommandLine& line) {
 
 constexpr Subcommand kEval{.name = "eval",
                            .summary = "run a cell in a live sandbox's interpreter, which keeps its state",
-                           .usage = kUsage,
+                           .usage = kEvalUsage,
                            .examples = "  thaw eval $id -c 'x = 6'; thaw eval $id -c 'x * 7'\n",
-                           .options = add_options,
+                           .options = add_eval_options,
                            .subjects = "a sandbox's id",
                            .least = 1,
                            .most = 2,

@@ -12,7 +12,7 @@
 namespace thaw::cli {
 namespace {
 
-constexpr std::string_view kUsage = R"(usage: thaw image import [OPTION...] SOURCE NAME
+constexpr std::string_view kImageUsage = R"(usage: thaw image import [OPTION...] SOURCE NAME
        thaw image build [OPTION...] CONTEXT NAME
        thaw image ls [--json]
        thaw image rm NAME|DIGEST...
@@ -28,7 +28,7 @@ constexpr std::string_view kUsage = R"(usage: thaw image import [OPTION...] SOUR
 FROM names a stored image, such as `default`, or one in a registry. The steps have no network but what --allow gives.
 )";
 
-void add_options(AddOption& add) {
+void add_image_options(AddOption& add) {
   add("warm-up", takes("COMMAND"), "a shell command whose processes every sandbox starts with");
   add("ready", takes("COMMAND"), "succeeds once those are ready; default: when the warm-up exits or listens on a port");
   add("size-limit", takes("SIZE"), "the most that the layers may expand to; default: 16G");
@@ -143,11 +143,11 @@ int image(const CommandLine& line) {
 
 constexpr Subcommand kImage{.name = "image",
                             .summary = "import, build, list and remove images",
-                            .usage = kUsage,
+                            .usage = kImageUsage,
                             .examples =
                                 "  thaw image import python.tar python; thaw run --image python -c 'print(1)'\n"
                                 "  thaw image build --allow example.org . mine\n",
-                            .options = add_options,
+                            .options = add_image_options,
                             .subjects = "import, build, ls or rm",
                             .least = 1,
                             .most = Subcommand::kMany,

@@ -6,13 +6,13 @@
 namespace thaw::cli {
 namespace {
 
-constexpr std::string_view kUsage = R"(usage: thaw replay [OPTION...] RECORD
+constexpr std::string_view kReplayUsage = R"(usage: thaw replay [OPTION...] RECORD
 
 Runs again what `thaw run --record RECORD` kept, and shows each difference in the result.
 Exits with 0 if there is none, and with 1 if there are some.
 )";
 
-void add_options(AddOption& add) {
+void add_replay_options(AddOption& add) {
   add_secret_option(add);
   add("file", takes("HOST"), "an input that the record does not hold; its digest must match");
   add_mount_option(add);
@@ -46,9 +46,9 @@ int replay_record(const CommandLine& line) {
 
 constexpr Subcommand kReplay{.name = "replay",
                              .summary = "run a record again, and show what differs",
-                             .usage = kUsage,
+                             .usage = kReplayUsage,
                              .examples = "  thaw run --record run.json job.py; thaw replay run.json\n",
-                             .options = add_options,
+                             .options = add_replay_options,
                              .subjects = "a record",
                              .least = 1,
                              .most = 1,

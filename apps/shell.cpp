@@ -15,7 +15,7 @@
 namespace thaw::cli {
 namespace {
 
-constexpr std::string_view kUsage = R"(usage: thaw shell ID [OPTION...] [-- COMMAND [ARG...]]
+constexpr std::string_view kShellUsage = R"(usage: thaw shell ID [OPTION...] [-- COMMAND [ARG...]]
 
 Opens bash, or COMMAND, on a terminal in a live sandbox. It has no timeout unless one is given.
 If standard input is no terminal, bash reads its commands from there.
@@ -107,7 +107,7 @@ int shell(const CommandLine& line) {
 
 constexpr Subcommand kShell{.name = "shell",
                             .summary = "open a terminal in a live sandbox",
-                            .usage = kUsage,
+                            .usage = kShellUsage,
                             .examples =
                                 "  thaw shell $id\n"
                                 "  thaw shell $id --user root -- top\n",

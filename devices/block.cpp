@@ -7,7 +7,7 @@
 namespace thaw {
 namespace {
 
-constexpr std::uint32_t kDeviceId = 2;
+constexpr std::uint32_t kBlockDeviceId = 2;
 constexpr std::uint64_t kFeatureSegmentLimit = 1 << 2;
 constexpr std::size_t kSerialSize = 20;
 
@@ -41,7 +41,7 @@ Block::Block(std::unique_ptr<Storage> storage, std::string serial)
 }
 
 DeviceDescription Block::describe() const {
-  return {.id = kDeviceId,
+  return {.id = kBlockDeviceId,
           .features = kFeatureSegmentLimit | features_of(shape_.kind),
           .queue_count = 1,
           .config = encode(Config{.sectors = shape_.bytes / kSectorSize,

@@ -10,7 +10,7 @@ namespace {
 using Op = VsockHeader::Op;
 using Phase = VsockConnection::Phase;
 
-constexpr std::uint32_t kDeviceId = 19;
+constexpr std::uint32_t kVsockDeviceId = 19;
 constexpr std::size_t kReceiveQueue = 0, kTransmitQueue = 1;  // The third, for events, stays unused.
 
 // Our ports lie above those that a guest would dial, and one is not reused until all have had their turn.
@@ -48,7 +48,7 @@ VsockState Vsock::state() const {
 }
 
 DeviceDescription Vsock::describe() const {
-  return {.id = kDeviceId, .features = 0, .queue_count = 3, .config = encode(VsockHeader::kGuestCid)};
+  return {.id = kVsockDeviceId, .features = 0, .queue_count = 3, .config = encode(VsockHeader::kGuestCid)};
 }
 
 void Vsock::reset() {

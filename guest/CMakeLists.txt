@@ -3,7 +3,6 @@ thaw_program(thaw-init
   init/file_transfer.cpp init/forbidden_calls.cpp init/job.cpp init/jobs.cpp init/main.cpp init/poller.cpp
   init/spawn.cpp init/system.cpp init/tree_walk.cpp init/tunnels.cpp init/walker.cpp init/watcher.cpp)
 target_link_libraries(thaw-init PRIVATE thaw_base)
-thaw_precompile(thaw-init)
 
 find_library(SECCOMP_LIBRARY seccomp REQUIRED)
 add_executable(compile-filter compile_filter.cpp)

@@ -10,7 +10,6 @@ set_target_properties(libthaw PROPERTIES OUTPUT_NAME thaw POSITION_INDEPENDENT_C
 target_compile_features(libthaw PUBLIC cxx_std_20)
 target_include_directories(libthaw PUBLIC include)
 target_link_libraries(libthaw PUBLIC thaw_base Threads::Threads PRIVATE nlohmann_json::nlohmann_json)
-thaw_precompile(libthaw <nlohmann/json.hpp>)
 add_subdirectory(images)
 add_subdirectory(network)
 add_subdirectory(runs)

@@ -6,7 +6,7 @@
 namespace thaw {
 namespace {
 
-constexpr FileFormat kFormat{.magic = "thawsbox", .name = "sandbox manifest", .version = 2};
+constexpr FileFormat kManifestFormat{.magic = "thawsbox", .name = "sandbox manifest", .version = 2};
 
 }  // namespace
 
@@ -17,12 +17,12 @@ void give_up_ports(Manifest& manifest) {
 }
 
 UniqueFd write_manifest(UniqueFd file, const Manifest& manifest) {
-  write_sealed(file.get(), kFormat, encode(manifest));
+  write_sealed(file.get(), kManifestFormat, encode(manifest));
   return file;
 }
 
 Manifest read_manifest(int file) {
-  auto contents = read_sealed(file, kFormat);
+  auto contents = read_sealed(file, kManifestFormat);
   if (sealed_version(file) == 1) contents += encode(false, std::vector<Mount>{}, std::optional<Network>{});
   return decode<Manifest>(contents);
 }

@@ -10,7 +10,7 @@
 namespace thaw {
 namespace {
 
-using nlohmann::json;  // Not the ordered kind, which takes quadratic time over an object's keys.
+using PlainJson = nlohmann::json;  // Not the ordered kind, which takes quadratic time over an object's keys.
 
 constexpr std::size_t kMaxLine = 16 * kMiB, kMaxResults = 64 * kMiB, kCostOfAnEntry = 256;
 constexpr std::size_t kMaxDepth = 100, kMaxFormats = 64;
@@ -36,35 +36,35 @@ std::string without_lone_surrogates(std::string text) {
   return text;
 }
 
-json parse_shallow(const std::string& text) {
+PlainJson parse_shallow(const std::string& text) {
   const auto mended = without_lone_surrogates(text);  // First, since it can change where a string ends.
-  if (is_nested_deeper(mended, kMaxDepth)) return json::value_t::discarded;
-  return json::parse(mended, nullptr, false);
+  if (is_nested_deeper(mended, kMaxDepth)) return PlainJson::value_t::discarded;
+  return PlainJson::parse(mended, nullptr, false);
 }
 
 // The drivers write a call's name and id first, so it can be answered even if its arguments cannot be read.
-json head_of_call(const std::string& line) {
+PlainJson head_of_call(const std::string& line) {
   return parse_shallow(line.substr(0, line.rfind(',', line.find("\"args\":"))) + '}');
 }
 
-std::string text_at(const json& object, const char* key) {
+std::string text_at(const PlainJson& object, const char* key) {
   const auto found = object.find(key);
   return found != object.end() && found->is_string() ? found->get<std::string>() : "";
 }
 
-std::optional<std::uint32_t> position_at(const json& object, const char* key) {
+std::optional<std::uint32_t> position_at(const PlainJson& object, const char* key) {
   const auto found = object.find(key);
   if (found == object.end() || !found->is_number_unsigned() || *found == 0 || *found > 1U << 30) return std::nullopt;
   return found->get<std::uint32_t>();
 }
 
 // The kind of answer, and its text.
-std::pair<std::string_view, std::string> call(const Tool& tool, const json& request) {
-  const auto part = [&](const char* key, const json& empty) {
+std::pair<std::string_view, std::string> call(const Tool& tool, const PlainJson& request) {
+  const auto part = [&](const char* key, const PlainJson& empty) {
     const auto found = request.find(key);
     return (found != request.end() && found->type() == empty.type() ? *found : empty).dump();
   };
-  const auto value = parse_shallow(tool({part("args", json::array()), part("kwargs", json::object())}));
+  const auto value = parse_shallow(tool({part("args", PlainJson::array()), part("kwargs", PlainJson::object())}));
   if (value.is_discarded()) throw BadInput{"the tool did not return JSON"};
   const bool is_text = value.is_string() && value.get_ref<const std::string&>().find('\0') == std::string::npos;
   auto text = is_text ? value.get<std::string>() : value.dump();
@@ -74,12 +74,12 @@ std::pair<std::string_view, std::string> call(const Tool& tool, const json& requ
   return {is_text ? "text" : "value", std::move(text)};
 }
 
-std::string message_for(const json& request, std::string_view kind, std::string_view text) {
+std::string message_for(const PlainJson& request, std::string_view kind, std::string_view text) {
   const auto id = request.contains("id") && request["id"].is_number_integer() ? request["id"].dump() : "";
   return concat(kind, '\0', id, '\0', text, '\0');
 }
 
-std::string answer_to(const json& request, const std::map<std::string, Tool>& tools) {
+std::string answer_to(const PlainJson& request, const std::map<std::string, Tool>& tools) {
   try {
     const auto tool = tools.find(text_at(request, "call"));
     if (tool == tools.end()) throw BadInput{"the host has no such tool"};

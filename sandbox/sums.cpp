@@ -14,7 +14,7 @@
 namespace thaw {
 namespace {
 
-constexpr FileFormat kFormat{.magic = "thawsums", .name = "list of checksums", .version = 1};
+constexpr FileFormat kSumsFormat{.magic = "thawsums", .name = "list of checksums", .version = 1};
 
 class Xxh3 {
  public:
@@ -78,11 +78,11 @@ std::optional<Sum> noted_sum(const std::string& home, const std::string& name, i
 void write_sums(const std::string& folder, const Sums& sums) {
   const auto path = concat(folder, '/', kSumsFile);
   const auto file = begin_file(path);
-  write_sealed(file.get(), kFormat, encode(sums));
+  write_sealed(file.get(), kSumsFormat, encode(sums));
   finish_file(file.get(), path);
 }
 
-Sums read_sums(int file) { return decode<Sums>(read_sealed(file, kFormat)); }
+Sums read_sums(int file) { return decode<Sums>(read_sealed(file, kSumsFormat)); }
 
 std::string digest_of_contents(int file) {
   Xxh3 hash;

@@ -14,7 +14,6 @@ namespace thaw {
 namespace {
 
 using Kind = Inspection::Kind;
-using Verdict = Inspection::Verdict;
 
 constexpr std::array kKinds{"installed", "template", "paused", "saved", "image"};
 constexpr std::array kVerdicts{"intact", "unchecked", "damaged"};
@@ -35,11 +34,11 @@ std::optional<Inspection> inspect_installed(const std::function<Asset()>& open, 
   Inspection found{.kind = Kind::kInstalled, .name = asset.path};
   // Any other digest was made of the contents just now.
   if (!asset.digest.starts_with("sha256:")) {
-    found.verdict = Verdict::kUnchecked;
+    found.verdict = Inspection::Verdict::kUnchecked;
     found.problem = "the .sha256 file beside it is missing, or older than it";
     found.remedy = "unless you changed it yourself, install it again";
   } else if (readings.matches(asset.file.get(), asset.digest) != true) {
-    found.verdict = Verdict::kDamaged;
+    found.verdict = Inspection::Verdict::kDamaged;
     found.problem = "it does not match the .sha256 file beside it";
     found.remedy = "install it again (in a checkout, empty $THAW_CACHE and run scripts/setup), then run thaw gc --all";
   }
@@ -57,7 +56,7 @@ std::optional<Inspection> inspect_image(const images::ImageStore& store, const s
     if (std::ranges::count(store.digests(), digest) == 0) return std::nullopt;
     found.problem = error.what();
   }
-  found.verdict = Verdict::kDamaged;
+  found.verdict = Inspection::Verdict::kDamaged;
   found.remedy = "import it again, then run thaw gc --all";
   return found;
 }
@@ -74,8 +73,8 @@ std::optional<Inspection> inspect_template(const std::string& home, const std::s
     folder.check("memory");
   }
   auto found = folder.inspection(Kind::kTemplate, name);
-  if (found.verdict == Verdict::kUnchecked) found.remedy = "thaw gc --all removes it";
-  if (found.verdict != Verdict::kDamaged) return found;
+  if (found.verdict == Inspection::Verdict::kUnchecked) found.remedy = "thaw gc --all removes it";
+  if (found.verdict != Inspection::Verdict::kDamaged) return found;
   try {
     const auto lock = lock_file(path + ".lock", Lock::kExclusive);
     if (!folder.is_current()) return std::nullopt;
@@ -129,11 +128,11 @@ std::optional<Inspection> inspect_sandbox(const Store& store, Shelf shelf, const
     check_sandbox(folder, store, readings);
     if (!folder.is_current()) continue;
     auto found = folder.inspection(shelf == Shelf::kSaved ? Kind::kSaved : Kind::kPaused, name);
-    if (found.verdict == Verdict::kDamaged) {
+    if (found.verdict == Inspection::Verdict::kDamaged) {
       // A sandbox that has been resumed still has its last pause on disk.
       found.remedy = concat(shelf == Shelf::kPaused ? "if it is running, pause it anew; else " : "",
                             remedy_for_damage(folder, link, name));
-    } else if (found.verdict == Verdict::kUnchecked) {
+    } else if (found.verdict == Inspection::Verdict::kUnchecked) {
       found.remedy = folder.has(kSumsFile) ? kUseNewer : "its next save or pause adds checksums";
     }
     return found;

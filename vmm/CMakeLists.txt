@@ -9,7 +9,6 @@ add_library(thaw_monitor STATIC
   kvm/vcpu.cpp kvm/vm.cpp
   x86/boot.cpp x86/cpuid.cpp x86/kernel_loader.cpp x86/mp_table.cpp x86/msrs.cpp)
 target_link_libraries(thaw_monitor PUBLIC thaw_devices)
-thaw_precompile(thaw_monitor)
 
 thaw_program(thaw-vmm
   console.cpp control.cpp dialer.cpp files.cpp main.cpp

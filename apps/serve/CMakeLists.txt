@@ -13,7 +13,6 @@ add_library(thaw_service STATIC
   routes/processes.cpp routes/runs.cpp routes/sandbox_json.cpp routes/sandboxes.cpp routes/transfers.cpp
   routes/visitor.cpp)
 target_link_libraries(thaw_service PUBLIC thaw_http libthaw nlohmann_json::nlohmann_json ${MD_LIBRARY})
-thaw_precompile(thaw_service <nlohmann/json.hpp>)
 
 thaw_program(thaw-serve main.cpp ../options.cpp)
 target_link_libraries(thaw-serve PRIVATE thaw_service thaw_command_line)

@@ -11,7 +11,7 @@
 namespace thaw::init {
 namespace {
 
-using Kind = exec::Change::Kind;
+using ChangeKind = exec::Change::Kind;
 
 constexpr auto kOurOwn = std::to_array<std::string_view>({"/etc/hostname", "/etc/hosts", "/run/thaw"});
 
@@ -36,15 +36,15 @@ void Exporter::add(const TreeWalk::Item& item) {
   check(::fstatat(item.parent, item.name, &status, AT_SYMLINK_NOFOLLOW), "stat");
   exec::Change change{.status = status_of(item, status)};
   if (S_ISCHR(status.st_mode) && status.st_rdev == 0) {
-    change.kind = Kind::kRemove;
+    change.kind = ChangeKind::kRemove;
   } else if (S_ISDIR(status.st_mode)) {
-    if (is_replaced(item)) change.kind = Kind::kReplace;
+    if (is_replaced(item)) change.kind = ChangeKind::kReplace;
     // Only the overlay knows all that a replaced folder holds.
     const bool is_open =
-        walk_.enter(change.kind == Kind::kPut ? item : TreeWalk::Item{AT_FDCWD, item.path.c_str(), item.path});
+        walk_.enter(change.kind == ChangeKind::kPut ? item : TreeWalk::Item{AT_FDCWD, item.path.c_str(), item.path});
     if (!is_open) throw_errno("opening a folder");
   } else if (status.st_nlink > 1 && !first_names_.try_emplace({status.st_dev, status.st_ino}, item.path).second) {
-    change.kind = Kind::kHardLink;
+    change.kind = ChangeKind::kHardLink;
     change.status.target = first_names_.at({status.st_dev, status.st_ino});
   } else if (S_ISREG(status.st_mode)) {
     file_.reset(check(::openat(item.parent, item.name, O_RDONLY | O_CLOEXEC), "open"));

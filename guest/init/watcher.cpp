@@ -11,14 +11,14 @@
 namespace thaw::init {
 namespace {
 
-using Kind = exec::FileEvent::Kind;
+using EventKind = exec::FileEvent::Kind;
 
 constexpr std::uint32_t kArrivals = IN_CREATE | IN_MOVED_TO;
-constexpr std::array<std::pair<std::uint32_t, Kind>, 5> kKinds{{{kArrivals, Kind::kCreated},
-                                                                {IN_MODIFY, Kind::kWritten},
-                                                                {IN_DELETE, Kind::kRemoved},
-                                                                {IN_MOVED_FROM, Kind::kMovedAway},
-                                                                {IN_ATTRIB, Kind::kAttributes}}};
+constexpr std::array<std::pair<std::uint32_t, EventKind>, 5> kKinds{{{kArrivals, EventKind::kCreated},
+                                                                     {IN_MODIFY, EventKind::kWritten},
+                                                                     {IN_DELETE, EventKind::kRemoved},
+                                                                     {IN_MOVED_FROM, EventKind::kMovedAway},
+                                                                     {IN_ATTRIB, EventKind::kAttributes}}};
 
 }  // namespace
 
@@ -51,7 +51,7 @@ void Watcher::add_below(const std::string& prefix, bool is_new) {
   TreeWalk walk;
   walk.enter(AT_FDCWD, concat(request_.path, '/', prefix).c_str(), 0, prefix);
   while (const auto item = walk.next()) {
-    if (is_new) untold_.push_back({Kind::kCreated, item->path});
+    if (is_new) untold_.push_back({EventKind::kCreated, item->path});
     if (add(item->path + '/')) walk.enter(*item);
   }
 }

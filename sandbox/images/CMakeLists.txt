@@ -8,7 +8,6 @@ thaw_program(thaw-packer
   packer/erofs.cpp packer/erofs_reader.cpp packer/fittings.cpp packer/folder.cpp packer/main.cpp packer/oci.cpp
   packer/progress.cpp packer/skopeo.cpp packer/step.cpp packer/stream.cpp packer/tar.cpp packer/tree.cpp)
 target_link_libraries(thaw-packer PRIVATE libthaw nlohmann_json::nlohmann_json)
-thaw_precompile(thaw-packer)
 foreach(name archive bz2 lzma z zstd)
   find_library(PACKER_${name}_LIBRARY lib${name}.a REQUIRED)
   target_link_libraries(thaw-packer PRIVATE ${PACKER_${name}_LIBRARY})

@@ -17,7 +17,7 @@
 namespace thaw {
 namespace {
 
-constexpr std::string_view kFormat = "thaw result 1";
+constexpr std::string_view kEntryFormat = "thaw result 1";
 constexpr std::size_t kMaxEntryBytes = 128 * kMiB;
 constexpr std::int64_t kDraftLifeMs = 3'600'000;
 
@@ -32,7 +32,7 @@ struct Header {
   // One from the future was kept before the clock was set back, and its age is unknown.
   bool is_younger_than(std::int64_t age_ms) const {
     const auto now = unix_time().count();
-    return format == kFormat && created_ms >= 0 && created_ms <= now && now - created_ms < age_ms;
+    return format == kEntryFormat && created_ms >= 0 && created_ms <= now && now - created_ms < age_ms;
   }
 };
 
@@ -85,7 +85,7 @@ void ResultCache::keep(const std::string& request, const Result& result) const {
   const auto status = result.status;
   if (status == Status::kTimeout || status == Status::kCpuLimit || status == Status::kVmFailure) return;
   const auto json = result.json();
-  const auto header = encode(Header{.format = std::string{kFormat},
+  const auto header = encode(Header{.format = std::string{kEntryFormat},
                                     .created_ms = unix_time().count(),
                                     .time_to_live_ms = time_to_live_.count(),
                                     .checksum = checksum_of(request, json)});

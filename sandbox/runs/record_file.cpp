@@ -12,7 +12,7 @@
 namespace thaw {
 namespace {
 
-constexpr std::string_view kFormat = "thaw record";
+constexpr std::string_view kRecordFormat = "thaw record";
 constexpr int kVersion = 1;
 constexpr std::size_t kMaxRecordBytes = 512 * kMiB;
 constexpr std::array<std::string_view, 3> kKinds{"file", "folder", "link"};
@@ -171,7 +171,7 @@ void write_record(const std::string& path, const Record& record) {
   auto mounts = Json::array();
   for (const auto& mount : recipe.sandbox.mounts) mounts.push_back(writer.bytes(mount.guest_path));
   const Json json{
-      {"format", kFormat},
+      {"format", kRecordFormat},
       {"version", kVersion},
       {"image", recipe.sandbox.image},
       {"command", writer.command(recipe.command)},
@@ -191,7 +191,7 @@ Record read_record(const std::string& path) {
   std::int64_t version = 0;
   try {
     const auto json = parse_json(read_file(path, kMaxRecordBytes));
-    if (!json.is_object() || json.value("format", "") != kFormat) throw BadInput{"it does not name the format"};
+    if (!json.is_object() || json.value("format", "") != kRecordFormat) throw BadInput{"it does not name the format"};
     version = json.at("version");
     if (version < kVersion) throw BadInput{"its version is unknown"};
     if (version == kVersion) return read_fields(json);

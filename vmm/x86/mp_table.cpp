@@ -15,7 +15,7 @@ using U8 = std::uint8_t;
 using U16 = std::uint16_t;
 using U32 = std::uint32_t;
 
-enum class Entry : U8 { kProcessor, kBus, kIoApic, kInterrupt, kLocalInterrupt };
+enum class EntryType : U8 { kProcessor, kBus, kIoApic, kInterrupt, kLocalInterrupt };
 
 constexpr U8 kRevision = 4, kLocalApicVersion = 0x14, kEnabled = 1, kBootProcessor = 2;
 constexpr U8 kBus = 0, kVectored = 0, kNmi = 1, kAllCpus = 0xff;
@@ -40,15 +40,15 @@ void write_mp_table(GuestMemory memory, std::uint32_t cpus) {
   const auto ioapic_id = static_cast<U8>(cpus);
   for (U32 cpu = 0; cpu < cpus; ++cpu) {
     const U8 flags = cpu == 0 ? kEnabled | kBootProcessor : kEnabled;
-    add(encode(Entry::kProcessor, static_cast<U8>(cpu), kLocalApicVersion, flags, kCpuSignature, kHasFpuAndApic,
+    add(encode(EntryType::kProcessor, static_cast<U8>(cpu), kLocalApicVersion, flags, kCpuSignature, kHasFpuAndApic,
                std::array<U32, 2>{}));
   }
-  add(encode(Entry::kBus, kBus) + "ISA   ");
-  add(encode(Entry::kIoApic, ioapic_id, IoApic::kVersion, kEnabled, U32{layout::kIoApic}));
+  add(encode(EntryType::kBus, kBus) + "ISA   ");
+  add(encode(EntryType::kIoApic, ioapic_id, IoApic::kVersion, kEnabled, U32{layout::kIoApic}));
   for (U8 pin = layout::kSerialPin; pin < U8{IoApicState::kPins}; ++pin) {
-    add(encode(Entry::kInterrupt, kVectored, kAsOnTheBus, kBus, pin, ioapic_id, pin));
+    add(encode(EntryType::kInterrupt, kVectored, kAsOnTheBus, kBus, pin, ioapic_id, pin));
   }
-  add(encode(Entry::kLocalInterrupt, kNmi, kAsOnTheBus, kBus, U8{0}, kAllCpus, U8{1}));
+  add(encode(EntryType::kLocalInterrupt, kNmi, kAsOnTheBus, kBus, U8{0}, kAllCpus, U8{1}));
 
   const auto header = "PCMP" + encode(static_cast<U16>(kHeaderSize + entries.size()), kRevision, U8{0}) + "THAW    " +
                       "MICROVM     " + encode(U32{0}, U16{0}, count, U32{layout::kLocalApic}, U32{0});

@@ -199,7 +199,7 @@ void remove_watcher(Call& call) {
 }
 
 using enum Route::Style;
-constexpr auto kRoutes = std::to_array<Route>({
+constexpr auto kFilesystemRoutes = std::to_array<Route>({
     {"POST", "/filesystem.Filesystem/Stat", on_files<stat>, kUnary},
     {"POST", "/filesystem.Filesystem/ListDir", on_files<list>, kUnary},
     {"POST", "/filesystem.Filesystem/MakeDir", on_files<make_folder>, kUnary},
@@ -213,6 +213,6 @@ constexpr auto kRoutes = std::to_array<Route>({
 
 }  // namespace
 
-Routes filesystem_routes() { return kRoutes; }
+Routes filesystem_routes() { return kFilesystemRoutes; }
 
 }  // namespace thaw::serve

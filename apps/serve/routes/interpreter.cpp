@@ -134,7 +134,7 @@ void execute(Call& call) {
   exchange.end(closing_messages(result));
 }
 
-void create(Call& call) {
+void create_context(Call& call) {
   auto fields = call.fields();
   const Visitor visitor{call};
   const ContextInfo context{new_id(), read_language(fields.text("language")),
@@ -145,7 +145,7 @@ void create(Call& call) {
   call.reply(200, context_json(add_context(call, context)));
 }
 
-void list(Call& call) {
+void list_contexts(Call& call) {
   auto listed = Json::array();
   for (const auto& context : with_contexts(call, [](auto& contexts) { return contexts; }))
     listed.push_back(context_json(context));
@@ -174,7 +174,7 @@ void restart(Call& call) {
   call.exchange.reply(204);
 }
 
-void remove(Call& call) {
+void remove_context(Call& call) {
   end_interpreter(call, [&](auto& contexts) {
     std::erase_if(contexts, [&](const auto& each) { return each.id == call.subject; });
   });
@@ -184,10 +184,10 @@ void remove(Call& call) {
 
 constexpr auto kCellRoutes = std::to_array<Route>({{"POST", "/execute", execute}});
 constexpr auto kContextRoutes = std::to_array<Route>({
-    {"POST", "/contexts", create},
-    {"GET", "/contexts", list},
+    {"POST", "/contexts", create_context},
+    {"GET", "/contexts", list_contexts},
     {"POST", "/contexts/{}/restart", restart},
-    {"DELETE", "/contexts/{}", remove},
+    {"DELETE", "/contexts/{}", remove_context},
 });
 
 }  // namespace

@@ -78,7 +78,7 @@ class Filter {
   std::optional<Moment> after_;
 };
 
-void list(Call& call) { reply_with_page(call, Filter{call.head()}.apply(call.services.fleet), 100); }
+void list_sandboxes(Call& call) { reply_with_page(call, Filter{call.head()}.apply(call.services.fleet), 100); }
 
 void list_running(Call& call) {
   Filter filter{call.head()};
@@ -128,8 +128,8 @@ void remove_snapshot(Call& call) {
   call.exchange.reply(204);
 }
 
-constexpr auto kRoutes = std::to_array<Route>({
-    {"GET", "/v2/sandboxes", list},
+constexpr auto kListingRoutes = std::to_array<Route>({
+    {"GET", "/v2/sandboxes", list_sandboxes},
     {"GET", "/sandboxes", list_running},
     {"POST", "/sandboxes/{}/snapshots", take_snapshot},
     {"GET", "/snapshots", list_snapshots},
@@ -138,6 +138,6 @@ constexpr auto kRoutes = std::to_array<Route>({
 
 }  // namespace
 
-Routes listing_routes() { return kRoutes; }
+Routes listing_routes() { return kListingRoutes; }
 
 }  // namespace thaw::serve

@@ -150,7 +150,7 @@ void attach(Call& call) {
   follow(call, *job, Clock::now() + connect::timeout_of(call.head()).value_or(kForever));
 }
 
-void list(Call& call) {
+void list_processes(Call& call) {
   read_unary(call).finish();
   auto jobs = inherited_jobs(call);
   for (const auto& job : call.machine->jobs.all()) jobs.push_back(job->info());
@@ -229,11 +229,11 @@ void send_signal(Call& call) {
 }
 
 using enum Route::Style;
-constexpr auto kRoutes = std::to_array<Route>({
+constexpr auto kProcessRoutes = std::to_array<Route>({
     {"POST", "/process.Process/Start", start, kStream},
     {"POST", "/process.Process/Connect", attach, kStream},
     {"POST", "/process.Process/StreamInput", stream_input, kStream},
-    {"POST", "/process.Process/List", list, kUnary},
+    {"POST", "/process.Process/List", list_processes, kUnary},
     {"POST", "/process.Process/SendInput", send_input, kUnary},
     {"POST", "/process.Process/CloseStdin", close_input, kUnary},
     {"POST", "/process.Process/Update", update, kUnary},
@@ -242,6 +242,6 @@ constexpr auto kRoutes = std::to_array<Route>({
 
 }  // namespace
 
-Routes process_routes() { return kRoutes; }
+Routes process_routes() { return kProcessRoutes; }
 
 }  // namespace thaw::serve

@@ -181,7 +181,7 @@ void run_in_live(Call& call) {
   call.exchange.end(run(call, std::move(request)));
 }
 
-constexpr auto kRoutes = std::to_array<Route>({
+constexpr auto kRunRoutes = std::to_array<Route>({
     {"POST", "/v1/run", run_in_fresh, Route::Style::kLines},
     {"POST", "/v1/sandboxes/{}/run", run_in_live, Route::Style::kLines},
     {"POST", kAnswerPattern, answer},
@@ -189,6 +189,6 @@ constexpr auto kRoutes = std::to_array<Route>({
 
 }  // namespace
 
-Routes run_routes() { return kRoutes; }
+Routes run_routes() { return kRunRoutes; }
 
 }  // namespace thaw::serve

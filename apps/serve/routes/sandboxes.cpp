@@ -184,7 +184,7 @@ void usage(Call& call) {
   call.reply(200, samples);
 }
 
-constexpr auto kRoutes = std::to_array<Route>({
+constexpr auto kSandboxRoutes = std::to_array<Route>({
     {"POST", "/v2/sandboxes", create},
     {"POST", "/sandboxes", create},
     {"GET", "/sandboxes/{}", describe},
@@ -201,6 +201,6 @@ constexpr auto kRoutes = std::to_array<Route>({
 
 }  // namespace
 
-Routes sandbox_routes() { return kRoutes; }
+Routes sandbox_routes() { return kSandboxRoutes; }
 
 }  // namespace thaw::serve

@@ -82,7 +82,7 @@ void upload(Call& call) {
 
 void health(Call& call) { call.exchange.reply(204); }
 
-constexpr auto kRoutes = std::to_array<Route>({
+constexpr auto kTransferRoutes = std::to_array<Route>({
     {"GET", "/files", on_files<download>},
     {"POST", "/files", on_files<upload>},
     {"GET", "/health", health},
@@ -90,7 +90,7 @@ constexpr auto kRoutes = std::to_array<Route>({
 
 }  // namespace
 
-Routes transfer_routes() { return kRoutes; }
+Routes transfer_routes() { return kTransferRoutes; }
 
 // The URL does not name its sandbox, so each one's token is tried.
 std::shared_ptr<Hosted> signer_of(const Head& head, const std::vector<std::shared_ptr<Hosted>>& candidates) {
