@@ -28,11 +28,25 @@ def open_ports() -> dict[str, int]:
     return ports
 
 
+def mount_share(tag: str, folder: str) -> None:
+    os.makedirs(folder, exist_ok=True)
+    busybox("mount", "-t", "9p", "-o", "trans=virtio,version=9p2000.L,msize=512000,cache=loose", tag, folder)
+
+
+def mount_disk(folder: str) -> None:
+    # Discarding gives a removed file's room back to the machine.
+    busybox("mount", "-t", "ext4", "-o", "noatime,discard,noinit_itable", "/dev/vda", folder)
+    os.chmod(folder, 0o700)
+    with contextlib.suppress(OSError):
+        os.rmdir(f"{folder}/lost+found")
+
+
 def mount_folders(job: link.Job) -> None:
-    for index, folder in enumerate(job.writable):
-        os.makedirs(folder, exist_ok=True)
-        options = "trans=virtio,version=9p2000.L,msize=512000,cache=loose"
-        busybox("mount", "-t", "9p", "-o", options, f"share{index}", folder)
+    for folder in sorted(filter(None, {*job.writable, job.on_disk})):  # A parent is mounted before its child.
+        if folder == job.on_disk:
+            mount_disk(folder)
+        else:
+            mount_share(f"share{job.writable.index(folder)}", folder)
     for index, folder in enumerate(job.copied_to_memory + job.empty_in_memory):
         memory = OWN / f"memory{index}"
         memory.mkdir()

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import FrameType
 
 import link
+import machine
 
 FAILED = 125
 GRACE_SECONDS = 15
@@ -51,6 +52,9 @@ def programs_named(command: list[str], already_in_memory: list[str]) -> list[str
 def describe_job(options: argparse.Namespace) -> link.Job:
     home = thaw_home()
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # 9p finds an open file by its name, and thaw's scratch files have none.
+    scratch = home / "scratch"
+    scratch.mkdir(mode=0o700, exist_ok=True)
     job = link.Job(
         command=options.command,
         env=dict(os.environ, THAW_EMULATED_CLOCK="instruction" if options.instruction_clock else "emulated"),
@@ -60,7 +64,8 @@ def describe_job(options: argparse.Namespace) -> link.Job:
         groups=os.getgroups(),
         umask=os.umask(0o077),
         terminals=[os.isatty(stream) for stream in range(3)],
-        writable=sorted({os.getcwd(), str(home)} - {"/"}),  # A parent is mounted before its child.
+        writable=sorted({os.getcwd(), str(home)} - {"/"}),
+        on_disk=str(home if options.home_disk else scratch.resolve()),
         copied_to_memory=[],
         empty_in_memory=[],
         programs_in_memory=[],
@@ -71,38 +76,19 @@ def describe_job(options: argparse.Namespace) -> link.Job:
         # An idle CPU jumps to its next timer, so a wait for a shared file would take an arbitrary time.
         (home / "templates").mkdir(mode=0o700, exist_ok=True)
         job.copied_to_memory = [str(folder.resolve()) for folder in options.in_memory if folder.is_dir()]
-        job.empty_in_memory = [str(home / "templates")]
+        job.empty_in_memory, job.on_disk = [str(home / "templates"), str(scratch)], None
         job.programs_in_memory = programs_named(options.command, job.copied_to_memory)
     return job
 
 
-def share(path: str | Path, tag: str, *, writable: bool) -> list[str]:
-    quoted = str(path).replace(",", ",,")
-    access = "" if writable else ",readonly=on"
-    return [
-        *("-fsdev", f"local,id={tag},path={quoted},security_model=none,multidevs=remap{access}"),
-        *("-device", f"virtio-9p-pci,fsdev={tag},mount_tag={tag}"),
-    ]
-
-
-def qemu_command(options: argparse.Namespace, job: link.Job, job_folder: Path, ports: dict[str, int]) -> list[str]:
-    # One CPU: with two, the host's kernel panics while it patches its own code.
-    command = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-smp", "1", "-m", "4G"]
-    command += ["-nodefaults", "-no-user-config", "-display", "none", "-serial", "stdio", "-no-reboot"]
-    command += ["-kernel", str(options.boot_files / "vmlinuz"), "-initrd", str(options.boot_files / "initramfs")]
-    command += ["-append", "console=ttyS0 quiet panic=-1 nowatchdog"]
-    if options.instruction_clock:
-        command += ["-icount", "shift=0,sleep=off"]
-    command += share("/", "root", writable=False) + share(job_folder, "job", writable=False)
-    for index, folder in enumerate(job.writable):
-        command += share(folder, f"share{index}", writable=True)
-    command += ["-device", "virtio-serial-pci"]
-    for name, fd in ports.items():
-        command += ["-chardev", f"socket,id={name},fd={fd}", "-device", f"virtserialport,chardev={name},name={name}"]
-    if job.forwards:
-        rules = "".join(f",hostfwd=tcp:127.0.0.1:{port}-{link.GUEST_ADDRESS}:{relay}" for relay, port in job.forwards)
-        command += ["-netdev", f"user,id=net,restrict=on{rules}", "-device", "virtio-net-pci,netdev=net,romfile="]
-    return command
+def open_disk(options: argparse.Namespace, job: link.Job) -> int | None:
+    if job.on_disk is None:
+        return None
+    if options.home_disk:
+        return machine.open_home_disk(options.home_disk)
+    with tempfile.TemporaryFile(dir=job.on_disk) as file:
+        machine.format_disk(file.fileno(), Path(job.on_disk), lasting=False)
+        return os.dup(file.fileno())
 
 
 def write_job(job: link.Job, folder: Path) -> None:
@@ -155,17 +141,19 @@ def converse(qemu: subprocess.Popen[bytes], ports: dict[str, int]) -> int | None
 
 def launch(options: argparse.Namespace) -> int:
     job = describe_job(options)
+    disk = open_disk(options, job)
     pairs = {name: socket.socketpair() for name in link.PORTS}
     ours = {name: pair[0].detach() for name, pair in pairs.items()}
     theirs = {name: pair[1].detach() for name, pair in pairs.items()}
     with tempfile.TemporaryDirectory(prefix="thaw-host-") as folder, tempfile.TemporaryFile() as console:
         write_job(job, Path(folder))
         qemu = subprocess.Popen(
-            ["setpriv", "--pdeathsig", "KILL", *qemu_command(options, job, Path(folder), theirs)],
+            ["setpriv", "--pdeathsig", "KILL", *machine.qemu_command(options, job, Path(folder), theirs, disk)],
+            env=dict(os.environ, LD_LIBRARY_PATH=options.qemu),
             stdin=subprocess.DEVNULL,
             stdout=console,
             stderr=console,
-            pass_fds=tuple(theirs.values()),
+            pass_fds=[fd for fd in (*theirs.values(), disk) if fd is not None],
             start_new_session=True,  # Ctrl-C is for the command.
         )
         for fd in theirs.values():
@@ -186,13 +174,16 @@ def launch(options: argparse.Namespace) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--boot-files", type=Path, required=True, help="the folder with vmlinuz and initramfs")
+    parser.add_argument("--qemu", type=Path, required=True, help="the folder with QEMU, its libraries and firmware")
+    parser.add_argument("--cpus", type=int, default=1)
+    parser.add_argument("--home-disk", type=Path)
     parser.add_argument("--instruction-clock", action="store_true")
     parser.add_argument("--in-memory", type=Path, action="append", default=[], help="a folder that timed runs read")
     parser.add_argument("--forward", type=int, action="append", default=[])
     parser.add_argument("command", nargs="+")
     try:
         return launch(parser.parse_args())
-    except OSError as error:
+    except (OSError, subprocess.CalledProcessError) as error:
         print(f"with-kvm: {error}", file=sys.stderr)
         return FAILED
 

@@ -100,11 +100,20 @@ cached() {
   ) 9>"$entry.lock"
 }
 
+# configure SOURCE BUILD OPTION...: CMake's first step, with ccache in our cache.
+configure() {
+  cmake -S "$1" -B "$2" -G Ninja "-DCMAKE_CXX_COMPILER_LAUNCHER=env;CCACHE_DIR=$cache_dir/ccache;CCACHE_DEPEND=1;ccache" "${@:3}"
+}
+
 # unpack_debian DIR PACKAGE...: unpacks Debian 12 packages, on any distribution, without installing them.
+# NAME/bookworm-backports takes one from the backports.
 unpack_debian() {
-  local dir=$1 IFS=,
+  local dir=$1 options=() IFS=,
   shift
-  as_root mmdebstrap --mode=root --variant=extract --architectures=amd64 --include="$*" bookworm "$dir"
+  # shellcheck disable=SC2016  # "$1" is mmdebstrap's to expand.
+  [[ $* != *-backports* ]] ||
+    options=(--setup-hook='sed -i "1{p;s/ bookworm / bookworm-backports /}" "$1/etc/apt/sources.list"')
+  as_root mmdebstrap --mode=root --variant=extract --architectures=amd64 "${options[@]}" --include="$*" bookworm "$dir"
 }
 
 # Templates are keyed by these digests, which keeps hashing off the path of a run.
