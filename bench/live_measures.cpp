@@ -4,7 +4,6 @@
 
 #include "base/io.h"
 #include "base/units.h"
-#include "bench/system.h"
 #include "thaw/live.h"
 #include "thaw/pool.h"
 
@@ -14,7 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // For the pool to fill, or a guest to fall idle.
-constexpr auto kRest = 500ms;
+constexpr auto kTimeToSettle = 500ms;
 
 class ChangedSandbox {
  public:
@@ -25,7 +24,7 @@ class ChangedSandbox {
     auto holder = sandbox.start({.argv = {"sh", "-c", script}, .timeout = kForever});
     holder.read();
     holder.detach();
-    std::this_thread::sleep_for(kRest);
+    std::this_thread::sleep_for(kTimeToSettle);
   }
 
   ChangedSandbox(const ChangedSandbox&) = delete;
@@ -38,15 +37,15 @@ class ChangedSandbox {
   }
 
   // `start` returns the id of the sandbox to run it in.
-  Sample time(const char* phase, const auto& start, const Command& command) const {
-    const auto began = Clock::now();
+  Sample time(Stopwatch& watch, const char* phase, const auto& start, const Command& command) const {
+    const auto began = watch.start();
     const std::string target = start();
-    const auto started = Clock::now();
+    const auto start_ms = to_ms(Clock::now() - began);
     auto sandbox = live.attach(target);
     require_success(sandbox.start(command).wait());
-    const auto ended = Clock::now();
-    return {.ms = to_ms(ended - began),
-            .phases = {{phase, to_ms(started - began)}, {"command", to_ms(ended - started)}}};
+    auto sample = watch.stop();
+    sample.phases = {{phase, start_ms}, {"command", sample.ms - start_ms}};
+    return sample;
   }
 
   LiveSandboxes live;
@@ -55,38 +54,39 @@ class ChangedSandbox {
 
 }  // namespace
 
-Sample run_from_pool(const SandboxOptions& options, const Command& command) {
-  Pool pool{options, {.size = 4}};
-  std::this_thread::sleep_for(kRest);
-  const auto began = Clock::now();
+Sample run_from_pool(const Trial& trial, const Command& command) {
+  Pool pool{trial.options, {.size = 4}};
+  std::this_thread::sleep_for(kTimeToSettle);
+  trial.watch.start();
   auto sandbox = pool.take();
   require_success(sandbox->start(command).wait());
-  return {.ms = to_ms(Clock::now() - began)};
+  return trial.watch.stop();
 }
 
-Sample pause_changed(const SandboxOptions& options, const Command& /*command*/) {
-  const ChangedSandbox sandbox{options};
-  const auto began = Clock::now();
+Sample pause_changed(const Trial& trial, const Command& /*command*/) {
+  const ChangedSandbox sandbox{trial.options};
+  trial.watch.start();
   sandbox.live.pause(sandbox.id);
-  const auto ms = to_ms(Clock::now() - began);
-  const auto changes = open_file(concat(options.locations.home, "/paused/", sandbox.id, "/changes"), O_RDONLY);
-  return {.ms = ms, .figures = {{"stored_mib", static_cast<double>(file_size(changes.get())) / kMiB}}};
+  auto sample = trial.watch.stop();
+  const auto changes = open_file(concat(trial.options.locations.home, "/paused/", sandbox.id, "/changes"), O_RDONLY);
+  sample.figures.emplace_back("stored_mib", static_cast<double>(file_size(changes.get())) / kMiB);
+  return sample;
 }
 
-Sample resume_and_run(const SandboxOptions& options, const Command& command) {
-  const ChangedSandbox sandbox{options};
+Sample resume_and_run(const Trial& trial, const Command& command) {
+  const ChangedSandbox sandbox{trial.options};
   sandbox.live.pause(sandbox.id);
-  std::this_thread::sleep_for(kRest);
+  std::this_thread::sleep_for(kTimeToSettle);
   const auto resume = [&] {
     sandbox.live.resume(sandbox.id);
     return sandbox.id;
   };
-  return sandbox.time("resume", resume, command);
+  return sandbox.time(trial.watch, "resume", resume, command);
 }
 
-Sample fork_and_run(const SandboxOptions& options, const Command& command) {
-  const ChangedSandbox sandbox{options};
-  return sandbox.time("fork", [&] { return sandbox.live.fork(sandbox.id).front(); }, command);
+Sample fork_and_run(const Trial& trial, const Command& command) {
+  const ChangedSandbox sandbox{trial.options};
+  return sandbox.time(trial.watch, "fork", [&] { return sandbox.live.fork(sandbox.id).front(); }, command);
 }
 
 }  // namespace thaw::bench

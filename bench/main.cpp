@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <thread>
 
 #include "apps/command_line.h"
@@ -23,6 +24,8 @@ using Systems = std::vector<std::unique_ptr<System>>;
 
 // What a teardown leaves for the kernel to do must not count against the next system.
 constexpr std::chrono::milliseconds kRest{100};
+// Counts vary little.
+constexpr unsigned kMostCountedRuns = 3;
 
 cli::po::options_description describe_options() {
   cli::po::options_description options{"Options", 100};
@@ -33,6 +36,7 @@ cli::po::options_description describe_options() {
   add("qemu", takes("PATH"), "compare with this qemu-system-x86_64");
   add("command", takes("TEXT"), "time this shell command instead of /bin/true");
   add("runs", takes("N"), "samples of each; by default from 1 to 100, by their cost");
+  add("templates", takes("N"), "take those samples on each of N fresh templates; default: 1");
   add("memory", takes("SIZE"), "default: 512M");
   add("cpus", takes("N"), "default: 1");
   add("prefetch", takes("MODE"), "thaw's memory: lazy, prefetched (the default) or eager");
@@ -117,8 +121,6 @@ Report describe_run(const CommandLine& line, const SandboxOptions& options, cons
   }
   auto release = sandbox.run({.argv = {"uname", "-r"}}).out.data;
   report.versions.emplace_back("guest_kernel", release.substr(0, release.find('\n')));
-  if (::access("/sys/kernel/debug/kvm", R_OK) < 0)
-    report.notes.emplace_back("VM exits are counted only where KVM's debugfs is readable: run as root");
   if (systems.size() > 1 && huge_page_mode() == "madvise") {
     report.notes.emplace_back(
         "Firecracker boots on small pages here: set transparent huge pages to `always` for a fair boot-exec");
@@ -126,49 +128,51 @@ Report describe_run(const CommandLine& line, const SandboxOptions& options, cons
   return report;
 }
 
+bool can_count_exits(Report& report) {
+  try {
+    const Stopwatch tried{Stopwatch::Mode::kCount};
+    return true;
+  } catch (const std::runtime_error& error) {
+    report.notes.push_back(concat("VM exits are neither counted nor priced: ", error.what(), "; run as root"));
+    return false;
+  }
+}
+
 // The systems take turns, so that a change in the host's load touches all alike.
 void run_variant(const Scenario& scenario, const Variant& variant, std::span<const std::unique_ptr<System>> systems,
-                 Report& report) {
+                 bool counts_exits, Samples& samples) {
   cli::say(concat(scenario.name, variant.name.empty() ? "" : ": ", variant.name));
-  std::vector<std::vector<Sample>> samples(systems.size());
   for (const auto& system : systems) {
     system->prepare(variant.options);
     require_success(
         system->restore(variant.options)->init().start({.argv = {"true"}}).wait());  // Fills the host's caches.
   }
-  for (unsigned run = 0; run < scenario.runs; ++run) {
-    for (std::size_t i = 0; i < systems.size(); ++i) {
-      std::this_thread::sleep_for(kRest);
-      samples[i].push_back(variant.measure(*systems[i], variant.options));
+  const auto take = [&](unsigned runs, Stopwatch::Mode mode, std::vector<Sample> Series::* kind) {
+    for (unsigned run = 0; run < runs; ++run) {
+      for (const auto& system : systems) {
+        Stopwatch watch{mode};
+        std::this_thread::sleep_for(kRest);
+        auto sample = variant.measure({*system, variant.options, watch});
+        (samples.of({system->name(), scenario.name, variant.name}).*kind).push_back(std::move(sample));
+      }
     }
-  }
-  for (std::size_t i = 0; i < systems.size(); ++i) {
-    report.rows.push_back(summarise({systems[i]->name(), scenario.name, variant.name}, samples[i]));
-  }
+  };
+  take(scenario.runs, Stopwatch::Mode::kTime, &Series::timed);
+  if (counts_exits) take(std::min(scenario.runs, kMostCountedRuns), Stopwatch::Mode::kCount, &Series::counted);
 }
 
-int bench(cli::Words words) {
-  const auto described = describe_options();
-  const CommandLine line{"thaw-bench", described, words};
-  if (line.has("help")) {
-    cli::print_help(usage(), described);
-    return 0;
-  }
-  if (!line.operands().empty()) throw BadInput{quote(line.operands().front()), " is no option; see thaw-bench --help"};
-  if (line.has("jailer") && !line.has("firecracker")) throw BadInput{"--jailer: give --firecracker too"};
-  auto options = sandbox_options(line);
-  auto scenarios = chosen_scenarios(line, options);
-  const auto plot = line.value("svg");
-  if (plot) open_file(*plot, O_WRONLY | O_CREAT, 0666);
+// Makes everybody's snapshots afresh, on the storage that holds the user's templates, and runs the scenarios on them.
+// A failure goes into `failure` and the notes, since the other results are worth keeping.
+Report run_scenarios(const CommandLine& line, SandboxOptions options, std::vector<Scenario> scenarios, Samples& samples,
+                     std::string& failure) {
   const GuestSpec usable{options};
-
-  // Everybody's snapshots are made afresh, on the storage that holds the user's templates.
   const WorkFolder work{usable.installation.make_state_folder("templates")};
+  std::filesystem::create_directory_symlink(usable.installation.scratch_folder(), work.path() + "/scratch");
   options.locations.home = work.path();
   const auto systems = chosen_systems(line, options);
 
   auto report = describe_run(line, options, systems);
-  std::string failure;
+  const bool counts_exits = can_count_exits(report);
   for (auto& scenario : scenarios) {
     if (scenario.needs == Scenario::Needs::kDisk && is_in_memory(work.path())) {
       report.notes.push_back(scenario.name + " was left out: the snapshots are kept in memory here");
@@ -182,13 +186,38 @@ int bench(cli::Words words) {
     for (auto& variant : scenario.variants) {
       variant.options.locations = options.locations;
       try {
-        run_variant(scenario, variant, taking_part, report);
-      } catch (const std::runtime_error& error) {  // The other results are worth keeping.
+        run_variant(scenario, variant, taking_part, counts_exits, samples);
+      } catch (const std::runtime_error& error) {
         failure =
             report.notes.emplace_back(concat(scenario.name, ' ', variant.name, " failed: ", printable(error.what())));
       }
     }
   }
+  return report;
+}
+
+int bench(cli::Words words) {
+  const auto described = describe_options();
+  const CommandLine line{"thaw-bench", described, words};
+  if (line.has("help")) {
+    cli::print_help(usage(), described);
+    return 0;
+  }
+  if (!line.operands().empty()) throw BadInput{quote(line.operands().front()), " is no option; see thaw-bench --help"};
+  if (line.has("jailer") && !line.has("firecracker")) throw BadInput{"--jailer: give --firecracker too"};
+  const auto options = sandbox_options(line);
+  const auto scenarios = chosen_scenarios(line, options);
+  const auto templates = parse_count("--templates", line.value("templates").value_or("1"));
+  const auto plot = line.value("svg");
+  if (plot) open_file(*plot, O_WRONLY | O_CREAT, 0666);
+
+  Report report;
+  Samples samples;
+  std::string failure;
+  for (unsigned built = 0; built < templates && failure.empty(); ++built) {
+    report = run_scenarios(line, options, scenarios, samples, failure);
+  }
+  report.rows = samples.rows();
   write_all(STDOUT_FILENO, line.has("json") ? as_json(report) : as_table(report));
   if (plot) write_file(*plot, as_svg(report), 0666);
   if (!failure.empty()) throw std::runtime_error{failure};

@@ -20,11 +20,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::optional<double> number_in(const fs::path& path) {
-  double number = 0;
-  return std::ifstream{path} >> number ? std::optional{number} : std::nullopt;
-}
-
 double sum_over_files(const std::string& folder, const auto& measure) {
   double sum = 0;
   for (const auto& entry : fs::directory_iterator{folder}) sum += measure(open_file(entry.path(), O_RDONLY).get());
@@ -33,7 +28,7 @@ double sum_over_files(const std::string& folder, const auto& measure) {
 
 struct Region {
   std::uint64_t start = 0, end = 0;
-  double rss = 0, pss = 0;
+  double rss = 0, pss = 0, anonymous = 0;
   bool writable = false;
 };
 
@@ -50,20 +45,22 @@ std::vector<Region> regions_of(pid_t pid) {
                          .writable = second.starts_with("rw")});
     } else if (first == "Rss:" || first == "Pss:") {
       (first == "Rss:" ? regions.back().rss : regions.back().pss) = std::stod(second) * kKiB;
+    } else if (first == "Anonymous:") {
+      regions.back().anonymous = std::stod(second) * kKiB;
     }
   }
   return regions;
 }
 
 // Guest RAM may be many mappings. It is the adjacent, writable ones that add up to exactly its size.
-double guest_rss(const std::vector<Region>& regions, std::uint64_t guest_bytes) {
+double in_guest_ram(const std::vector<Region>& regions, std::uint64_t guest_bytes, double Region::* figure) {
   double most = 0;
   for (auto first = regions.begin(); first != regions.end(); ++first) {
-    double rss = 0;
+    double sum = 0;
     for (auto last = first;
          last != regions.end() && last->writable && (last == first || last->start == (last - 1)->end); ++last) {
-      rss += last->rss;
-      if (last->end - first->start == guest_bytes) most = std::max(most, rss);
+      sum += (*last).*figure;
+      if (last->end - first->start == guest_bytes) most = std::max(most, sum);
     }
   }
   return most;
@@ -82,28 +79,20 @@ std::string field_of(const std::string& path, std::string_view label) {
   return {};
 }
 
-Counters read_counters(pid_t pid) {
-  Counters counters;
+Faults read_faults(pid_t pid) {
+  Faults faults;
   const auto stat = read_file(concat("/proc/", pid, "/stat"), kPageSize);
   std::istringstream fields{stat.substr(stat.rfind(')') + 1)};
   std::string skipped;
   for (int field = 3; field < 10; ++field) fields >> skipped;
-  fields >> counters.minor_faults >> skipped >> counters.major_faults;
-
-  // A VM's folder bears the id of the thread that made it.
-  std::error_code unreadable;
-  for (const auto& entry : fs::directory_iterator{"/sys/kernel/debug/kvm", unreadable}) {
-    const auto name = entry.path().filename().string();
-    if (!fs::exists(concat("/proc/", pid, "/task/", name.substr(0, name.find('-'))))) continue;
-    counters.vm_exits = number_in(entry.path() / "exits");
-    counters.guest_faults = number_in(entry.path() / "pf_taken");
-  }
-  return counters;
+  fields >> faults.minor >> skipped >> faults.major;
+  return faults;
 }
 
 MemoryUse read_memory_use(pid_t pid, std::uint64_t guest_bytes) {
   const auto regions = regions_of(pid);
-  MemoryUse use{.own_rss_bytes = -guest_rss(regions, guest_bytes)};
+  MemoryUse use{.own_rss_bytes = -in_guest_ram(regions, guest_bytes, &Region::rss),
+                .private_guest_bytes = in_guest_ram(regions, guest_bytes, &Region::anonymous)};
   for (const auto& region : regions) {
     use.pss_bytes += region.pss;
     use.own_rss_bytes += region.rss;

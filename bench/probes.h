@@ -3,22 +3,21 @@
 #include <sys/types.h>
 
 #include <cstdint>
-#include <optional>
 #include <string>
 
 // What the host's kernel can tell of a monitor, from outside, so that all are measured alike.
 namespace thaw::bench {
 
-// Since the process began. KVM's own counts need its debugfs, which is usually root's.
-struct Counters {
-  std::optional<double> vm_exits, guest_faults;
-  double minor_faults = 0, major_faults = 0;
+// Since the process began.
+struct Faults {
+  double minor = 0, major = 0;
 };
-Counters read_counters(pid_t pid);
+Faults read_faults(pid_t pid);
 
 struct MemoryUse {
   double pss_bytes = 0;
-  double own_rss_bytes = 0;  // All but the mappings of guest RAM.
+  double own_rss_bytes = 0;        // All but the mappings of guest RAM.
+  double private_guest_bytes = 0;  // What the guest has written, or has had copied ahead.
 };
 MemoryUse read_memory_use(pid_t pid, std::uint64_t guest_bytes);
 

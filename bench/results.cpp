@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <iomanip>
+#include <map>
 #include <sstream>
 
 #include "base/json.h"
@@ -11,6 +12,14 @@
 
 namespace thaw::bench {
 namespace {
+
+// What an exit costs on hardware, which no emulated clock charges. These are upper bounds, from kvm-unit-tests'
+// published figures for an EPYC 9755. Nested is where the host is itself a guest, as most CI runners are.
+struct ExitPrice {
+  const char* figure;
+  double in_kernel_us, to_user_us;
+};
+constexpr std::array kExitPrices{ExitPrice{"metal_ms", 1, 10}, ExitPrice{"nested_ms", 5, 17}};
 
 Figures medians(const std::vector<Sample>& samples, Figures Sample::* part) {
   Figures found;
@@ -43,15 +52,38 @@ double percentile(std::vector<double> values, double fraction) {
   return values.at(static_cast<std::size_t>(std::ceil(fraction * static_cast<double>(values.size()))) - 1);
 }
 
-Row summarise(Row row, const std::vector<Sample>& samples) {
-  std::vector<double> times(samples.size());
-  std::ranges::transform(samples, times.begin(), &Sample::ms);
-  row.runs = samples.size();
+Row summarise(Row row, const std::vector<Sample>& timed, const std::vector<Sample>& counted) {
+  std::vector<double> times(timed.size());
+  std::ranges::transform(timed, times.begin(), &Sample::ms);
+  row.runs = timed.size();
   row.p50_ms = percentile(times, 0.5);
   row.p99_ms = percentile(times, 0.99);
-  row.figures = medians(samples, &Sample::figures);
-  row.phases = medians(samples, &Sample::phases);
+  row.figures = medians(timed, &Sample::figures);
+  row.phases = medians(timed, &Sample::phases);
+  if (counted.empty()) return row;
+
+  const auto exits = medians(counted, &Sample::exits);
+  row.figures.insert(row.figures.end(), exits.begin(), exits.end());
+  std::map<std::string, double> count{exits.begin(), exits.end()};
+  const double in_kernel = std::max(count[kVmExits] - count[kUserExits], 0.0);
+  for (const auto& [figure, in_kernel_us, to_user_us] : kExitPrices) {
+    row.figures.emplace_back(figure, row.p50_ms + (in_kernel * in_kernel_us + count[kUserExits] * to_user_us) / 1000);
+  }
   return row;
+}
+
+Series& Samples::of(const Row& row) {
+  const auto found = std::ranges::find_if(all_, [&](const Series& series) {
+    return series.row.system == row.system && series.row.scenario == row.scenario && series.row.variant == row.variant;
+  });
+  return found != all_.end() ? *found : all_.emplace_back(Series{.row = row});
+}
+
+std::vector<Row> Samples::rows() const {
+  std::vector<Row> rows;
+  rows.reserve(all_.size());
+  for (const auto& [row, timed, counted] : all_) rows.push_back(summarise(row, timed, counted));
+  return rows;
 }
 
 std::string rounded(double number) {

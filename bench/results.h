@@ -9,9 +9,12 @@ namespace thaw::bench {
 // Named numbers, in the order of their first mention.
 using Figures = std::vector<std::pair<std::string, double>>;
 
+// All of a guest's exits, and those of them that reach the monitor in user space.
+constexpr const char *kVmExits = "vm_exits", *kUserExits = "user_exits";
+
 struct Sample {
   double ms = 0;
-  Figures figures, phases;
+  Figures figures, phases, exits;
 };
 
 // One system in one variant of a scenario. Figures and phases are medians.
@@ -32,7 +35,23 @@ struct Report {
 // By nearest rank, so it is always a value that was measured.
 double percentile(std::vector<double> values, double fraction);
 
-Row summarise(Row row, const std::vector<Sample>& samples);
+// Of `counted`, only the exits are used. With them, the row also gets `metal_ms` and `nested_ms`.
+Row summarise(Row row, const std::vector<Sample>& timed, const std::vector<Sample>& counted = {});
+
+struct Series {
+  Row row;
+  std::vector<Sample> timed, counted;
+};
+
+// Each row's samples, from all the templates that it is measured on.
+class Samples {
+ public:
+  Series& of(const Row& row);
+  std::vector<Row> rows() const;  // In the order of their first mention.
+
+ private:
+  std::vector<Series> all_;
+};
 
 std::string as_json(const Report& report);
 std::string as_table(const Report& report);

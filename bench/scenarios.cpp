@@ -15,13 +15,12 @@ constexpr const char* kSumOfAColumn =
 
 using Measure = decltype(Variant::measure);
 
-Measure with(Sample (*measure)(System&, const SandboxOptions&, const Command&), const Command& command) {
-  return [=](System& system, const SandboxOptions& options) { return measure(system, options, command); };
+Measure with(Sample (*measure)(const Trial&, const Command&), const Command& command) {
+  return [=](const Trial& trial) { return measure(trial, command); };
 }
 
 Measure many(const Command& command, unsigned threads, unsigned each) {
-  return
-      [=](System& system, const SandboxOptions& options) { return run_many(system, options, command, threads, each); };
+  return [=](const Trial& trial) { return run_many(trial, command, threads, each); };
 }
 
 std::vector<Variant> memory_sizes(SandboxOptions options, const Command& command) {
@@ -50,9 +49,8 @@ std::vector<Variant> other_commands(const SandboxOptions& options) {
 
 std::vector<Variant> servers(const SandboxOptions& options, const Command& command) {
   const auto variant = [&](const char* name, Way way, unsigned pool_size) {
-    return Variant{name, options, [=](System& system, const SandboxOptions& given) {
-                     return run_through_server(system, given, command, way, pool_size);
-                   }};
+    return Variant{name, options,
+                   [=](const Trial& trial) { return run_through_server(trial, command, way, pool_size); }};
   };
   return {variant("E2B's API, no pool", Way::kE2b, 0), variant("E2B's API, ready pool", Way::kE2b, 4),
           variant("/v1/run, no pool", Way::kNative, 0)};
@@ -78,34 +76,31 @@ std::vector<Variant> techniques(const SandboxOptions& options, const Command& co
 
 std::vector<Scenario> all_scenarios(const SandboxOptions& options, const Command& command) {
   const auto only = [&](Measure measure) { return std::vector<Variant>{{"", options, std::move(measure)}}; };
-  const auto alone = [&](Sample (*measure)(const SandboxOptions&, const Command&), const Command& its_own) {
-    return only([=](System&, const SandboxOptions& given) { return measure(given, its_own); });
-  };
   const Command print{.code = Code{"print(1)"}}, sum{.code = Code{kSumOfAColumn}};
   auto for_python = options;
   for_python.workload = Workload::kPython;
   using enum Scenario::Needs;
-  const auto idle = [command](System& system, const SandboxOptions& given) {
-    return hold_idle_clones(system, given, command, kCrowd);
-  };
+  const auto idle = [command](const Trial& trial) { return hold_idle_clones(trial, command, kCrowd); };
   return {
-      {"whole-command", "the program `thaw run`, from its spawn to its exit", 100, alone(run_whole_command, command),
-       false, kEveryTechnique},
-      {"whole-python", "the same, for Python's print(1)", 10, alone(run_whole_command, print), false, kEveryTechnique},
-      {"whole-pandas", "the same, summing a column with numpy and pandas", 10, alone(run_whole_command, sum), false,
+      {"whole-command", "the program `thaw run`, from its spawn to its exit", 100,
+       only(with(run_whole_command, command)), false, kEveryTechnique},
+      {"whole-python", "the same, for Python's print(1)", 10, only(with(run_whole_command, print)), false,
        kEveryTechnique},
+      {"whole-pandas", "the same, summing a column with numpy and pandas", 10, only(with(run_whole_command, sum)),
+       false, kEveryTechnique},
       {"restore-exec", "from the request to the command's exit status", 30, only(with(restore_and_run, command))},
       {"restore-python", "the same, for Python's print(1)", 10, {{"", for_python, with(restore_and_run, print)}}},
       {"restore-other", "the same, for commands that no working set was recorded on", 5, other_commands(options)},
       {"boot-exec", "the same, with a cold boot", 10, only(with(boot_and_run, command))},
       {"live-exec", "a command in a guest that is already running", 10, only(with(run_in_live_guest, command))},
-      {"pool-exec", "a command in a sandbox from the pool", 10, alone(run_from_pool, command), false},
+      {"pool-exec", "a command in a sandbox from the pool", 10, only(with(run_from_pool, command)), false},
       {"serve-exec", "restore-exec through `thaw serve`, and what that adds", 10, servers(options, command), false,
        kEveryTechnique},
-      {"pause", "pausing a live sandbox with 16 MiB changed", 3, alone(pause_changed, command), false, kEveryTechnique},
-      {"resume-exec", "resuming that, to a command's exit status", 5, alone(resume_and_run, command), false,
+      {"pause", "pausing a live sandbox with 16 MiB changed", 3, only(with(pause_changed, command)), false,
        kEveryTechnique},
-      {"fork-exec", "forking that, to a command's exit status in the copy", 5, alone(fork_and_run, command), false,
+      {"resume-exec", "resuming that, to a command's exit status", 5, only(with(resume_and_run, command)), false,
+       kEveryTechnique},
+      {"fork-exec", "forking that, to a command's exit status in the copy", 5, only(with(fork_and_run, command)), false,
        kEveryTechnique},
       {"snapshot", "saving a booted guest to stable storage", 3, only(take_snapshot)},
       {"restore-cold-cache", "restore-exec with the snapshot out of the page cache", 5,

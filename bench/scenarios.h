@@ -12,7 +12,7 @@ namespace thaw::bench {
 struct Variant {
   std::string name;
   SandboxOptions options;
-  std::function<Sample(System&, const SandboxOptions&)> measure;
+  std::function<Sample(const Trial&)> measure;
 };
 
 struct Scenario {

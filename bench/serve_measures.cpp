@@ -20,7 +20,7 @@ namespace {
 using namespace std::chrono_literals;
 using serve::Pairs;
 
-constexpr auto kRest = 200ms;  // For a teardown to end, and the pool to fill.
+constexpr auto kTimeToRefill = 200ms;  // For a teardown to end, and the pool to fill.
 
 UniqueFd tcp_socket() { return UniqueFd{check(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket")}; }
 
@@ -91,10 +91,10 @@ void require(const std::string& answer, std::string_view success) {
   if (answer.find(success) == std::string::npos) throw std::runtime_error{"the command failed: " + printable(answer)};
 }
 
-Sample run_as_e2b(Server& server, const Command& command) {
-  const auto began = Clock::now();
+Sample run_as_e2b(Server& server, Stopwatch& watch, const Command& command) {
+  const auto began = watch.start();
   const auto sandbox = parse_json(server.ask("POST /v2/sandboxes", {}, R"({"templateID":"base"})"));
-  const auto created = Clock::now();
+  const auto create_ms = to_ms(Clock::now() - began);
   const std::string id = sandbox.at("sandboxID");
   const std::vector arguments(command.argv.begin() + 1, command.argv.end());
   const auto message = dump({{"process", {{"cmd", command.argv.front()}, {"args", arguments}}}, {"stdin", false}});
@@ -104,29 +104,28 @@ Sample run_as_e2b(Server& server, const Command& command) {
                       {"X-Access-Token", sandbox.at("envdAccessToken").get<std::string>()}};
   const auto body = concat('\0', std::string_view{reinterpret_cast<const char*>(&size), sizeof size}, message);
   require(server.ask("POST /process.Process/Start", headers, body), R"({"end":{"exitCode":0,)");
-  const auto ended = Clock::now();
+  auto sample = watch.stop();
   server.ask("DELETE /sandboxes/" + id, {});
-  return {.ms = to_ms(ended - began),
-          .phases = {{"create", to_ms(created - began)}, {"command", to_ms(ended - created)}}};
+  sample.phases = {{"create", create_ms}, {"command", sample.ms - create_ms}};
+  return sample;
 }
 
-Sample run_natively(Server& server, const Command& command) {
-  const auto began = Clock::now();
+Sample run_natively(Server& server, Stopwatch& watch, const Command& command) {
+  watch.start();
   require(server.ask("POST /v1/run", {}, dump({{"command", command.argv}})), R"("exit_code":0,)");
-  return {.ms = to_ms(Clock::now() - began)};
+  return watch.stop();
 }
 
 }  // namespace
 
-Sample run_through_server(System& system, const SandboxOptions& options, const Command& command, Way way,
-                          unsigned pool_size) {
-  Server server{options, pool_size};
+Sample run_through_server(const Trial& trial, const Command& command, Way way, unsigned pool_size) {
+  Server server{trial.options, pool_size};
   const auto run = way == Way::kE2b ? run_as_e2b : run_natively;
-  run(server, command);  // As this process has, the server has then run one before.
-  std::this_thread::sleep_for(kRest);
-  const auto direct_ms = restore_and_run(system, options, command).ms;
-  std::this_thread::sleep_for(kRest);
-  auto sample = run(server, command);
+  run(server, trial.watch, command);  // As this process has, the server has then run one before.
+  std::this_thread::sleep_for(kTimeToRefill);
+  const auto direct_ms = restore_and_run(trial, command).ms;
+  std::this_thread::sleep_for(kTimeToRefill);
+  auto sample = run(server, trial.watch, command);
   sample.figures.emplace_back("added_ms", sample.ms - direct_ms);
   return sample;
 }

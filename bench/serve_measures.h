@@ -12,7 +12,6 @@ enum class Way {
 
 // From a client's first byte to the command's exit status, on a connection that it has open already.
 // Its figure `added_ms` is that less a restore-exec, which is taken just before while the server is idle.
-Sample run_through_server(System& system, const SandboxOptions& options, const Command& command, Way way,
-                          unsigned pool_size);
+Sample run_through_server(const Trial& trial, const Command& command, Way way, unsigned pool_size);
 
 }  // namespace thaw::bench

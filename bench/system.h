@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "bench/stopwatch.h"
 #include "sandbox/guest.h"
 
 // The monitors under comparison. All run the same kernel, image and init, and are spoken to by the same client.
@@ -46,6 +47,13 @@ class System {
 
  protected:
   std::string snapshot_folder(const SandboxOptions& options) const;
+};
+
+// What one sample is taken of, and with.
+struct Trial {
+  System& system;
+  const SandboxOptions& options;
+  Stopwatch& watch;
 };
 
 std::unique_ptr<System> make_thaw();

@@ -9,9 +9,9 @@ namespace thaw::test {
 namespace {
 
 bench::Report sample_report() {
-  const std::vector<bench::Sample> samples{{3, {{"vm_exits", 30}}, {{"exec", 1}}},
-                                           {1, {{"vm_exits", 10}}, {{"exec", 3}}},
-                                           {2, {{"vm_exits", 20}}, {{"exec", 2.5}}}};
+  const std::vector<bench::Sample> samples{{3, {{"page_faults", 30}}, {{"exec", 1}}},
+                                           {1, {{"page_faults", 10}}, {{"exec", 3}}},
+                                           {2, {{"page_faults", 20}}, {{"exec", 2.5}}}};
   return {.clock = "instruction", .rows = {bench::summarise({"thaw", "restore-other", "a <b> & c"}, samples)}};
 }
 
@@ -27,7 +27,28 @@ TEST(BenchResults, JsonHasTheContractsFields) {
   const auto json = nlohmann::json::parse(as_json(sample_report()));
   EXPECT_EQ(json["clock"], "instruction");
   EXPECT_EQ(json["results"][0], nlohmann::json::parse(R"({"system": "thaw", "scenario": "restore-other",
-      "variant": "a <b> & c", "runs": 3, "p50_ms": 2, "p99_ms": 3, "vm_exits": 20, "phases_ms": {"exec": 2.5}})"));
+      "variant": "a <b> & c", "runs": 3, "p50_ms": 2, "p99_ms": 3, "page_faults": 20, "phases_ms": {"exec": 2.5}})"));
+}
+
+TEST(BenchResults, ARowPoolsItsSamplesFromEveryTemplate) {
+  bench::Samples samples;
+  for (const double ms : {9, 7, 8}) {
+    samples.of({"thaw", "restore-exec"}).timed.push_back({.ms = ms});
+    samples.of({"thaw", "restore-exec", "lazy"}).timed.push_back({.ms = 2 * ms});
+  }
+  const auto rows = samples.rows();
+  ASSERT_EQ(rows.size(), 2U);
+  EXPECT_EQ(rows[0].runs, 3U);
+  EXPECT_EQ(rows[0].p50_ms, 8);
+  EXPECT_EQ(rows[1].p50_ms, 16);
+}
+
+TEST(BenchResults, ExitsArePricedOnTopOfTheTimedRuns) {
+  const bench::Sample counted{.ms = 99, .exits = {{"vm_exits", 1100}, {"user_exits", 100}}};
+  const bench::Report report{.rows = {bench::summarise({"thaw", "restore-exec"}, {{.ms = 8}}, {counted})}};
+  EXPECT_EQ(nlohmann::json::parse(as_json(report))["results"][0], nlohmann::json::parse(R"({"system": "thaw",
+      "scenario": "restore-exec", "runs": 1, "p50_ms": 8, "p99_ms": 8, "vm_exits": 1100, "user_exits": 100,
+      "metal_ms": 10, "nested_ms": 14.7})"));
 }
 
 TEST(BenchResults, TableAndPlotNameTheirClock) {
