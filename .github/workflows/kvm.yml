@@ -25,6 +25,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0  # The upgrade check builds the last release.
 
       - uses: ./.github/actions/setup-thaw
 

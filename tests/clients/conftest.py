@@ -1,9 +1,8 @@
-"""Hosts with KVM for the real clients. Only one emulated host may run at a time, so all of them come from here."""
+"""Hosts with KVM for the real clients. They share one home, so only one may run at a time, and all come from here."""
 
 import contextlib
 import os
 import secrets
-import shutil
 import signal
 import socket
 import subprocess
@@ -13,13 +12,15 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from support import ROOT, SOAK
+from support import ROOT
 
-WITH_KVM = str(ROOT / "scripts/with-kvm")
 THAW = str(ROOT / "build/bin/thaw")
-HOME = ROOT / "build/tests/home"  # Never the user's own: tests remove what is in it.
-os.environ["THAW_HOME"] = str(HOME)
+os.environ["THAW_HOME"] = str(ROOT / "build/tests/homes/unused")  # Never the user's own.
 START_SECONDS = 280  # The server builds its template before it listens.
+
+
+def with_kvm(*options):
+    return [str(ROOT / "tests/with-home"), "clients", *options, "--"]
 
 
 def free_port():
@@ -31,7 +32,7 @@ def free_port():
 class Server:
     """`thaw serve` where there is KVM. In an option, `{port}` stands for the server's own."""
 
-    def __init__(self, *options):
+    def __init__(self, *options, keep_home=False):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.key = "e2b_" + secrets.token_hex(20)
@@ -44,7 +45,7 @@ class Server:
             *(word.replace("{port}", str(port)) for word in options),
         ]
         self._process = subprocess.Popen(
-            [WITH_KVM, "--forward", str(port), *serve],
+            [*with_kvm("--forward", str(port), *["--keep"] * keep_home), *serve],
             cwd=ROOT,
             env={**os.environ, "THAW_API_KEY": self.key},
             stdin=subprocess.DEVNULL,
@@ -120,10 +121,6 @@ def clients_pointed_at(server):
 
 @pytest.fixture(scope="session")
 def shared_server():
-    if "THAW_TEST_URL" not in os.environ:
-        # An earlier run's sandboxes go. Its templates and its copy of the image stay, and save minutes.
-        for folder in [*(HOME / name for name in ("saved", "paused", "running", "served")), *HOME.glob("stored/*")]:
-            shutil.rmtree(folder, ignore_errors=True)
     shared = SharedServer()
     yield shared
     shared.stop()
@@ -138,14 +135,11 @@ def server(shared_server):
 
 @pytest.fixture(scope="module")
 def kvm_host(shared_server):
-    """What to put before a command that needs KVM. Whatever it starts must have ended before `server` is used again."""
+    """Gives what to put before a command that needs KVM. That must have ended before `server` is used again."""
     shared_server.stop()
-    return [WITH_KVM]
+    return with_kvm
 
 
-def pytest_collection_modifyitems(config, items):
-    heavy = [item for item in items if item.get_closest_marker("heavy") and not SOAK]
-    config.hook.pytest_deselected(items=heavy)
-    items[:] = [item for item in items if item not in heavy]
+def pytest_collection_modifyitems(items):
     # Those that need a host of their own come last, so that the shared server starts once and is gone by then.
     items.sort(key=lambda item: "kvm_host" in item.fixturenames)

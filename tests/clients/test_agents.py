@@ -138,7 +138,6 @@ def test_the_budget_ends_a_wait_for_the_model(endpoint):
     assert time.monotonic() - began < 5
 
 
-@pytest.mark.heavy
 def test_the_budget_kills_the_code(served, endpoint):
     beats = []
     code = "import time\nwhile True: beat(); time.sleep(0.05)"

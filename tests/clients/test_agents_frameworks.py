@@ -138,8 +138,7 @@ def test_inspect_finds_a_configuration_file_and_runs_set_up(served, endpoint, tm
         asyncio.run(thaw.inspect.ThawSandboxEnvironment.task_init("task", "thaw.toml"))
 
 
-@pytest.mark.heavy
-def test_inspects_own_checks_for_providers(served, subtests):
+def test_slow_inspects_own_checks_for_providers(served, subtests):
     from inspect_ai.util import OutputLimitExceededError
     from inspect_ai.util._sandbox import limits, self_check
 

@@ -16,7 +16,6 @@ import e2b
 import httpx
 import pytest
 from e2b import AsyncSandbox, CommandExitException, PtySize, Sandbox, SandboxQuery, SandboxState
-from support import SOAK
 
 
 @pytest.fixture
@@ -313,13 +312,21 @@ def test_what_is_not_supported_says_so(sandbox):
     assert sandbox.is_running()
 
 
-def test_sixteen_clients_lose_no_result(server):
+def run_cycles_on_sixteen_clients(count):
     def cycle(number):
         with Sandbox.create(envs={"NUMBER": str(number)}) as sandbox, pytest.raises(CommandExitException) as ended:
             sandbox.commands.run("echo $NUMBER >> seen; cat seen; exit $((NUMBER % 100 + 1))", timeout=300)
         return ended.value.stdout, ended.value.exit_code, sandbox.is_running()
 
-    before, numbers = listed(), range(500 if SOAK else 16)
+    before, numbers = listed(), range(count)
     with ThreadPoolExecutor(16) as clients:
         assert list(clients.map(cycle, numbers)) == [(f"{number}\n", number % 100 + 1, False) for number in numbers]
     assert set(listed()) <= set(before)
+
+
+def test_sixteen_clients_lose_no_result(server):
+    run_cycles_on_sixteen_clients(16)
+
+
+def test_slow_sixteen_clients_lose_no_result_in_500_cycles(server):
+    run_cycles_on_sixteen_clients(500)

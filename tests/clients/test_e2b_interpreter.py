@@ -47,7 +47,6 @@ def test_rich_results(sandbox):
     assert (result.json, result.extra) == ({"a": ["é"]}, {"text/x": "y"})
 
 
-@pytest.mark.heavy
 def test_variables_last_for_one_cell_in_each_language(sandbox):
     odd = "a'\"$(b)\\\r\né😀"
     for language, code in {
@@ -83,7 +82,6 @@ def test_contexts(sandbox):
         sandbox.run_code("1", context=context)
 
 
-@pytest.mark.heavy
 def test_a_restart_ends_a_cell_from_before_a_pause(sandbox):
     begun = Event()
     with ThreadPoolExecutor() as background:

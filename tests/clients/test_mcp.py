@@ -4,11 +4,13 @@ import base64
 import contextlib
 import os
 import time
+import urllib.request
 from pathlib import Path
 
 import anyio
 import pytest
 from anyio.from_thread import start_blocking_portal
+from conftest import free_port
 from mcp import Client, StdioServerParameters
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -34,8 +36,8 @@ def images_of(result):
 class Model:
     """Calls tools as a model would, and waits for each."""
 
-    def __init__(self, portal, client):
-        self._portal, self._client = portal, client
+    def __init__(self, portal, client, meeting):
+        self._portal, self._client, self.meeting = portal, client, meeting
 
     def begin(self, tool, **arguments):
         return self._portal.start_task_soon(self._client.call_tool, tool, arguments)
@@ -65,10 +67,12 @@ def model(kvm_host, tmp_path_factory):
     given = tmp_path_factory.mktemp("mcp") / "given.txt"
     given.write_text("from the operator\n")
     options = ["--file", str(given), "--secret", f"TOKEN={SECRET}", "--timeout", "2m", "--forks", "2"]
+    port = str(free_port())
+    host = [*kvm_host("--forward", port), "/usr/bin/python3", str(Path(__file__).with_name("meeting.py")), port]
     # Pinned, since a probe would give up on an emulated host that is still starting.
-    client = client_for([*kvm_host, THAW, "mcp", *options], "2026-07-28")
+    client = client_for([*host, THAW, "mcp", *options, "--allow", f"127.0.0.1:{port}"], "2026-07-28")
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(client):
-        yield Model(portal, client)
+        yield Model(portal, client, f"http://127.0.0.1:{port}/")
 
 
 @pytest.mark.parametrize(("mode", "revision"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")])
@@ -152,28 +156,29 @@ def test_forks_go_their_own_way_up_to_the_limit(model):
 
 
 def cancel_once_begun(model, tool, **arguments):
-    """Nothing outside can see that the call has begun, so it leaves a mark that is checked afterwards."""
+    """The call shows that it has begun by a request to `model.meeting`. Returns what the next call is told."""
     call = model.begin(tool, **arguments)
-    time.sleep(3)
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(model.meeting, timeout=120).close()
     call.cancel()
     cancelled = time.monotonic()
-    told = model.ok("run_command", command="rm begun")
+    told = model.ok("run_command", command="true")
     assert time.monotonic() - cancelled < 60  # Half of its timeout.
     return told
 
 
 def test_cancelling_kills_a_command(model):
-    cancel_once_begun(model, "run_command", command=": >begun; sleep 777")
-    model.refused("run_command", command="pgrep -x sleep")
+    cancel_once_begun(model, "run_command", command=f"sleep 777 & echo $! >begun; curl {model.meeting}; wait")
+    gone = "pid=$(cat begun) && while [ -e /proc/$pid ]; do sleep 0.1; done && echo gone"
+    assert model.ok("run_command", command=gone, timeout=60) == "gone\n"
 
 
-@pytest.mark.heavy
 def test_cancelling_interrupts_a_cell_and_keeps_its_state(model):
-    model.ok("run_code", code="import signal, time; x = 5")
-    cancel_once_begun(model, "run_code", code="open('begun', 'w').close(); time.sleep(777)")
+    model.ok("run_code", code="import signal, time, urllib.request; x = 5")
+    endless = f"urllib.request.urlopen({model.meeting!r}); time.sleep(777)"
+    cancel_once_begun(model, "run_code", code=endless)
     assert model.ok("run_code", code="x") == "5\n"
 
-    deaf = "signal.signal(signal.SIGINT, signal.SIG_IGN); open('begun', 'w').close(); time.sleep(777)"
+    deaf = "signal.signal(signal.SIGINT, signal.SIG_IGN); " + endless
     assert "variables are lost" in cancel_once_begun(model, "run_code", code=deaf)
     assert "NameError" in model.refused("run_code", code="x")
 

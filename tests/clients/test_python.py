@@ -4,13 +4,11 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, SOAK
+from support import ROOT
 
 import thaw
 
 DISCOVER = ["-m", "unittest", "discover", "-v", "-s", str(ROOT / "tests/python")]
-if not SOAK:  # The manual's examples, and the cases in which the two paths differ most.
-    DISCOVER += ["-k=the_manual", "-k=bytes_go_in", "-k=test_tools", "-k=ctrl_c_kills", "-k=cancelling"]
 
 
 def test_on_a_server(served, monkeypatch):
@@ -25,4 +23,4 @@ def test_a_wrong_key_is_named(served):
 
 def test_in_process(kvm_host, importable, monkeypatch):
     monkeypatch.delenv("THAW_URL", raising=False)
-    subprocess.run([*kvm_host, "/usr/bin/python3", *DISCOVER], cwd=ROOT, check=True, timeout=900)
+    subprocess.run([*kvm_host(), "/usr/bin/python3", *DISCOVER], cwd=ROOT, check=True, timeout=900)

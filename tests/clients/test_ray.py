@@ -9,14 +9,12 @@ import urllib.parse
 from pathlib import Path
 
 from relay import relay
-from support import SOAK
 
 
 def test_a_cluster_of_two_nodes(served):
     port = urllib.parse.urlsplit(served.url).port
     unshare = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
     cases = [sys.executable, "-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "-x", "--durations=0"]
-    cases += [] if SOAK else ["-k", "manual or lost_node"]
     # Short, since Ray keeps sockets below it.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         env = {

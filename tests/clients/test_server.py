@@ -3,10 +3,7 @@
 import base64
 import contextlib
 import json
-import os
 import re
-import shutil
-from pathlib import Path
 
 import e2b
 import httpx
@@ -142,8 +139,8 @@ def test_each_door_needs_its_own_key(server, api):
 
 
 @contextlib.contextmanager
-def own_server(*options):
-    server = Server(*options)
+def own_server(*options, keep_home=False):
+    server = Server(*options, keep_home=keep_home)
     try:
         with clients_pointed_at(server):
             yield server
@@ -162,9 +159,6 @@ def reaches(sandbox, server):
 
 
 def test_the_operators_limits_hold_and_paused_sandboxes_outlast_the_server(kvm_host):
-    # What an interrupted run has left paused.
-    shutil.rmtree(Path(os.environ["THAW_HOME"], "served"), ignore_errors=True)
-
     options = ["--max-sandboxes=2", "--pool-size=1", "--timeout=100s", "--secret=KEY=operators-secret"]
     with own_server(*options, "--allow=127.0.0.1:{port}") as first, client_of(first) as api:
         paused = Sandbox.create(metadata={"owner": "private-name"})
@@ -197,7 +191,7 @@ def test_the_operators_limits_hold_and_paused_sandboxes_outlast_the_server(kvm_h
     for private in (first.key, token, paused.sandbox_id, "operators-secret", "private-"):
         assert private not in first.log()
 
-    with own_server("--rate=20") as second, client_of(second) as api:
+    with own_server("--rate=20", keep_home=True) as second, client_of(second) as api:
         found = {info.sandbox_id: (info.state, info.metadata) for info in Sandbox.list().next_items()}
         assert found == {
             paused.sandbox_id: (SandboxState.PAUSED, {"owner": "private-name"}),

@@ -23,6 +23,11 @@ struct Said {
   std::string unread;
 };
 
+std::string any_console(Input& in) {
+  const std::string start = in.pick({"", "thaw-init: ", "Kernel panic"});
+  return start + in.text(16);
+}
+
 class Init {
  public:
   explicit Init(Input& in) : in_{in} {}
@@ -36,8 +41,6 @@ class Init {
     }
     // Last, because a damaged frame would swallow a marker.
     say(in_.damage(any_frames()));
-    console_ = in_.pick({"", "thaw-init: ", "Kernel panic"});
-    console_ += in_.text(16);
     ::shutdown(sockets_.theirs.get(), SHUT_WR);
     while (session_->is_open()) std::this_thread::yield();
     return finish();
@@ -160,7 +163,7 @@ class Init {
   }
 
   Input& in_;
-  std::string console_;
+  const std::string console_ = any_console(in_);  // The session's thread reads it.
   SocketPair sockets_{SOCK_STREAM};
   std::atomic<bool> killed_ = false;
   std::shared_ptr<Session> session_ = std::make_shared<Session>(peer(), nullptr);

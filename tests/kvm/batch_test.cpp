@@ -10,7 +10,8 @@ namespace {
 using namespace std::chrono_literals;
 
 Argv thaw_batch() {
-  return {"env", "THAW_HOME=" + suite_home(), built("bin/thaw"), "batch", "--jobs", "2", "--env", "A=1"};
+  return {"env", "THAW_HOME=" + suite_home(), built("bin/thaw"), "batch", "--memory=128M", "--jobs", "2", "--env",
+          "A=1"};
 }
 
 TEST(Batch, AnswersComeInOrderFromFreshSandboxes) {
@@ -47,7 +48,7 @@ TEST(Pool, RefillsAndGivesEachTakerItsOwnDefaults) {
 TEST(Pool, ATakerWaitsForRoomAndALeaseOutlivesThePool) {
   std::optional<Lease> kept;
   {
-    Pool pool{test_options(), {.size = 2, .memory_bytes = 600 * kMiB}};
+    Pool pool{test_options(), {.size = 2, .memory_bytes = 200 * kMiB}};
     kept = pool.take();
     auto second = std::async(std::launch::async, [&] { return pool.take(); });
     EXPECT_EQ(second.wait_for(300ms), std::future_status::timeout);

@@ -1,30 +1,41 @@
+#include <fcntl.h>
+
 #include <nlohmann/json.hpp>
+#include <set>
 
+#include "base/jail/jailed_process.h"
 #include "tests/kvm/support.h"
-#include "vmm/protocol.h"
 
-// That the benchmark runs and adds up. Its figures are not for tests to judge.
+// That the benchmark runs and adds up. counts_test.cpp judges its counts, and no test its times.
 namespace thaw::test {
 namespace {
 
-TEST(Bench, ItsScenariosRunAndTheirPhasesAddUp) {
+// Of no names, every scenario runs. Returns those that have results.
+std::set<std::string> scenarios_run(const std::set<std::string>& names, const char* memory) {
   const TempFolder folder;
-  Argv argv{"env",          "THAW_HOME=" + suite_home(), built("bin/thaw-bench"), "--json", "--runs=1", "--svg",
+  Argv argv{"env",
+            "THAW_HOME=" + suite_home(),
+            built("bin/thaw-bench"),
+            "--json",
+            "--runs=1",
+            "--memory",
+            memory,
+            "--svg",
             folder / "plot"};
-  if (soak(0, 1) == 0) {
-    argv.emplace_back("--memory=128M");
-    for (const char* name : {"whole-command", "whole-python", "restore-exec", "boot-exec", "live-exec", "pool-exec",
-                             "fork-exec", "restore-cold-cache", "snapshot", "block", "serve-exec"}) {
-      argv.insert(argv.end(), {"--scenario", name});
-    }
-  }
+  for (const auto& name : names) argv.insert(argv.end(), {"--scenario", name});
   const auto ran = run_program(argv);
-  ASSERT_EQ(ran.code, 0) << ran.err;
+  EXPECT_EQ(ran.code, 0) << ran.err;
   const auto rows = nlohmann::json::parse(ran.out)["results"];
-  EXPECT_GE(rows.size(), 9U);
+  std::set<std::string> found;
   for (const auto& row : rows) {
     const double whole = row["p50_ms"];
     EXPECT_GT(whole, 0) << row;
+    found.insert(row.at("scenario").get<std::string>());
+    if (is_emulated()) {  // Elsewhere, counting takes root.
+      EXPECT_TRUE(row.at("vm_exits") > 0 || row["scenario"] == "snapshot") << row;
+      EXPECT_GE(row.at("metal_ms"), whole) << row;
+      EXPECT_GE(row.at("nested_ms"), row.at("metal_ms")) << row;
+    }
     if (!row.contains("phases_ms")) continue;
     double sum = 0;
     for (const auto& [phase, ms] : row["phases_ms"].items()) sum += ms.get<double>();
@@ -35,16 +46,18 @@ TEST(Bench, ItsScenariosRunAndTheirPhasesAddUp) {
     EXPECT_TRUE(has_another_owner || row.at("page_faults") > 0) << row;
   }
   EXPECT_THAT(read_file(folder / "plot", 1 << 20), HasSubstr("restore-exec"));
+  return found;
 }
 
-TEST(Bench, EveryTechniqueCanBeSwitchedOff) {
-  std::vector<Tuning> tunings{{.memory = Tuning::Memory::kLazy}, {.memory = Tuning::Memory::kEager}};
-  for (const auto& technique : monitor::kTechniques) tunings.push_back({.without = {std::string{technique.name}}});
-  for (const auto& tuning : tunings) {
-    auto options = test_options();
-    options.tuning = tuning;
-    EXPECT_EQ(Sandbox{options}.run({.argv = {"echo", "same"}}).out.data, "same\n");
-  }
+TEST(Bench, ItsScenariosRunAndTheirPhasesAddUp) {
+  std::set<std::string> names{"whole-command", "whole-python", "restore-exec", "boot-exec", "live-exec",
+                              "pool-exec",     "fork-exec",    "snapshot",     "block",     "serve-exec"};
+  if (!jail::lies_in_memory(open_file(suite_home(), O_RDONLY).get())) names.insert("restore-cold-cache");
+  EXPECT_EQ(scenarios_run(names, "128M"), names);
+}
+
+TEST(Bench, SlowEveryScenarioRuns) {
+  EXPECT_THAT(scenarios_run({}, "512M"), ::testing::IsSupersetOf({"whole-pandas", "pause", "vsock", "techniques"}));
 }
 
 }  // namespace

@@ -59,13 +59,12 @@ TEST_F(ImageBuild, RunsEachKindOfStepAndCachesThem) {
   EXPECT_EQ(images_.list().back().digest + '\n', first.out);
 }
 
-// In the emulated host the current folder is on 9p, as a user's home is there. It finds an open file by its name.
-TEST_F(ImageBuild, StepsMountsAndForksWorkWithAHomeInTheCurrentFolder) {
-  const thaw::TempFolder home{std::filesystem::current_path() / "home-"};
-  const Locations there{.prefix = built(""), .home = home.path()};
+// A test of scripts/with-kvm runs this again, in a home that is a shared folder of the emulated host.
+TEST_F(ImageBuild, StepsAChangingMountAndAForkWorkInTheSuitesHome) {
+  const auto there = test_options().locations;
   import_busybox(Images{there});
   files_.add("Dockerfile", "FROM base\nRUN echo one >/steps\nRUN echo two >>/steps");
-  const auto made = run_program({"env", "THAW_HOME=" + home.path(), built("bin/thaw"), "image", "build", files_.path(),
+  const auto made = run_program({"env", "THAW_HOME=" + there.home, built("bin/thaw"), "image", "build", files_.path(),
                                  "made", "--memory=128M", "--disk=64M"});
   ASSERT_EQ(made.code, 0) << made.err;
 
@@ -82,6 +81,7 @@ TEST_F(ImageBuild, StepsMountsAndForksWorkWithAHomeInTheCurrentFolder) {
                    .mounts = {{data.path(), "/data"}}}};
   output_in(sandbox, sh("echo four >/tmp/own; sync"));
   EXPECT_EQ(output_in(sandbox.fork().at(0), sh("cat /steps /data/file /tmp/own")), "one\ntwo\nthree\nfour\n");
+  for (const char* name : {"made", "base"}) Images{there}.remove(name);
 }
 
 TEST_F(ImageBuild, RestoresAWarmUpsServerAlreadyRunning) {
@@ -114,7 +114,7 @@ TEST_F(ImageBuild, DownloadsOnlyWhatIsAllowed) {
   EXPECT_EQ(built.code, 0) << built.err;
 }
 
-TEST_F(ImageBuild, HeavyPipInstallsAWheelFromAnIndexOnlyIfThatIsAllowed) {
+TEST_F(ImageBuild, SlowPipInstallsAWheelFromAnIndexOnlyIfThatIsAllowed) {
   const WebServer index;
   const TempFolder wheel;
   wheel.add("tiny.py", "answer = 42\n");

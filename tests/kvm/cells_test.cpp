@@ -7,7 +7,7 @@ namespace thaw::test {
 namespace {
 
 using namespace std::chrono_literals;
-using Cells = SharedSandbox;
+using Cells = SharedSandbox<roomy_options>;
 
 Command cell(const std::string& source, Language language = Language::kPython) {
   return {.code = Code{source, language}, .context = "default"};

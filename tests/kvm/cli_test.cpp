@@ -23,15 +23,15 @@ Argv thaw_argv(const Argv& words) {
 Ran thaw(const Argv& words, std::string_view input = {}) { return run_program(thaw_argv(words), input); }
 
 // A live sandbox that does not outlive its test.
-struct Live {
-  explicit Live(const Argv& words) {
+struct Created {
+  explicit Created(const Argv& words) {
     const auto ran = thaw(words);
     EXPECT_EQ(ran.code, 0) << ran.err;
     id = ran.out.substr(0, ran.out.find('\n'));
   }
-  Live(const Live&) = delete;
-  Live& operator=(const Live&) = delete;
-  ~Live() { thaw({"rm", id}); }
+  Created(const Created&) = delete;
+  Created& operator=(const Created&) = delete;
+  ~Created() { thaw({"rm", id}); }
 
   std::string id;
 };
@@ -79,7 +79,7 @@ TEST(Cli, TheCacheAnswersAnEqualRequest) {
 
 TEST(Cli, ALiveSandboxFromCreateToRm) {
   const TempFolder folder;
-  const Live live{{"create", "--env", "A=1", "--secret", "KEY=hunter2", "--file", folder.add("given", "x")}};
+  const Created live{{"create", "--env", "A=1", "--secret", "KEY=hunter2", "--file", folder.add("given", "x")}};
   const auto& id = live.id;
   EXPECT_EQ(thaw({"exec", "--env", "B=2", id, "--lang", "bash", "-c", "echo $A$B >>given"}).code, 0);
   const auto pid = std::stoi(thaw({"exec", id, "--detach", "--", "sleep", "1000"}).out);
@@ -87,7 +87,7 @@ TEST(Cli, ALiveSandboxFromCreateToRm) {
   EXPECT_THAT(thaw({"ls"}).out, ::testing::ContainsRegex(id + " +paused"));
   EXPECT_EQ(thaw({"resume", id}).code, 0);
 
-  const Live copy{{"fork", id}};
+  const Created copy{{"fork", id}};
   EXPECT_EQ(thaw({"shell", copy.id}, concat("kill ", pid, " && exit 7")).code, 7);
   EXPECT_EQ(thaw({"cp", copy.id + ":given", folder / "back"}).code, 0);
   EXPECT_EQ(read_file(folder / "back", kKiB), "x12\n");
@@ -103,7 +103,7 @@ TEST(Cli, ALiveSandboxFromCreateToRm) {
 }
 
 TEST(Cli, CtrlCInterruptsACellAndKeepsItsState) {
-  const Live live{{"create"}};
+  const Created live{{"create"}};
   // The other thread takes the signal, and so leaves this one asleep, as does a signal just before the sleep.
   Program cell{thaw_argv({"eval", live.id, "-c", R"(import signal, threading, time
 threading.Thread(target=time.sleep, args=(1000,), daemon=True).start()
@@ -118,7 +118,7 @@ x = 41; print('started', flush=True); time.sleep(1000))"})};
 }
 
 TEST(Cli, AShellHasATerminalAndGivesOursBack) {
-  const Live live{{"create"}};
+  const Created live{{"create"}};
   int master = -1, slave = -1;
   std::array<char, 256> name{};
   winsize size{.ws_row = 31, .ws_col = 97};

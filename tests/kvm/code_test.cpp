@@ -7,7 +7,7 @@ namespace thaw::test {
 namespace {
 
 using namespace std::chrono_literals;
-using OneShot = SharedSandbox;
+using OneShot = SharedSandbox<roomy_options>;
 
 constexpr const char* kIsWarm = "print('warm' '.py' in open('/proc/self/cmdline').read())";
 
@@ -117,7 +117,7 @@ TEST(Warm, DataPackagesAreThereAndEachCloneHasItsOwnNumbers) {
       "import random, numpy; print(random.random()); print(numpy.random.rand())");
   std::set<std::string> lines;
   for (int i = 0; i < 3; ++i) {
-    Sandbox sandbox{test_options()};
+    Sandbox sandbox{roomy_options()};
     std::istringstream out{output_in(sandbox, command)};
     for (std::string line; std::getline(out, line);) lines.insert(line);
   }

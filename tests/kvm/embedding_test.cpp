@@ -45,7 +45,8 @@ TEST(Embedding, TheCExample) {
 TEST(Embedding, ThreadsShareASandboxAndSignalsAreLeftAlone) {
   std::signal(SIGPIPE, SIG_DFL);  // Other tests ignore it, which would hide the library doing so.
   const auto before = signal_state();
-  const auto options = concat(R"({"pool_size": 1, "prefix": ")", built(""), R"(", "home": ")", suite_home(), "\"}");
+  const auto options =
+      concat(R"({"pool_size": 1, "memory": "128M", "prefix": ")", built(""), R"(", "home": ")", suite_home(), "\"}");
   const std::unique_ptr<thaw_pool, decltype(&thaw_pool_free)> pool{thaw_pool_create(options.c_str()), thaw_pool_free};
   ASSERT_TRUE(pool) << thaw_error();
   EXPECT_THAT(text_of(thaw_pool_run(pool.get(), R"({"command": ["cat"], "stdin": "hi"})")),

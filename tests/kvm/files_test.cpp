@@ -8,7 +8,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using ::testing::ElementsAre;
-using Files = SharedSandbox;
+using Files = SharedSandbox<>;
 
 std::vector<std::string> listed(const Outcome& outcome) {
   std::vector<std::string> lines;
@@ -96,11 +96,10 @@ TEST_F(Files, AreListedWatchedRenamedAndRemoved) {
   EXPECT_THAT(error_of([&] { guest.file_info("/tmp/top"); }), HasSubstr("No such file"));
 }
 
-TEST(LargeFiles, PassInBoundedMemory) {
+void expect_bounded_memory_for(std::uint64_t size) {
   const TempFolder host;
-  const auto size = static_cast<std::uint64_t>(soak(24, 200)) * kMiB;
   fs::resize_file(host.add("large", "start"), size);
-  Sandbox sandbox{small_options()};
+  Sandbox sandbox{test_options()};
   const auto peak_kib = [] {
     const auto status = read_file("/proc/self/status", kMiB);
     return std::stoi(status.substr(status.find("VmHWM:") + 6));
@@ -112,6 +111,9 @@ TEST(LargeFiles, PassInBoundedMemory) {
   EXPECT_LT(peak_kib() - before, 8 * 1024);
   EXPECT_EQ(run_program({"cmp", host / "large", host / "back"}).code, 0);
 }
+
+TEST(LargeFiles, PassInBoundedMemory) { expect_bounded_memory_for(24 * kMiB); }
+TEST(LargeFiles, SlowOneLargerThanTheGuestsMemoryPasses) { expect_bounded_memory_for(200 * kMiB); }
 
 }  // namespace
 }  // namespace thaw::test

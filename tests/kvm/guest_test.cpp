@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-using InGuest = SharedSandbox;
+using InGuest = SharedSandbox<>;
 
 TEST_F(InGuest, AnExitIsToldFromASignal) {
   const auto exited = sandbox().run(shell("exit 139"));
@@ -45,6 +45,13 @@ TEST_F(InGuest, ACommandInheritsNothingFromTheInit) {
             "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n");
 }
 
+TEST_F(InGuest, ProgramsHaveAvx2WhereTheHostHas) {
+  const auto* script = "grep -ow avx2 /proc/cpuinfo | uniq; seq 100000 | cksum";
+  const auto on_the_host = run_program({"sh", "-c", script}).out;
+  EXPECT_EQ(output_of(sh(script)), on_the_host);
+  EXPECT_TRUE(on_the_host.starts_with("avx2") || !is_emulated());
+}
+
 TEST_F(InGuest, TheLocaleIsUtf8) { EXPECT_EQ(output_of({.argv = {"wc", "-m"}}, "żółw"), "4\n"); }
 
 TEST_F(InGuest, TheUsualDeviceFilesWork) {
@@ -73,7 +80,7 @@ TEST_F(InGuest, OrphansAreReaped) {
 }
 
 TEST_F(InGuest, InputAndOutputFlowAtOnceAndWhole) {
-  const auto data = random_bytes(static_cast<std::size_t>(soak(3, 9)) * kMiB, 5);
+  const auto data = random_bytes(9 * kMiB, 5);
   EXPECT_TRUE(output_of({.argv = {"cat"}}, data) == data);
   EXPECT_EQ(output_of({.argv = {"cat"}}), "");
 }

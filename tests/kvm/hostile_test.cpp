@@ -46,7 +46,7 @@ std::string patched(std::string kernel, std::uint64_t address, std::string_view 
 }
 
 TEST(HostileGuest, AKernelThatSpinsWithInterruptsOffTimesOut) {
-  Sandbox ordinary{small_options()};
+  Sandbox ordinary{test_options()};
   const auto symbol =
       output_in(ordinary, {.argv = {"grep", "-w", "__x64_sys_swapoff", "/proc/kallsyms"}, .user = "root"});
   const TempFolder prefix;
@@ -56,7 +56,7 @@ TEST(HostileGuest, AKernelThatSpinsWithInterruptsOffTimesOut) {
   for (const char* name : {"bin", "share/thaw/initrd", "share/thaw/default.erofs", "share/thaw/default.erofs.sha256"}) {
     std::filesystem::create_symlink(built(name), prefix / name);
   }
-  auto options = small_options();
+  auto options = test_options();
   options.locations.prefix = prefix.path();
   options.cold = true;
   Sandbox sandbox{options};
@@ -66,19 +66,19 @@ TEST(HostileGuest, AKernelThatSpinsWithInterruptsOffTimesOut) {
 }
 
 TEST(HostileGuest, ALiveSandboxThatStopsAnsweringTimesOut) {
-  const LiveSandboxes live{small_options().locations};
-  auto sandbox = live.attach(live.create(small_options()));
+  const LiveSandboxes live{test_options().locations};
+  auto sandbox = live.attach(live.create(test_options()));
   EXPECT_EQ(run_as_root(sandbox, concat(kHoldTheInit, "sleep 1000'")).status, Status::kTimeout);
 }
 
 TEST(HostileGuest, APanicIsAFailureWithItsCause) {
   const auto crash_the_init = concat(kHoldTheInit, "syscall(101, 6, 1, 128, 0); syscall(101, 17, 1, 0, 0); sleep 50'");
-  Sandbox sandbox{small_options()};
+  Sandbox sandbox{test_options()};
   const auto result = sandbox.run({.argv = {"sh", "-c", crash_the_init}, .user = "root"});
   EXPECT_EQ(result.status, Status::kVmFailure);
   EXPECT_THAT(result.failure, HasSubstr("Kernel panic"));
 
-  const auto ran = run_program(thaw_run({"--memory=128M", "--user=root", "--", "sh", "-c", crash_the_init}));
+  const auto ran = run_program(thaw_run({"--user=root", "--", "sh", "-c", crash_the_init}));
   EXPECT_EQ(ran.code, 125);
   EXPECT_THAT(ran.err, ::testing::ContainsRegex("thaw: console: [^\n]*\nthaw: the virtual machine failed: [^\n]*\n$"));
 }
@@ -88,14 +88,14 @@ TEST(HostileGuest, EndlessNoiseOnTheInitsConnectionIsAFailure) {
     @sockets = map { syscall(438, $init, $_, 0) } grep { -S "/proc/1/fd/$_" } 0 .. 63;
     $SIG{PIPE} = "IGNORE"; $noise = "\xff" x 4096; sleep 1;
     while (1) { syscall(44, $_, $noise, 4096, 64, 0, 0) for @sockets }')";
-  Sandbox sandbox{small_options()};
+  Sandbox sandbox{test_options()};
   const auto result = run_as_root(sandbox, take_its_sockets, 1min);
   EXPECT_EQ(result.status, Status::kVmFailure);
   EXPECT_THAT(result.failure, HasSubstr("broke the protocol"));
 }
 
 TEST(HostileGuest, AMonitorThatDoesNotAnswerIsKilledAllTheSame) {
-  Sandbox sandbox{small_options()};
+  Sandbox sandbox{test_options()};
   auto process = sandbox.start({.argv = {"sh", "-c", "echo started; sleep 50"}, .timeout = 2s});
   process.read();
   const auto monitor = children_named(::getpid(), "thaw-vmm").back();

@@ -65,13 +65,23 @@ void expect_only_its_own_descriptors(pid_t pid) {
     EXPECT_FALSE(fs::is_directory(concat("/proc/", pid, "/fd/", fd))) << target;
     if ((flags & O_ACCMODE) == O_RDONLY) continue;
     EXPECT_THAT(target, AnyOf("/dev/null", StartsWith("socket:"), StartsWith("anon_inode:"),
-                              ::testing::ContainsRegex("/templates/.* \\(deleted\\)$")));
+                              ::testing::ContainsRegex("/scratch/.* \\(deleted\\)$")));
   }
   std::istringstream maps{proc_file(pid, "maps")};
   for (std::string range, rights, rest; maps >> range >> rights && std::getline(maps, rest);) {
     EXPECT_TRUE(rights.ends_with('p') || rest.find("kvm-vcpu") != std::string::npos) << rest;
     EXPECT_FALSE(rights.starts_with("rwx")) << rest;
   }
+}
+
+// On Linux 6.1, KVM adds a kernel thread to its VM's cgroup.
+std::vector<pid_t> programs_in(const std::string& cgroup) {
+  std::vector<pid_t> programs;
+  std::istringstream members{read_file(cgroup + "/cgroup.procs", kKiB)};
+  for (pid_t pid = 0; members >> pid;) {
+    if (!proc_file(pid, "cmdline").empty()) programs.push_back(pid);
+  }
+  return programs;
 }
 
 // A layer is there exactly if thaw says so.
@@ -88,7 +98,7 @@ void expect_walls(pid_t pid, const Gaps& gaps) {
   const auto cgroup = cgroup_of(pid);
   EXPECT_EQ(cgroup != cgroup_of(::getpid()), !gaps.contains("cgroup")) << cgroup;
   if (!gaps.contains("cgroup")) {
-    EXPECT_EQ(read_file(cgroup + "/cgroup.procs", kKiB), concat(pid, '\n'));
+    EXPECT_THAT(programs_in(cgroup), ::testing::ElementsAre(pid));
     EXPECT_EQ(read_file(cgroup + "/cpu.max", kKiB), "200000 100000\n");
     EXPECT_EQ(read_file(cgroup + "/pids.max", kKiB), "5\n");
     EXPECT_LT(std::stoull(read_file(cgroup + "/memory.max", kKiB)), kGiB);
@@ -109,10 +119,8 @@ Gaps gaps_in(const std::string& result) {
   return gaps;
 }
 
-bool is_emulated() { return std::getenv("THAW_EMULATED_CLOCK") != nullptr; }  // NOLINT(concurrency-mt-unsafe)
-
 TEST(Jail, HoldsARestoredMonitorAndItsFork) {
-  Sandbox sandbox{small_options()};
+  Sandbox sandbox{test_options()};
   if (is_emulated() && ::geteuid() == 0) {
     EXPECT_THAT(sandbox.jail_gaps(), IsEmpty());
   }
@@ -126,7 +134,7 @@ TEST(Jail, HoldsARestoredMonitorAndItsFork) {
 }
 
 TEST(Jail, ForksThatHaveEndedLeaveItsMemoryBoundAsItWas) {
-  Sandbox sandbox{small_options()};
+  Sandbox sandbox{test_options()};
   const auto limit = cgroup_of(monitor_of(::getpid())) + "/memory.max";
   const auto bound_after_a_fork = [&] {
     EXPECT_EQ(output_in(sandbox.fork(1).front(), {.argv = {"true"}}), "");
@@ -178,7 +186,7 @@ TEST(Jail, HoldsAMonitorThatIsStartedByHand) {
   Program outer{{built("bin/thaw-vmm"), "--ro-disk", built("share/thaw/default.erofs"), "--kernel",
                  built("share/thaw/vmlinux"), "--memory=64M",
                  "--cmdline=console=ttyS0 quiet root=/dev/vda init=/bin/sh"}};
-  const auto gaps = Sandbox{small_options()}.jail_gaps();
+  const auto gaps = Sandbox{test_options()}.jail_gaps();
   ASSERT_TRUE(outer.await_output("# "));
   const auto inner = monitor_of(outer.pid());
   expect_walls(inner, gaps);
@@ -201,21 +209,21 @@ void without_namespaces(const auto& work) {
 }
 
 TEST(Jail, ALayerThatTheHostForbidsIsReportedOrRefused) {
-  auto required = small_options();
+  auto required = test_options();
   required.require_jail = Sandbox{required}.jail_gaps().empty();
   Sandbox{required}.save("jailed");
   without_namespaces([&] {
-    const Sandbox sandbox{small_options()};
+    const Sandbox sandbox{test_options()};
     EXPECT_THAT(sandbox.jail_gaps(), ElementsAre(Key("cgroup"), Key("empty_root"), Key("namespaces")));
     expect_walls(monitor_of(::getpid()), sandbox.jail_gaps());
 
     EXPECT_EQ(field_in(proc_file(monitor_of(::getpid()), "status"), "Seccomp_filters:"),
               concat(std::stoi(field_in(read_file("/proc/thread-self/status", kMiB), "Seccomp_filters:")) + 2));
 
-    EXPECT_EQ(gaps_in(run_program(thaw_run({"--memory=128M", "--cold", "--json", "--", "true"})).out).size(), 3U);
-    expect_refusal(run_program(thaw_run({"--memory=128M", "--require-jail", "--", "true"})), "layer `namespaces`");
+    EXPECT_EQ(gaps_in(run_program(thaw_run({"--cold", "--json", "--", "true"})).out).size(), 3U);
+    expect_refusal(run_program(thaw_run({"--require-jail", "--", "true"})), "layer `namespaces`");
     EXPECT_EQ(run_program(thaw_run({"--from=jailed", "--", "true"})).code, required.require_jail ? 125 : 0);
-    EXPECT_EQ(std::ranges::count_if(examine_host(small_options()),
+    EXPECT_EQ(std::ranges::count_if(examine_host(test_options()),
                                     [](const Finding& finding) {
                                       return finding.subject == "jail" && finding.verdict == Finding::Verdict::kWarning;
                                     }),
@@ -258,7 +266,7 @@ TEST(Jail, AForbiddenCallKillsTheMonitor) {
            {"type on a terminal", {SYS_ioctl, 0, TIOCSTI}},
            {"signal another process", {SYS_tgkill, 0x7fff'ffff, 0x7fff'ffff, 0}},
        })) {
-    Sandbox sandbox{small_options()};
+    Sandbox sandbox{test_options()};
     auto process = sandbox.start({.argv = {"sleep", "50"}});
     force(monitor_of(::getpid()), call);
     const auto outcome = process.wait();
@@ -268,7 +276,7 @@ TEST(Jail, AForbiddenCallKillsTheMonitor) {
 }
 
 TEST(Jail, ACallOnTheListDoesNot) {
-  Sandbox sandbox{small_options()};
+  Sandbox sandbox{test_options()};
   force(monitor_of(::getpid()), {"ask for its id", {SYS_getpid}});
   EXPECT_EQ(output_in(sandbox, shell("echo alive")), "alive\n");
 }

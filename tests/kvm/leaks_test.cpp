@@ -23,14 +23,14 @@ Command lingering(std::chrono::milliseconds timeout = 1min) {
 }
 
 void succeed() {
-  Sandbox sandbox{small_options()};
+  Sandbox sandbox{test_options()};
   EXPECT_EQ(output_in(sandbox, {.argv = {"tee", "file"}}, "text"), "text");
 }
 
-void time_out() { EXPECT_EQ(Sandbox{small_options()}.run(lingering(20ms)).status, Status::kTimeout); }
+void time_out() { EXPECT_EQ(Sandbox{test_options()}.run(lingering(20ms)).status, Status::kTimeout); }
 
 void kill_the_monitor() {
-  Sandbox sandbox{small_options()};
+  Sandbox sandbox{test_options()};
   auto process = sandbox.start(lingering());
   process.read();
   ::kill(children_named(::getpid(), "thaw-vmm").back(), SIGKILL);
@@ -38,7 +38,7 @@ void kill_the_monitor() {
 }
 
 void kill_the_caller() {
-  auto argv = thaw_run({"--memory=128M", "--"});
+  auto argv = thaw_run({"--"});
   std::ranges::copy(lingering().argv, std::back_inserter(argv));
   Program caller{argv};
   EXPECT_TRUE(caller.await_output("started"));
@@ -70,32 +70,40 @@ std::int64_t kernel_kib() {
          kib_in(info, "PageTables:");
 }
 
-TEST(Leaks, MixedRunsLeaveNothing) {
+void expect_nothing_left(int warm_up_runs, int runs) {
   const auto cgroup_parent = [] {
-    const Sandbox sandbox{small_options()};
+    const Sandbox sandbox{test_options()};
     return fs::path{cgroup_of(children_named(::getpid(), "thaw-vmm").back())}.parent_path().string();
   }();
   const auto before = belongings(cgroup_parent);
   const auto run_mixed = [&](int count) {
     constexpr std::array kRuns{succeed, time_out, kill_the_monitor, kill_the_caller};
-    for (int i = 0; i < count && !HasFailure(); ++i) kRuns.at(static_cast<std::size_t>(i) % kRuns.size())();
+    for (int i = 0; i < count && !::testing::Test::HasFailure(); ++i)
+      kRuns.at(static_cast<std::size_t>(i) % kRuns.size())();
     eventually([&] { return std::ranges::includes(before, belongings(cgroup_parent)); });
     EXPECT_THAT(belongings(cgroup_parent), ::testing::IsSubsetOf(before));
     EXPECT_THAT(children_named(::getpid(), "thaw-vmm"), ::testing::Each(::testing::Truly(has_ended)));
     return std::array{static_cast<std::int64_t>(::mallinfo2().uordblks / kKiB),
                       kib_in(proc_file(::getpid(), "status"), "RssAnon:"), kernel_kib()};
   };
-  const auto warm = run_mixed(soak(4, 100)), after = run_mixed(soak(20, 1000));
+  const auto warm = run_mixed(warm_up_runs), after = run_mixed(runs);
   std::cout << concat("grown, in KiB: heap ", after[0] - warm[0], ", resident ", after[1] - warm[1],
                       ", the host's kernel ", after[2] - warm[2], '\n');
   EXPECT_LT(after[0] - warm[0], 16);
   EXPECT_LT(after[1] - warm[1], 1024);
+  // It frees namespaces and cgroups late. Only in the emulated host is it ours alone.
+  if (is_emulated()) {
+    EXPECT_TRUE(eventually([&] { return kernel_kib() - warm[2] < 1024; })) << kernel_kib() - warm[2] << " KiB";
+  }
 }
+
+TEST(Leaks, MixedRunsLeaveNothing) { expect_nothing_left(4, 20); }
+TEST(Leaks, SlowAThousandMixedRunsLeaveNothing) { expect_nothing_left(100, 1000); }
 
 // It stands in for one that is taken over, and does not end when its owner has.
 TEST(Leaks, AStoppedMonitorEndsWithItsCallerOrSoonAfter) {
-  const bool has_cgroup = !Sandbox{small_options()}.jail_gaps().contains("cgroup");
-  Program caller{thaw_run({"--memory=128M", "--", "sh", "-c", "echo started; sleep 100"})};
+  const bool has_cgroup = !Sandbox{test_options()}.jail_gaps().contains("cgroup");
+  Program caller{thaw_run({"--", "sh", "-c", "echo started; sleep 100"})};
   ASSERT_TRUE(caller.await_output("started"));
   const auto monitor = children_named(caller.pid(), "thaw-vmm").back();
   const auto cgroup = cgroup_of(monitor);
@@ -106,8 +114,8 @@ TEST(Leaks, AStoppedMonitorEndsWithItsCallerOrSoonAfter) {
 }
 
 TEST(Shortage, OfDescriptorsRefusesANewSandboxAtEveryStep) {
-  Sandbox running{small_options()};
-  auto options = small_options();
+  Sandbox running{test_options()};
+  auto options = test_options();
   options.progress = [](std::string_view step) { ADD_FAILURE() << step; };
   const auto open_before = list_folder("/proc/self/fd");
 
@@ -133,9 +141,9 @@ TEST(Shortage, OfDescriptorsRefusesANewSandboxAtEveryStep) {
 
 // NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment.
 TEST(Shortage, OfMemoryRefusesANewSandbox) {
-  Sandbox running{small_options()};
+  Sandbox running{test_options()};
   ::setenv("THAW_MEMORY_RESERVE", "1000000G", 1);
-  expect_refusal(run_program(thaw_run({"--memory=128M", "--", "true"})), "the host is short of memory");
+  expect_refusal(run_program(thaw_run({"--", "true"})), "the host is short of memory");
   EXPECT_THAT(error_of([&] { running.fork(); }), HasSubstr("the host is short of memory"));
   EXPECT_EQ(output_in(running, shell("echo alive")), "alive\n");
   ::unsetenv("THAW_MEMORY_RESERVE");

@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-class Limit : public SharedSandbox {
+class Limit : public SharedSandbox<roomy_options> {
  protected:
   void TearDown() override { EXPECT_EQ(output_of(python("print('alive')")), "alive\n"); }
 };
@@ -76,7 +76,7 @@ for pool in ThreadPoolExecutor(2), ProcessPoolExecutor(2):
 }
 
 TEST(Disk, AFullOneFailsTheWriteAndNothingElse) {
-  auto options = test_options();
+  auto options = roomy_options();
   options.disk_bytes = 4 * kMiB;
   Sandbox sandbox{options};
   EXPECT_THAT(sandbox.run(shell("head -c 5M /dev/zero >big")).err.data, HasSubstr("No space left"));
@@ -86,7 +86,7 @@ TEST(Disk, AFullOneFailsTheWriteAndNothingElse) {
 }
 
 TEST(Disk, MayBeLargerThanMemory) {
-  Sandbox sandbox{small_options()};
+  Sandbox sandbox{test_options()};
   auto command = shell("head -c 140M /dev/zero >big && echo end >>big && tail -c 4 big && df -m --output=size .");
   command.timeout = 10min;
   const auto out = output_in(sandbox, command);
@@ -95,7 +95,7 @@ TEST(Disk, MayBeLargerThanMemory) {
 }
 
 TEST(Memory, AHogEndsWhileTheInterpreterBesideItKeepsItsState) {
-  Sandbox sandbox{small_options()};
+  Sandbox sandbox{test_options()};
   sandbox.eval("kept = 7; ballast = b'x' * 45_000_000");
   const auto hog = sandbox.run(python("print('before'); kept = [b'x' * 10**7 for _ in range(99)]"));
   EXPECT_EQ(hog.status, Status::kOutOfMemory) << hog.json();

@@ -40,7 +40,7 @@ std::vector<pid_t> keepers() {
 }
 
 TEST(Fork, EightCopiesOfADataFrameSeeOnlyTheirOwnChanges) {
-  Sandbox original{test_options()};
+  Sandbox original{roomy_options()};
   original.eval("import pandas; table = pandas.DataFrame({'a': range(1000)})");
   auto copies = original.fork(8);
   for (std::size_t i = 0; i < copies.size(); ++i) copies[i].eval(concat("table.loc[", i, ", 'a'] = -1"));
@@ -52,7 +52,7 @@ TEST(Fork, EightCopiesOfADataFrameSeeOnlyTheirOwnChanges) {
 }
 
 TEST(Fork, WorkUnderWayGoesOnInBoth) {
-  Sandbox original{small_options()};
+  Sandbox original{test_options()};
   auto flood = original.start(shell("seq 300000; touch /tmp/done"));
   auto cell = original.start({.code = Code{"import time; print(); time.sleep(2); x = 1"}, .context = "default"});
   cell.read();
@@ -64,7 +64,7 @@ TEST(Fork, WorkUnderWayGoesOnInBoth) {
 }
 
 TEST(Fork, ACopyOfACopyOfABootedGuestHasEveryGenerationsDisk) {
-  auto options = small_options();
+  auto options = test_options();
   options.cold = true;
   Sandbox sandbox{options};
   std::string expected;
@@ -91,7 +91,7 @@ class Live : public ::testing::Test {
 };
 
 TEST_F(Live, APausedOneOutlivesItsProcessesItsTemplateAndTheCollector) {
-  auto options = small_options();
+  auto options = test_options();
   options.memory_bytes = 112 * kMiB;  // A template of its own to lose.
   options.defaults.secrets = {{"KEY", "hunter2"}};
   const auto id = live_.create(options);
@@ -124,7 +124,7 @@ TEST_F(Live, APausedOneOutlivesItsProcessesItsTemplateAndTheCollector) {
 }
 
 TEST_F(Live, SavesAndForksGoOnFromTheSameState) {
-  const auto id = live_.create(small_options());
+  const auto id = live_.create(test_options());
   auto original = live_.attach(id);
   const int counter = start_counter(original);
   count(live_.attach(id), counter);
@@ -144,7 +144,7 @@ TEST_F(Live, SavesAndForksGoOnFromTheSameState) {
 }
 
 TEST_F(Live, AHandlesCommandsEndWithIt) {
-  const auto id = live_.create(small_options());
+  const auto id = live_.create(test_options());
   std::optional<Sandbox> handle = live_.attach(id);
   auto process = handle->start(shell("echo up; exec sleep 4242"));
   process.read();
@@ -154,19 +154,19 @@ TEST_F(Live, AHandlesCommandsEndWithIt) {
 }
 
 TEST_F(Live, ItExpiresWhenIdleButNotWhileInUse) {
-  const auto id = live_.create(small_options(), {.idle = 2s});
+  const auto id = live_.create(test_options(), {.idle = 2s});
   EXPECT_EQ(live_.attach(id).run({.argv = {"sleep", "3"}}).exit_code, 0);
   EXPECT_TRUE(eventually([&] { return live_.list().empty(); }));
   EXPECT_THAT(error_of([&] { live_.attach(id); }), HasSubstr("expired"));
 }
 
 TEST_F(Live, ItsLifetimeEndsItEvenInUse) {
-  const auto id = live_.create(small_options(), {.lifetime = 3s});
+  const auto id = live_.create(test_options(), {.lifetime = 3s});
   EXPECT_THAT(live_.attach(id).run({.argv = {"sleep", "50"}}).failure, HasSubstr("expired"));
 }
 
 TEST_F(Live, AKilledKeeperLeavesTheLastPause) {
-  const auto id = live_.create(small_options());
+  const auto id = live_.create(test_options());
   live_.attach(id).write_file("note", "kept");
   live_.pause(id);
   ASSERT_TRUE(eventually([] { return keepers().empty(); }));

@@ -37,16 +37,19 @@ TEST(Restore, TheWallClockIsRightAndTheMonotonicOneDoesNotLeap) {
   EXPECT_LE(second - first, unix_seconds() - started);
 }
 
-TEST(Restore, TimersFireEveryTime) {
-  for (int i = 0; i < soak(10, 200); ++i) {
+void expect_timers_to_fire(int restores) {
+  for (int i = 0; i < restores; ++i) {
     const auto result = Sandbox{test_options()}.run({.argv = {"sleep", "0.2"}});
     ASSERT_EQ(result.shell_code(), 0) << i << ": " << result.json();
     ASSERT_GE(result.metrics.wall_ms, 200);
   }
 }
 
-TEST(Restore, EightSandboxesRunAtOnce) {
-  for (int round = 0; round < soak(1, 10); ++round) {
+TEST(Restore, TimersFireEveryTime) { expect_timers_to_fire(10); }
+TEST(Restore, SlowTimersFireTwoHundredTimes) { expect_timers_to_fire(200); }
+
+void run_eight_at_once(int rounds) {
+  for (int round = 0; round < rounds; ++round) {
     std::array<std::future<Result>, 8> runs;
     for (auto& run : runs) {
       run =
@@ -58,6 +61,9 @@ TEST(Restore, EightSandboxesRunAtOnce) {
     }
   }
 }
+
+TEST(Restore, EightSandboxesRunAtOnce) { run_eight_at_once(1); }
+TEST(Restore, SlowEightSandboxesRunAtOnceTenTimes) { run_eight_at_once(10); }
 
 TEST(Sandbox, NoCommandCanHoldTheInit) {
   Sandbox sandbox{test_options()};

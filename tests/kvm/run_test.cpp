@@ -88,14 +88,17 @@ TEST(Run, InputThatNeverEndsDoesNotHoldIt) {
   EXPECT_EQ(Program{thaw_run({"--", "echo", "hi"})}.finish_with_input_open().out, "hi\n");
 }
 
-TEST(Run, MuchInputArrivesWhole) {
-  const std::string input(static_cast<std::size_t>(soak(4, 48)) << 20, 'x');
+void expect_whole_input(std::size_t mib) {
+  const std::string input(mib << 20, 'x');
   EXPECT_EQ(run_program(thaw_run({"--timeout", "10m", "--", "wc", "-c"}), input).out, concat(input.size(), '\n'));
 }
 
+TEST(Run, MuchInputArrivesWhole) { expect_whole_input(4); }
+TEST(Run, SlowFarMoreInputArrivesWhole) { expect_whole_input(48); }
+
 TEST(Run, AColdBootNeedsNoTemplate) {
   const TempFolder home;
-  EXPECT_EQ(run_program(thaw_run({"--cold", "--", "id", "-un"}, home.path())).out, "user\n");
+  EXPECT_EQ(run_program(thaw_run({"--cold", "--memory=512M", "--", "id", "-un"}, home.path())).out, "user\n");
   EXPECT_TRUE(std::filesystem::is_empty(home.path()));
 }
 

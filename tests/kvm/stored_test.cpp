@@ -71,7 +71,7 @@ TEST_F(Stored, ASandboxGoesOnWhenItsPauseOrSaveMeetsAFullDisk) {
   fs::create_directory(at("stored"), suite_home());
   SmallDisk::mounted_at(at("stored"), [&](const SmallDisk& disk) {
     write_file(at("stored/filler"), "A tmpfs of no pages would have no limit.");
-    const auto id = live_.create(small_options());
+    const auto id = live_.create(test_options());
     auto sandbox = live_.attach(id);
     auto cat = sandbox.start({.argv = {"cat"}, .has_input = true});
     // The room ends in the library's first write, in the monitor's, and in the copy of the template's memory.
@@ -89,7 +89,7 @@ TEST_F(Stored, ASandboxGoesOnWhenItsPauseOrSaveMeetsAFullDisk) {
 }
 
 TEST_F(Stored, AKilledSaveLeavesTheSandboxRunningAndTheOldSaveOrTheNew) {
-  const auto id = live_.create(small_options());
+  const auto id = live_.create(test_options());
   auto sandbox = live_.attach(id);
   sandbox.write_file("note", "old");
   live_.save(id, "a");
@@ -111,7 +111,7 @@ TEST_F(Stored, AKilledSaveLeavesTheSandboxRunningAndTheOldSaveOrTheNew) {
 }
 
 TEST_F(Stored, AKeeperKilledInAPauseLeavesTheLastPauseOrThatOne) {
-  const auto id = live_.create(small_options());
+  const auto id = live_.create(test_options());
   live_.attach(id).write_file("note", "old");
   live_.pause(id);
   live_.resume(id);
@@ -127,7 +127,7 @@ TEST_F(Stored, AKeeperKilledInAPauseLeavesTheLastPauseOrThatOne) {
 }
 
 TEST_F(Stored, ADamagedSandboxIsRefusedByNameAndLeftAsItIs) {
-  const auto id = live_.create(small_options());
+  const auto id = live_.create(test_options());
   live_.attach(id).write_file("note", "kept");
   live_.pause(id);
   const auto refusal = [&] { return error_of([&] { live_.resume(id); }); };
@@ -150,8 +150,8 @@ TEST_F(Stored, ADamagedSandboxIsRefusedByNameAndLeftAsItIs) {
 TEST(StoredTemplate, IsBuiltAgainAfterDamageAndAKillAndIsPrivate) {
   const TempFolder root;
   const auto& home = root.path();
-  const Sandbox of_the_suite{small_options()};
-  const fs::path original = template_folder(GuestSpec{small_options()});
+  const Sandbox of_the_suite{test_options()};
+  const fs::path original = template_folder(GuestSpec{test_options()});
   const auto templates = root / "templates", name = original.filename().string();
   fs::create_directory(templates, home);
   fs::copy(original, fs::path{templates} / name);
@@ -159,7 +159,7 @@ TEST(StoredTemplate, IsBuiltAgainAfterDamageAndAKillAndIsPrivate) {
   flip_byte(concat(templates, '/', name, "/memory"), 20 * kMiB);
   EXPECT_THAT(verdicts_in(home), ElementsAre("damaged    template"));
 
-  const auto run = thaw_run({"--memory", "128M", "--", "true"}, home);
+  const auto run = thaw_run({"--", "true"}, home);
   const auto has_draft = [&] { return list_folder(templates).size() > 1; };
   EXPECT_TRUE(killed_when(has_draft, run));
   EXPECT_THAT(verdicts_in(home), IsEmpty());

@@ -1,8 +1,9 @@
 #pragma once
 
-#include <cstdlib>
+#include <algorithm>
 #include <string>
 
+#include "base/environment.h"
 #include "base/text.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
@@ -10,17 +11,21 @@
 
 namespace thaw::test {
 
-// One for the whole suite, so that templates are built once, and by the code under test.
+// One for the whole suite, so that templates are built once. Under tests/with-home, they last from run to run.
 inline const std::string& suite_home() {
-  static const TempFolder home;
-  return home.path();
+  static const TempFolder temporary;
+  static const auto home = find_variable("THAW_TEST_HOME").value_or(temporary.path());
+  return home;
 }
 
-inline SandboxOptions test_options() { return {.locations = {.prefix = built(""), .home = suite_home()}}; }
+inline bool is_emulated() { return find_variable("THAW_EMULATED_CLOCK").has_value(); }
+
+// The default size, whose template has pandas and Node in it, and whose files are in memory.
+inline SandboxOptions roomy_options() { return {.locations = {.prefix = built(""), .home = suite_home()}}; }
 
 // A template that is quick to build, with a scratch disk.
-inline SandboxOptions small_options() {
-  auto options = test_options();
+inline SandboxOptions test_options() {
+  auto options = roomy_options();
   options.memory_bytes = 128 << 20;
   return options;
 }
@@ -28,8 +33,13 @@ inline SandboxOptions small_options() {
 inline Command shell(const std::string& script) { return {.argv = {"bash", "-c", script}}; }
 inline Command sh(const std::string& script) { return {.argv = {"sh", "-c", script}}; }
 
+// With the memory of `test_options`, unless the words choose it.
 inline Argv thaw_run(const Argv& words, const std::string& home = suite_home()) {
   Argv argv{"env", "THAW_HOME=" + home, "HOST_ONLY=1", built("bin/thaw"), "run"};
+  const auto sets_memory = [](const std::string& word) {
+    return word.starts_with("--memory") || word.starts_with("--from");
+  };
+  if (std::ranges::none_of(words, sets_memory)) argv.emplace_back("--memory=128M");
   argv.insert(argv.end(), words.begin(), words.end());
   return argv;
 }
@@ -43,9 +53,10 @@ inline std::string output_in(Sandbox& sandbox, const Command& command, std::stri
 }
 
 // One sandbox for a suite, which each test must leave usable.
+template <SandboxOptions (*kOptions)() = test_options>
 class SharedSandbox : public ::testing::Test {
  protected:
-  static void SetUpTestSuite() { shared() = std::make_unique<Sandbox>(test_options()); }
+  static void SetUpTestSuite() { shared() = std::make_unique<Sandbox>(kOptions()); }
   static void TearDownTestSuite() { shared().reset(); }
   static Sandbox& sandbox() { return *shared(); }
 
@@ -59,10 +70,5 @@ class SharedSandbox : public ::testing::Test {
     return instance;
   }
 };
-
-// `scripts/test --all` runs the soaks at full length.
-inline int soak(int smoke, int full) {
-  return std::getenv("THAW_SOAK") == nullptr ? smoke : full;  // NOLINT(concurrency-mt-unsafe)
-}
 
 }  // namespace thaw::test

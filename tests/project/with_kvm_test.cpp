@@ -1,3 +1,5 @@
+#include <sys/stat.h>
+
 #include <csignal>
 
 #include "base/error.h"
@@ -5,7 +7,7 @@
 #include "tests/support/loopback.h"
 #include "tests/support/matchers.h"
 
-// Each test here starts the emulated host, so there are few, and they do not run at once.
+// Each test here starts the emulated host, so there are few.
 namespace thaw::test {
 namespace {
 
@@ -46,10 +48,49 @@ TEST(WithKvm, ForwardsAPortAndEndsOnASignal) {
   EXPECT_EQ(host.finish().code, 128 + SIGTERM);
 }
 
+TEST(WithKvm, AHomeDiskLastsIsNotTheFolderAndServesOneHost) {
+  const TempFolder folder;
+  const auto* script =
+      R"(cd "$THAW_HOME"; echo $(nproc) $(uname -r | cut -d . -f 1,2) $(stat -f -c %T .) $(ls); : >kept; cat)";
+  const auto with = [&](Argv words) {
+    words.insert(words.end(), {"--home-disk", "a,disk", "sh", "-c", script});
+    return emulated(folder, words);
+  };
+  Program first{with({"--cpus", "2"})};
+  ASSERT_TRUE(first.await_output("\n"));
+  EXPECT_THAT(run_program(with({})).err, HasSubstr("another emulated host is using a,disk"));
+  EXPECT_EQ(first.finish().out, "2 6.12 ext2/ext3\n");
+  EXPECT_EQ(run_program(with({"--kernel", "6.1"})).out, "1 6.1 ext2/ext3 kept\n");
+  EXPECT_NE(::access((folder / "home/kept").c_str(), F_OK), 0);
+
+  folder.add("a,disk", "a user's notes");
+  EXPECT_THAT(run_program(with({})).err, HasSubstr("holds no ext4 file system"));
+  EXPECT_EQ(read_file(folder / "a,disk", 100), "a user's notes");
+  ASSERT_EQ(::mkfifo((folder / "device").c_str(), 0600), 0);
+  expect_refusal(run_program(emulated(folder, {"--home-disk", "device", "true"})), "no regular file");
+}
+
+// Without a disk, the home is a shared folder, which finds an open file by its name.
+TEST(WithKvm, BuildsMountsAndForksWorkInAUsersHome) {
+  const TempFolder folder;
+  const auto ran = run_program(emulated(folder, {"env", "THAW_TEST_HOME=" + (folder / "home"), built("tests/kvm-tests"),
+                                                 "--gtest_filter=*.*InTheSuitesHome"}));
+  EXPECT_THAT(ran.out, HasSubstr("[  PASSED  ] 1 test.")) << ran.err;
+}
+
 TEST(WithKvm, RefusesBadUsage) {
-  expect_refusal(run_program({checked_out("scripts/with-kvm")}), "no command");
-  expect_refusal(run_program({checked_out("scripts/with-kvm"), "--forward", "http", "true"}), "--forward");
-  expect_refusal(run_program({checked_out("scripts/with-kvm"), "--intel", "--forward", "80", "true"}), "--intel");
+  const auto with = [](Argv words) {
+    words.insert(words.begin(), checked_out("scripts/with-kvm"));
+    return run_program(words);
+  };
+  for (const char* count : {"0", "65", "two", "-1"}) expect_refusal(with({"--cpus", count, "true"}), "--cpus");
+  expect_refusal(with({"--kernel", "5.10", "true"}), "6.1 or 6.12");
+  expect_refusal(with({"--home-disk"}), "needs a file");
+  expect_refusal(with({"--cpus", "2", "--instruction-clock", "true"}), "one CPU");
+  expect_refusal(with({"--instruction-clock", "--home-disk", "disk", "true"}), "cannot time a disk");
+  expect_refusal(with({}), "no command");
+  expect_refusal(with({"--forward", "http", "true"}), "--forward");
+  expect_refusal(with({"--intel", "--forward", "80", "true"}), "--intel");
 }
 
 }  // namespace

@@ -10,7 +10,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 ON_A_SERVER = bool(os.environ.get("THAW_URL"))
 PATIENCE = 60
-SOAK = "THAW_SOAK" in os.environ  # `scripts/test --all` sets it.
 
 
 def wait_until(condition):

@@ -14,7 +14,7 @@ using ::testing::MatchesRegex;
 using ::testing::SizeIs;
 
 // One way to store something, from the state that `prepare` leaves. `look` names the state that is there.
-struct Change {
+struct Update {
   std::function<void()> prepare, make;
   std::function<std::string()> look;
 };
@@ -39,35 +39,35 @@ class Crash : public StoredHome {
     return read_sealed(open_file(in_template("state"), O_RDONLY).get(), kAnyState);
   }
 
-  Change saving_again() const {
+  Update saving_again() const {
     return {[this] { save("a", "old"); }, [this] { save("a", "new"); }, [this] { return saved_mark(); }};
   }
 
   // This one copies the image too.
-  Change first_pause() const {
+  Update first_pause() const {
     const auto forget = [this] {
       for (const char* folder : {"paused", "stored"}) fs::remove_all(at(folder));
     };
     return {forget, [this] { save("a", "new", Shelf::kPaused); }, [this] { return saved_mark(Shelf::kPaused); }};
   }
 
-  Change rebuilding() const {
+  Update rebuilding() const {
     return {[this] { build_template("old"); }, [this] { build_template("new"); }, [this] { return template_mark(); }};
   }
 
-  Change recording() const {
+  Update recording() const {
     return {[this] { record("old"); }, [this] { record("new"); },
             [this] { return read_record(at("record")).result.out.data; }};
   }
 
-  Change caching() const {
+  Update caching() const {
     return {[this] { cache().keep("sha256:a", result_with("old")); },
             [this] { cache().keep("sha256:a", result_with("new")); },
             [this] { return cache().find("sha256:a").value_or(result_with("none")).out.data; }};
   }
 
   // The states that a kill leaves, in the order of the calls that it comes before.
-  std::vector<std::string> after_each_kill(const Change& change) const {
+  std::vector<std::string> after_each_kill(const Update& change) const {
     std::vector<std::string> states;
     bool was_killed = true;
     for (unsigned call = 0; was_killed && !HasFailure(); ++call) {
@@ -83,7 +83,7 @@ class Crash : public StoredHome {
   }
 
   // Gives the change more and more room, first pages and then files, until it succeeds.
-  void expect_all_or_nothing_on_a_full_disk(const Change& change, const std::string& cause) const {
+  void expect_all_or_nothing_on_a_full_disk(const Update& change, const std::string& cause) const {
     SmallDisk::mounted_at(home_, [&](const SmallDisk& disk) {
       build_template("base");
       for (const auto leave : {&SmallDisk::leave_pages, &SmallDisk::leave_files}) {
@@ -169,7 +169,7 @@ TEST_F(Crash, AFullDiskCanStillBeFreed) {
 
 // A power cut cannot be staged, but the order that makes one harmless can be watched.
 TEST_F(Crash, AllIsFlushedBeforeItIsNamedAndTheNameAfterwards) {
-  const auto steps_of = [](const Change& change) {
+  const auto steps_of = [](const Update& change) {
     std::string steps;
     for (const auto& step : flushes_and_renames(change.make)) steps += step.substr(step.rfind('/') + 1) + ' ';
     return steps;
