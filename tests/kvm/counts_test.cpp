@@ -28,8 +28,7 @@ int count_of(const std::string& figure, const std::string& name) {
   throw std::logic_error{"the benchmark has no row " + name};
 }
 
-// Each is what was measured, and a margin for how templates differ: in some, Python takes up to 500 faults that its
-// probe did not. Lower it with a gain.
+// Each is what was measured, and a margin for how templates differ. Lower it with a gain.
 TEST(Counts, ARestoreKeepsToItsBudget) {
   struct Budget {
     const char *scenario, *figure;
@@ -39,9 +38,9 @@ TEST(Counts, ARestoreKeepsToItsBudget) {
            {"restore-exec", "vm_exits", 55},
            {"restore-exec", "user_exits", 10},
            {"restore-exec", "private_pages", 320},
-           {"restore-python", "vm_exits", 700},
+           {"restore-python", "vm_exits", 60},
            {"restore-python", "user_exits", 16},
-           {"restore-python", "private_pages", 1000},
+           {"restore-python", "private_pages", 850},
        })) {
     const auto count = count_of(figure, scenario);
     std::cout << concat(scenario, ": ", count, ' ', figure, " of ", most, '\n');
