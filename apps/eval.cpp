@@ -62,7 +62,7 @@ void print_values(const Result& result) {
   }
 }
 
-int attend(Process& cell, const CommandLine& line) {
+int wait_and_report(Process& cell, const CommandLine& line) {
   try {
     const bool as_json = line.has("json");
     const auto result = as_json ? cell.collect() : cell.stream(print_output);
@@ -92,7 +92,7 @@ int eval(const CommandLine& line) {
     if (std::exchange(again, true)) die_of(number);
     cell.signal(number);
   });
-  ::_exit(attend(cell, line));
+  ::_exit(wait_and_report(cell, line));
 }
 
 }  // namespace

@@ -31,11 +31,11 @@ int create(const CommandLine& line) {
   return 0;
 }
 
-struct Place {
+struct CopyPath {
   std::string id, path;  // The host has no id.
 };
 
-Place read_place(const std::string& word) {
+CopyPath read_copy_path(const std::string& word) {
   if (word.empty()) throw BadInput{"a path is empty; see thaw cp --help"};
   if (word == "-") throw BadInput{"cp takes no stream; pipe it through thaw exec ID -- tar"};
   const auto colon = word.find(':');
@@ -45,7 +45,7 @@ Place read_place(const std::string& word) {
 }
 
 int copy(const CommandLine& line) {
-  const auto from = read_place(line.subjects()[0]), to = read_place(line.subjects()[1]);
+  const auto from = read_copy_path(line.subjects()[0]), to = read_copy_path(line.subjects()[1]);
   if (from.id.empty() == to.id.empty()) {
     throw BadInput{"exactly one of the two must be ID:PATH; put ./ before a host path that holds a colon"};
   }

@@ -60,7 +60,7 @@ void forward_keys(Process& process) {
   process.signal(SIGHUP);
 }
 
-int attend(Process& process, const RawMode& mode, const HeldSignals& signals) {
+int wait_and_report(Process& process, const RawMode& mode, const HeldSignals& signals) {
   try {
     signals.watch([&](int number) {
       if (number == SIGWINCH) return process.resize(window_size());
@@ -100,7 +100,7 @@ int shell(const CommandLine& line) {
   command.has_input = true;
   auto process = sandbox.start(command);
   const RawMode mode;
-  ::_exit(attend(process, mode, signals));
+  ::_exit(wait_and_report(process, mode, signals));
 }
 
 }  // namespace

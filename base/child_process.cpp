@@ -70,7 +70,7 @@ void keep_capabilities(Plan* plan) {
 }
 
 // An exec leaves this frame without unwinding it, so ASan's marks would stay on the parent's stack.
-[[noreturn, gnu::no_sanitize_address]] void become(Plan* plan) {
+[[noreturn, gnu::no_sanitize_address]] void exec_child(Plan* plan) {
   if ((plan->placement.namespaces & CLONE_NEWUSER) != 0) keep_capabilities(plan);
   plan->is_placed = true;
   if (plan->placement.own_session) require(::setsid(), plan);
@@ -95,8 +95,8 @@ void keep_capabilities(Plan* plan) {
   ::_exit(1);
 }
 
-[[noreturn]] void beget_and_end(Plan* plan) {
-  const auto result = clone_and_call({.flags = CLONE_VM | CLONE_VFORK, .exit_signal = SIGCHLD}, become, plan);
+[[noreturn]] void fork_and_exit(Plan* plan) {
+  const auto result = clone_and_call({.flags = CLONE_VM | CLONE_VFORK, .exit_signal = SIGCHLD}, exec_child, plan);
   if (result < 0) plan->error = static_cast<int>(-result);
   ::_exit(0);
 }
@@ -135,7 +135,7 @@ pid_t start(Plan& plan, void (*child)(Plan*), UniqueFd& pidfd) {
 
 ChildProcess::ChildProcess(const std::string& program, std::vector<Argument> arguments, const Placement& placement) {
   Plan plan{program, std::move(arguments), placement};
-  pid_ = start(plan, become, pidfd_);
+  pid_ = start(plan, exec_child, pidfd_);
 }
 
 ChildProcess::~ChildProcess() {
@@ -162,7 +162,7 @@ std::string ChildProcess::describe_end() const {
 void start_detached(const std::string& program, std::vector<Argument> arguments) {
   Plan plan{program, std::move(arguments), {}};
   UniqueFd parent;
-  start(plan, beget_and_end, parent);
+  start(plan, fork_and_exit, parent);
   wait_for(parent, 0);
 }
 

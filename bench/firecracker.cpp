@@ -167,7 +167,7 @@ class Firecracker final : public System {
 
  private:
   std::string version_;
-  GuestSpec files_;
+  VmSpec files_;
   Programs programs_;
 };
 

@@ -165,7 +165,7 @@ void run_variant(const Scenario& scenario, const Variant& variant, std::span<con
 // A failure goes into `failure` and the notes, since the other results are worth keeping.
 Report run_scenarios(const CommandLine& line, SandboxOptions options, std::vector<Scenario> scenarios, Samples& samples,
                      std::string& failure) {
-  const GuestSpec usable{options};
+  const VmSpec usable{options};
   const WorkFolder work{usable.installation.make_state_folder("templates")};
   std::filesystem::create_directory_symlink(usable.installation.scratch_folder(), work.path() + "/scratch");
   options.locations.home = work.path();

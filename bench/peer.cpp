@@ -15,7 +15,7 @@
 namespace thaw::bench {
 namespace {
 
-constexpr int kPatienceMs = 120'000;
+constexpr int kTimeoutMs = 120'000;
 
 bool skip_line(ByteQueue& received) {
   const auto end = received.view().find('\n');
@@ -39,7 +39,7 @@ bool PeerInstance::has_ended() const { return is_readable(process_->ended_fd());
 
 void PeerInstance::await_readable(int fd) const {
   std::array waits{pollfd{fd, POLLIN, 0}, pollfd{process_->ended_fd(), POLLIN, 0}};
-  check(retry_interrupted([&] { return ::poll(waits.data(), waits.size(), kPatienceMs); }), "poll");
+  check(retry_interrupted([&] { return ::poll(waits.data(), waits.size(), kTimeoutMs); }), "poll");
   if (waits[1].revents != 0) throw std::runtime_error{concat(quote(program_), ' ', process_->describe_end())};
   if (waits[0].revents == 0) throw std::runtime_error{concat(quote(program_), " does not answer")};
 }
@@ -65,7 +65,7 @@ void PeerInstance::attach(UniqueFd socket, bool skip_first_line) {
   init_
       .emplace(Session::Peer{.socket = socket_.get(),
                              .kill = [] {},
-                             .last_words = [] { return monitor::Stopped{.reason = "the connection closed"}; },
+                             .stop_reason = [] { return monitor::Stopped{.reason = "the connection closed"}; },
                              .skip_preamble = skip_first_line ? skip_line : nullptr},
                InitClient::Connection::kNew)
       .wake(requested_);

@@ -195,7 +195,7 @@ class Qemu final : public System {
   }
 
   std::string program_, version_;
-  GuestSpec files_;
+  VmSpec files_;
   WorkFolder firmware_;
   Switchboard switchboard_;
   // Far from the low numbers that the host's other guests will have.

@@ -14,20 +14,20 @@ namespace {
 
 class ThawInstance final : public Instance {
  public:
-  explicit ThawInstance(std::unique_ptr<Guest> guest) : guest_{std::move(guest)} {}
+  explicit ThawInstance(std::unique_ptr<Vm> guest) : vm_{std::move(guest)} {}
 
-  InitClient& init() override { return guest_->init(); }
-  pid_t pid() override { return guest_->monitor().pid(); }
-  std::vector<Phase> phases() override { return guest_->phases(); }
+  InitClient& init() override { return vm_->init(); }
+  pid_t pid() override { return vm_->monitor().pid(); }
+  std::vector<Phase> phases() override { return vm_->phases(); }
 
   void snapshot(const std::string& folder) override {
-    guest_->monitor().snapshot(open_file(folder + "/state", O_WRONLY | O_CREAT).get(),
-                               open_file(folder + "/changes", O_WRONLY | O_CREAT).get(),
-                               open_file(folder + "/memory", O_WRONLY | O_CREAT).get());
+    vm_->monitor().snapshot(open_file(folder + "/state", O_WRONLY | O_CREAT).get(),
+                            open_file(folder + "/changes", O_WRONLY | O_CREAT).get(),
+                            open_file(folder + "/memory", O_WRONLY | O_CREAT).get());
   }
 
  private:
-  std::unique_ptr<Guest> guest_;
+  std::unique_ptr<Vm> vm_;
 };
 
 // Takes the steps of Sandbox's constructor, so that all of a real request is on the clock.
@@ -38,17 +38,17 @@ class Thaw final : public System {
 
   std::unique_ptr<Instance> boot(const SandboxOptions& options, Purpose /*purpose*/) override {
     const auto requested = Clock::now();
-    return std::make_unique<ThawInstance>(std::make_unique<Guest>(GuestSpec{options}, requested));
+    return std::make_unique<ThawInstance>(std::make_unique<Vm>(VmSpec{options}, requested));
   }
 
   std::string prepare(const SandboxOptions& options) override {
     restore(options);
-    return template_folder(GuestSpec{options});
+    return template_folder(VmSpec{options});
   }
 
   std::unique_ptr<Instance> restore(const SandboxOptions& options) override {
     const auto requested = Clock::now();
-    return std::make_unique<ThawInstance>(clone_template(GuestSpec{options}, options.workload, requested, {}));
+    return std::make_unique<ThawInstance>(clone_template(VmSpec{options}, options.workload, requested, {}));
   }
 };
 

@@ -50,7 +50,7 @@ enum class Type : std::uint8_t {
   kPreload = 5,
   kReadFile = 6,
   kWalk = 7,
-  kStock = 8,
+  kPrepareSpare = 8,
   kFreeze = 9,
   kUnfreeze = 10,
   // Those of guest/protocol/files.h:
@@ -163,8 +163,8 @@ struct Exec {
 };
 
 // Has a warm interpreter make its next copy now.
-struct Stock {
-  static constexpr Type kType = Type::kStock;
+struct PrepareSpare {
+  static constexpr Type kType = Type::kPrepareSpare;
   std::string warm;
   void fields(auto& codec) { codec(warm); }
 };

@@ -22,14 +22,14 @@ std::vector<UniqueFd> duplicates_of(const std::vector<UniqueFd>& files) {
 
 }  // namespace
 
-constexpr std::array<Likeness::Part, 6> Likeness::kParts{{{"manifest", &Likeness::manifest},
-                                                          {"state", &Likeness::state},
-                                                          {"changes", &Likeness::changes},
-                                                          {"memory", &Likeness::memory},
-                                                          {"image", &Likeness::image},
-                                                          {"working-set", &Likeness::working_set}}};
+constexpr std::array<Snapshot::Part, 6> Snapshot::kParts{{{"manifest", &Snapshot::manifest},
+                                                          {"state", &Snapshot::state},
+                                                          {"changes", &Snapshot::changes},
+                                                          {"memory", &Snapshot::memory},
+                                                          {"image", &Snapshot::image},
+                                                          {"working-set", &Snapshot::working_set}}};
 
-Likeness Backend::blank_likeness(const Manifest& manifest, const MakeFile& make) const {
+Snapshot Backend::new_snapshot(const Manifest& manifest, const MakeFile& make) const {
   return {.manifest = write_manifest(make("manifest"), manifest),
           .state = make("state"),
           .changes = make("changes"),
@@ -39,63 +39,63 @@ Likeness Backend::blank_likeness(const Manifest& manifest, const MakeFile& make)
           .mounts = duplicates_of(base_.mounts)};
 }
 
-Likeness capture_briefly(Backend& backend, const Manifest& manifest) {
+Snapshot snapshot_for_fork(Backend& backend, const Manifest& manifest) {
   const auto& options = manifest.options;
   const auto make = [&](std::string_view name) {
     const bool holds_disk = name == "changes" && needs_scratch_disk(options.disk_bytes, options.memory_bytes);
     return holds_disk ? nameless_file(Installation{options.locations}.scratch_folder()) : memory_file();
   };
-  auto likeness = backend.blank_likeness(manifest, make);
-  backend.capture(likeness);
-  return likeness;
+  auto snapshot = backend.new_snapshot(manifest, make);
+  backend.capture(snapshot);
+  return snapshot;
 }
 
-OwnBackend::OwnBackend(const SandboxOptions& options) {
+LocalBackend::LocalBackend(const SandboxOptions& options) {
   const auto requested = Clock::now();
   check_defaults(options.defaults);
-  check_mounts(options.mounts, Place{options.defaults});
+  check_mounts(options.mounts, UserAndDir{options.defaults});
   if (options.network) check_network(*options.network);
   if (!options.from.empty()) {
     if (options.cold) throw BadInput{"a saved sandbox cannot boot; leave out --cold or --from"};
-    const auto saved = Store{options.locations}.open(Shelf::kSaved, options.from);
-    failing_as(cannot_resume(options.from), [&] { go_on_from(options, saved, requested); });
+    const auto saved = SnapshotStore{options.locations}.open(SnapshotKind::kSaved, options.from);
+    with_context(cannot_resume(options.from), [&] { resume_from(options, saved, requested); });
     return;
   }
-  GuestSpec spec{options};
+  VmSpec spec{options};
   prepare(spec, options);
   if (options.cold) {
-    guest_ = std::make_unique<Guest>(spec, requested);
+    vm_ = std::make_unique<Vm>(spec, requested);
     images::start_warm_up(init(), spec.image_settings);
   } else {
-    guest_ = clone_template(spec, options.workload, requested, options.progress);
+    vm_ = clone_template(spec, options.workload, requested, options.progress);
   }
-  furnish(spec, 0);
+  attach_mounts_and_network(spec, 0);
 }
 
-OwnBackend::OwnBackend(const SandboxOptions& options, const Likeness& likeness) {
-  go_on_from(options, likeness, Clock::now());
+LocalBackend::LocalBackend(const SandboxOptions& options, const Snapshot& snapshot) {
+  resume_from(options, snapshot, Clock::now());
 }
 
-OwnBackend::OwnBackend(const SandboxOptions& options, Asset image) {
-  GuestSpec spec{options, std::move(image)};
+LocalBackend::LocalBackend(const SandboxOptions& options, Asset image) {
+  VmSpec spec{options, std::move(image)};
   prepare(spec, options);
-  guest_ = std::make_unique<Guest>(spec, Clock::now());
-  furnish(spec, 0);
+  vm_ = std::make_unique<Vm>(spec, Clock::now());
+  attach_mounts_and_network(spec, 0);
 }
 
 // The gateway's thread may be waiting for the monitor.
-OwnBackend::~OwnBackend() { guest_->monitor().kill(); }
+LocalBackend::~LocalBackend() { vm_->monitor().kill(); }
 
-void OwnBackend::prepare(GuestSpec& spec, const SandboxOptions& options) {
+void LocalBackend::prepare(VmSpec& spec, const SandboxOptions& options) {
   manifest_ = {.options = options, .image_digest = spec.image.digest, .created = unix_time()};
   pack_mounts(spec, manifest_.options);
 }
 
-void OwnBackend::go_on_from(const SandboxOptions& options, const Likeness& likeness, Clock::time_point requested) {
-  manifest_ = read_manifest(likeness.manifest.get());
+void LocalBackend::resume_from(const SandboxOptions& options, const Snapshot& snapshot, Clock::time_point requested) {
+  manifest_ = read_manifest(snapshot.manifest.get());
   auto& own = manifest_.options;
   const auto mounted = own.mounts.size();
-  if (likeness.mounts.size() != mounted) throw BadInput{"a file of its mounts is missing; see thaw verify"};
+  if (snapshot.mounts.size() != mounted) throw BadInput{"a file of its mounts is missing; see thaw verify"};
   own.defaults = replace_defaults(options.defaults, own.defaults);
   own.locations = options.locations;
   own.tuning = options.tuning;
@@ -106,17 +106,17 @@ void OwnBackend::go_on_from(const SandboxOptions& options, const Likeness& liken
   own.upstream = options.upstream;
   network_ = own.network.value_or(Network{});  // As far as the guest knows.
   if (options.network) own.network = options.network;
-  GuestSpec spec{own, Asset{.file = duplicate(likeness.image.get()), .digest = manifest_.image_digest}};
-  spec.mounts = duplicates_of(likeness.mounts);
+  VmSpec spec{own, Asset{.file = duplicate(snapshot.image.get()), .digest = manifest_.image_digest}};
+  spec.mounts = duplicates_of(snapshot.mounts);
   pack_mounts(spec, own);
-  SnapshotFiles snapshot{duplicate(likeness.state.get()), duplicate(likeness.memory.get()),
-                         duplicate(likeness.changes.get()), duplicate(likeness.working_set.get())};
-  guest_ = std::make_unique<Guest>(spec, std::move(snapshot), Guest::Origin::kSaved, requested);
-  furnish(spec, mounted);
+  SnapshotFiles files{duplicate(snapshot.state.get()), duplicate(snapshot.memory.get()),
+                      duplicate(snapshot.changes.get()), duplicate(snapshot.working_set.get())};
+  vm_ = std::make_unique<Vm>(spec, std::move(files), Vm::Origin::kSaved, requested);
+  attach_mounts_and_network(spec, mounted);
 }
 
 // `mounted` is how many of its mounts the guest has already.
-void OwnBackend::furnish(GuestSpec& spec, std::size_t mounted) {
+void LocalBackend::attach_mounts_and_network(VmSpec& spec, std::size_t mounted) {
   auto& options = manifest_.options;
   options.memory_bytes = spec.memory_bytes;
   options.locations = spec.installation.locations();
@@ -127,20 +127,20 @@ void OwnBackend::furnish(GuestSpec& spec, std::size_t mounted) {
     set_network(*options.network);
     options.network = network_;
   }
-  auto snapshot = guest_->take_base();
+  auto snapshot = vm_->take_base();
   base_ = {.memory = std::move(snapshot.memory),
            .image = std::move(spec.image.file),
            .working_set = std::move(snapshot.working_set),
            .mounts = std::move(spec.mounts)};
 }
 
-Network OwnBackend::network() {
+Network LocalBackend::network() {
   const std::shared_lock held{network_mutex_};
   return network_;
 }
 
 // The old one goes first, for its ports. A failure leaves no network at all.
-void OwnBackend::set_network(const Network& network) {
+void LocalBackend::set_network(const Network& network) {
   check_network(network);
   const std::lock_guard held{network_mutex_};
   const bool had_proxy = std::exchange(network_, {}).has_proxy();
@@ -149,23 +149,23 @@ void OwnBackend::set_network(const Network& network) {
   init().ask(exec::Listen{network.has_proxy()})->finish("cannot give a network to the sandbox");
   if (!network.has_proxy() && network.publish.empty()) return;
   const auto& options = manifest_.options;
-  gateway_ =
-      std::make_unique<net::Gateway>(Installation{options.locations}.proxy(),
-                                     net::Order{network, options.upstream ? *options.upstream : net::own_upstream()},
-                                     [this](int socket) { join_to_init(socket); });
+  gateway_ = std::make_unique<net::Gateway>(
+      Installation{options.locations}.proxy(),
+      net::ProxyConfig{network, options.upstream ? *options.upstream : net::own_upstream()},
+      [this](int socket) { join_to_init(socket); });
   network_ = gateway_->network();
   for (const auto& port : network_.publish) {
     if (options.progress) options.progress("publishing " + port.text());
   }
 }
 
-net::Traffic OwnBackend::traffic_since(Clock::time_point time) {
+net::Traffic LocalBackend::traffic_since(Clock::time_point time) {
   const std::shared_lock held{network_mutex_};
   return gateway_ ? gateway_->traffic_since(time) : net::Traffic{};
 }
 
-void OwnBackend::capture(const Likeness& blank, const std::function<void()>& then) {
-  guest_->snapshot(blank.state.get(), blank.changes.get(), memory_to_write(blank), then);
+void LocalBackend::capture(const Snapshot& blank, const std::function<void()>& then) {
+  vm_->snapshot(blank.state.get(), blank.changes.get(), memory_to_write(blank), then);
 }
 
 }  // namespace thaw

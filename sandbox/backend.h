@@ -11,10 +11,10 @@
 namespace thaw {
 
 // All that a sandbox can go on from. `memory`, `image` and `mounts` are shared with others, and never written.
-struct Likeness {
+struct Snapshot {
   struct Part {
     const char* name;
-    UniqueFd Likeness::* file;
+    UniqueFd Snapshot::* file;
   };
   static const std::array<Part, 6> kParts;
 
@@ -39,11 +39,11 @@ class Backend {
   // As it began. Only its network changes.
   const Manifest& manifest() const { return manifest_; }
   // The image and the mounts, and unless the guest has booted, the memory and working set that it was restored from.
-  const Likeness& base() const { return base_; }
+  const Snapshot& base() const { return base_; }
 
   // Empty files for what is this sandbox's own, and its base for the rest.
-  Likeness blank_likeness(const Manifest& manifest, const MakeFile& make) const;
-  virtual void capture(const Likeness& blank) = 0;
+  Snapshot new_snapshot(const Manifest& manifest, const MakeFile& make) const;
+  virtual void capture(const Snapshot& blank) = 0;
 
   virtual void join_to_init(int socket) = 0;
   virtual Network network() = 0;
@@ -52,48 +52,48 @@ class Backend {
 
  protected:
   Backend() = default;
-  int memory_to_write(const Likeness& blank) const { return base_.memory ? -1 : blank.memory.get(); }
+  int memory_to_write(const Snapshot& blank) const { return base_.memory ? -1 : blank.memory.get(); }
 
   Manifest manifest_;
-  Likeness base_;
+  Snapshot base_;
 };
 
-class OwnBackend final : public Backend {
+class LocalBackend final : public Backend {
  public:
   // From a template, a boot or a saved sandbox.
-  explicit OwnBackend(const SandboxOptions& options);
-  // Of `options`, the shape does not count, and the defaults go in front of the likeness's.
-  OwnBackend(const SandboxOptions& options, const Likeness& likeness);
+  explicit LocalBackend(const SandboxOptions& options);
+  // Of `options`, the shape does not count, and the defaults go in front of the snapshot's.
+  LocalBackend(const SandboxOptions& options, const Snapshot& snapshot);
   // Boots an image that need not be stored, and leaves its warm-up out.
-  OwnBackend(const SandboxOptions& options, Asset image);
-  ~OwnBackend() override;
+  LocalBackend(const SandboxOptions& options, Asset image);
+  ~LocalBackend() override;
 
-  InitClient& init() override { return guest_->init(); }
-  const std::vector<Phase>& phases() const override { return guest_->phases(); }
-  const jail::Gaps& jail_gaps() const override { return guest_->monitor().jail_gaps(); }
-  void capture(const Likeness& blank) override { capture(blank, {}); }
+  InitClient& init() override { return vm_->init(); }
+  const std::vector<Phase>& phases() const override { return vm_->phases(); }
+  const jail::Gaps& jail_gaps() const override { return vm_->monitor().jail_gaps(); }
+  void capture(const Snapshot& blank) override { capture(blank, {}); }
 
-  void join_to_init(int socket) override { guest_->connect(socket); }
+  void join_to_init(int socket) override { vm_->connect(socket); }
   Network network() override;
   void set_network(const Network& network) override;
   net::Traffic traffic_since(Clock::time_point time) override;
 
   // Calls `then` before the guest goes on.
-  void capture(const Likeness& blank, const std::function<void()>& then);
-  Guest& guest() { return *guest_; }
+  void capture(const Snapshot& blank, const std::function<void()>& then);
+  Vm& vm() { return *vm_; }
 
  private:
-  void go_on_from(const SandboxOptions& options, const Likeness& likeness, Clock::time_point requested);
-  void prepare(GuestSpec& spec, const SandboxOptions& options);
-  void furnish(GuestSpec& spec, std::size_t mounted);
+  void resume_from(const SandboxOptions& options, const Snapshot& snapshot, Clock::time_point requested);
+  void prepare(VmSpec& spec, const SandboxOptions& options);
+  void attach_mounts_and_network(VmSpec& spec, std::size_t mounted);
 
-  std::unique_ptr<Guest> guest_;
+  std::unique_ptr<Vm> vm_;
   std::shared_mutex network_mutex_;
   Network network_;
   std::unique_ptr<net::Gateway> gateway_;  // If the network needs one.
 };
 
 // In files without a name, for copies that start at once.
-Likeness capture_briefly(Backend& backend, const Manifest& manifest);
+Snapshot snapshot_for_fork(Backend& backend, const Manifest& manifest);
 
 }  // namespace thaw

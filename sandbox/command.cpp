@@ -65,7 +65,7 @@ std::vector<std::string> environment(const Command& command, exec::User user) {
 }
 
 exec::Exec settings_of(const Command& command) {
-  const Place place{command};
+  const UserAndDir place{command};
   if (command.processes == 0U) throw BadInput{"--processes: give a number above zero"};
   return {.env = environment(command, place.user),
           .workdir = place.workdir,
@@ -98,7 +98,7 @@ void add_script(exec::Exec& request, const Command& command, const Script& scrip
 
 }  // namespace
 
-Command lay_over(Command command, const Command& defaults) {
+Command merge_defaults(Command command, const Command& defaults) {
   for (const auto& [name, value] : defaults.secrets) {
     if (!command.env.contains(name) && !name.starts_with(kReplaced)) command.secrets.try_emplace(name, value);
   }
@@ -113,7 +113,7 @@ Command lay_over(Command command, const Command& defaults) {
 }
 
 Command replace_defaults(const Command& newer, const Command& older) {
-  auto defaults = lay_over(newer, older);
+  auto defaults = merge_defaults(newer, older);
   for (const auto& value : std::views::values(older.secrets)) {
     if (std::ranges::count(std::views::values(defaults.secrets), value) != 0) continue;
     for (int number = 0; !defaults.secrets.try_emplace(concat(kReplaced, number), value).second;) ++number;
@@ -127,14 +127,14 @@ Command with_defaults(Command command, const Command& defaults) {
                       .timeout = 60s,
                       .processes = exec::kUsualProcesses,
                       .artifact_limit = 5 * kMiB};
-  return lay_over(lay_over(std::move(command), defaults), usual);
+  return merge_defaults(merge_defaults(std::move(command), defaults), usual);
 }
 
-Place::Place(const Command& command) : user{parse_user(command.user.value_or("user"))} {
+UserAndDir::UserAndDir(const Command& command) : user{parse_user(command.user.value_or("user"))} {
   if (command.workdir) workdir = path_of(*command.workdir);
 }
 
-std::string Place::path_of(const std::string& name) const {
+std::string UserAndDir::path_of(const std::string& name) const {
   return without_nul(name, "a path").starts_with('/') ? name : concat(workdir, '/', name);
 }
 

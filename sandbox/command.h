@@ -10,14 +10,14 @@ namespace thaw {
 constexpr const char* kUsualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 // As `with_defaults`, but what neither sets stays unset.
-Command lay_over(Command command, const Command& defaults);
+Command merge_defaults(Command command, const Command& defaults);
 
 // The same for a guest's defaults. A secret that gives way stays masked, since the guest may still hold it.
 Command replace_defaults(const Command& newer, const Command& older);
 
 // Who acts, and where.
-struct Place {
-  explicit Place(const Command& command);
+struct UserAndDir {
+  explicit UserAndDir(const Command& command);
   std::string path_of(const std::string& name) const;  // Absolute.
 
   exec::User user;

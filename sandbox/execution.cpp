@@ -12,22 +12,22 @@ namespace {
 constexpr std::chrono::milliseconds kEchoDelay{50};
 
 // Under names that no variable has.
-Surroundings with_secrets(Surroundings surroundings, const Variables& secrets) {
-  for (const auto& [name, value] : secrets) surroundings.masked['=' + name] = value;
-  return surroundings;
+ExecContext with_secrets(ExecContext context, const Variables& secrets) {
+  for (const auto& [name, value] : secrets) context.masked['=' + name] = value;
+  return context;
 }
 
 }  // namespace
 
-Execution::Execution(const std::shared_ptr<Session>& session, Command command, Surroundings surroundings,
+Execution::Execution(const std::shared_ptr<Session>& session, Command command, ExecContext context,
                      Clock::duration start_up)
     : command_{std::move(command)},
-      surroundings_{with_secrets(std::move(surroundings), command_.secrets)},
-      files_{session, Place{command_}},
-      artifact_rules_{.each_bytes = command_.artifact_limit.value_or(0), .all_bytes = surroundings_.disk_bytes},
-      streams_{Stream{Masker{surroundings_.masked}, command_.output_limit.value_or(~0ULL)},
-               Stream{Masker{surroundings_.masked}, command_.output_limit.value_or(~0ULL)}},
-      reports_{command_.tools, surroundings_.masked},
+      context_{with_secrets(std::move(context), command_.secrets)},
+      files_{session, UserAndDir{command_}},
+      artifact_rules_{.each_bytes = command_.artifact_limit.value_or(0), .all_bytes = context_.disk_bytes},
+      streams_{Stream{Masker{context_.masked}, command_.output_limit.value_or(~0ULL)},
+               Stream{Masker{context_.masked}, command_.output_limit.value_or(~0ULL)}},
+      reports_{command_.tools, context_.masked},
       operation_{session, prepare(), start_up + (Clock::now() - requested_)} {}
 
 exec::Exec Execution::prepare() {
@@ -53,14 +53,14 @@ Execution::~Execution() {
 
 void Execution::stop() {
   try {
-    std::call_once(stopping_, [this] { stopper_ = start_quiet_thread([this] { insist(); }); });
+    std::call_once(stopping_, [this] { stopper_ = start_quiet_thread([this] { escalate(); }); });
   } catch (const std::system_error&) {  // There is no thread to be had.
     operation_.send(exec::Signal{SIGKILL});
   }
 }
 
 // The host sends each signal itself, since the inits in saved sandboxes know no request to stop.
-void Execution::insist() {
+void Execution::escalate() {
   const auto stopped = Clock::now();
   try {
     const auto dropped = dropped_.get_future();
@@ -106,23 +106,23 @@ Outcome Execution::wait() {
   while (read()) {
   }
   auto outcome = operation_.wait();
-  outcome.console = mask(std::move(outcome.console), surroundings_.masked);
+  outcome.console = mask(std::move(outcome.console), context_.masked);
   outcome.failure = describe_failure(outcome);
   reports_.move_into(outcome, command_.context.has_value());
   if (const auto since = operation_.state().begun_unix_ns;
       since != 0 && (command_.list_artifacts || artifact_rules_.out)) {
     collect_artifacts(files_, since, artifact_rules_, outcome);
-    for (auto& artifact : outcome.artifacts) artifact.path = mask(std::move(artifact.path), surroundings_.masked);
+    for (auto& artifact : outcome.artifacts) artifact.path = mask(std::move(artifact.path), context_.masked);
   }
-  if (surroundings_.traffic) add_connections(outcome);
+  if (context_.traffic) add_connections(outcome);
   return outcome_.emplace(std::move(outcome));
 }
 
 // A name has been put in lower case.
 void Execution::add_connections(Outcome& outcome) const {
-  auto secrets = surroundings_.masked;
-  for (const auto& [name, value] : surroundings_.masked) secrets[name + '='] = lower_case(value);
-  auto traffic = surroundings_.traffic(requested_);
+  auto secrets = context_.masked;
+  for (const auto& [name, value] : context_.masked) secrets[name + '='] = lower_case(value);
+  auto traffic = context_.traffic(requested_);
   for (auto& connection : traffic.connections) {
     for (auto* text : {&connection.host, &connection.problem}) *text = mask(std::move(*text), secrets);
   }

@@ -14,7 +14,7 @@
 namespace thaw {
 
 // What a sandbox adds to each of its commands.
-struct Surroundings {
+struct ExecContext {
   Variables masked;                                 // Secrets, whether or not the command has them as variables.
   std::uint64_t disk_bytes = exec::kBootDiskBytes;  // No more than this is copied out.
   std::function<net::Traffic(Clock::time_point since)> traffic;  // If it has a proxy.
@@ -24,8 +24,7 @@ struct Surroundings {
 class Execution {
  public:
   // `command` has its defaults. `start_up` is how long the caller has waited for the VM.
-  Execution(const std::shared_ptr<Session>& session, Command command, Surroundings surroundings,
-            Clock::duration start_up);
+  Execution(const std::shared_ptr<Session>& session, Command command, ExecContext context, Clock::duration start_up);
   Execution(const Execution&) = delete;
   Execution& operator=(const Execution&) = delete;
   ~Execution();
@@ -48,13 +47,13 @@ class Execution {
   };
 
   exec::Exec prepare();
-  void insist();
+  void escalate();
   void add_connections(Outcome& outcome) const;
   std::optional<Output> pass(Output::Stream which, std::optional<std::string> data);
 
   Clock::time_point requested_ = Clock::now();
   Command command_;
-  Surroundings surroundings_;
+  ExecContext context_;
   GuestFiles files_;
   ArtifactRules artifact_rules_;
   std::array<Stream, 2> streams_;

@@ -27,25 +27,25 @@ void require_size(std::uint64_t found, std::uint64_t expected) {
   throw BadInput{found < expected ? "it is truncated" : "it has grown", ", to ", found, " bytes from ", expected};
 }
 
-Readings::Key Readings::key_of(int file) {
+ChecksumCache::Key ChecksumCache::key_of(int file) {
   const auto status = stat_of(file);
   return {{status.st_dev, status.st_ino}, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
 }
 
-Sum Readings::sum(int file) {
+Sum ChecksumCache::sum(int file) {
   const auto key = key_of(file);
   const auto known = sums_.find(key);
   return (known != sums_.end() ? known : sums_.emplace(key, sum_of(file)).first)->second;
 }
 
-std::optional<bool> Readings::matches(int file, const std::string& digest) {
+std::optional<bool> ChecksumCache::matches(int file, const std::string& digest) {
   const std::pair key{key_of(file), digest};
   const auto known = matches_.find(key);
   return (known != matches_.end() ? known : matches_.emplace(key, has_digest(file, digest)).first)->second;
 }
 
-FolderCheck::FolderCheck(std::string path, Readings& readings)
-    : path_{std::move(path)}, readings_{readings}, folder_{hold_folder(path_)} {
+FolderCheck::FolderCheck(std::string path, ChecksumCache& checksums)
+    : path_{std::move(path)}, checksums_{checksums}, folder_{hold_folder(path_)} {
   if (!folder_) {
     if (is_shortage(errno)) throw_errno("cannot open ", quote(path_));
     faults_.push_back("its folder cannot be opened: " + describe_errno(errno));
@@ -66,7 +66,7 @@ void FolderCheck::compare(const std::string& name, int file) {
   if (!sums_ || !sums_->contains(name)) return;
   const auto& noted = sums_->at(name);
   require_size(file_size(file), noted.size);
-  if (readings_.sum(file) != noted) throw BadInput{"it does not match its checksum"};
+  if (checksums_.sum(file) != noted) throw BadInput{"it does not match its checksum"};
 }
 
 void FolderCheck::check(const std::string& name, const Test& test) {

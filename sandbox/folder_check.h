@@ -13,7 +13,7 @@
 namespace thaw {
 
 // Reads a file once, however many folders have a link to it.
-class Readings {
+class ChecksumCache {
  public:
   Sum sum(int file);
   std::optional<bool> matches(int file, const std::string& digest);  // As `has_digest`.
@@ -32,7 +32,7 @@ class FolderCheck {
  public:
   using Test = std::function<void(int file)>;  // Throws BadInput for damage.
 
-  FolderCheck(std::string path, Readings& readings);
+  FolderCheck(std::string path, ChecksumCache& checksums);
 
   // None if they are missing or cannot be used, which has been noted then.
   const std::optional<Sums>& sums() const { return sums_; }
@@ -52,7 +52,7 @@ class FolderCheck {
   void compare(const std::string& name, int file);
 
   std::string path_;
-  Readings& readings_;
+  ChecksumCache& checksums_;
   UniqueFd folder_;
   std::optional<Sums> sums_;
   std::vector<std::string> damaged_, faults_, gaps_;

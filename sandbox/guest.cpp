@@ -40,7 +40,7 @@ Tuning checked_tuning(Tuning tuning) {
   return tuning;
 }
 
-std::uint64_t new_disk_bytes(const GuestSpec& spec) {
+std::uint64_t new_disk_bytes(const VmSpec& spec) {
   return spec.disk_bytes == exec::kBootDiskBytes ? 0 : spec.disk_bytes;
 }
 
@@ -72,7 +72,7 @@ std::vector<Phase> phases_of(const monitor::Timeline& steps, Clock::time_point r
 }  // namespace
 
 // In this order, a mistake in the request is named even on a host that cannot run it.
-GuestSpec::GuestSpec(const SandboxOptions& options, std::optional<Asset> own_image)
+VmSpec::VmSpec(const SandboxOptions& options, std::optional<Asset> own_image)
     : cpus{checked_cpus(options.cpus)},
       memory_bytes{checked_memory(options.memory_bytes)},
       disk_bytes{checked_disk(options.disk_bytes)},
@@ -86,17 +86,15 @@ GuestSpec::GuestSpec(const SandboxOptions& options, std::optional<Asset> own_ima
       monitor{installation.monitor()},
       kvm{open_kvm(cpu)} {}
 
-bool GuestSpec::has_scratch_disk() const { return needs_scratch_disk(disk_bytes, memory_bytes); }
+bool VmSpec::has_scratch_disk() const { return needs_scratch_disk(disk_bytes, memory_bytes); }
 
 // What a warm-up command has written might not fit a smaller disk.
-bool GuestSpec::has_template_for_its_disk() const {
-  return has_scratch_disk() || !image_settings.warm_up.command.empty();
-}
+bool VmSpec::has_template_for_its_disk() const { return has_scratch_disk() || !image_settings.warm_up.command.empty(); }
 
 // How the monitor is started, and the files that are opened only for it. What other clones use too, it gets read-only
 // and with a file position of its own.
-struct Guest::Launch : Monitor::Launch {
-  explicit Launch(const GuestSpec& spec)
+struct Vm::Launch : Monitor::Launch {
+  explicit Launch(const VmSpec& spec)
       : Monitor::Launch{.program = spec.monitor,
                         .arguments = {{"--kvm=fd:", spec.kvm.get()}},
                         .bounds = jail::bounds_for(spec.cpus, spec.memory_bytes),
@@ -114,7 +112,7 @@ struct Guest::Launch : Monitor::Launch {
   }
 
   // Each disk costs a boot some time, so only a template has the spare one without a use for it.
-  static Launch boot(const GuestSpec& spec, Purpose purpose) {
+  static Launch boot(const VmSpec& spec, Purpose purpose) {
     Launch launch{spec};
     const bool has_disk = spec.has_scratch_disk();
     if (has_disk) launch.give("--scratch-image=fd:", format_scratch_image(spec.disk_bytes));
@@ -129,7 +127,7 @@ struct Guest::Launch : Monitor::Launch {
     return launch;
   }
 
-  static Launch restore(const GuestSpec& spec, const SnapshotFiles& snapshot, Origin origin) {
+  static Launch restore(const VmSpec& spec, const SnapshotFiles& snapshot, Origin origin) {
     Launch launch{spec};
     auto& words = launch.arguments;
     words.insert(words.end(), {{concat("--most-cpus=", spec.cpus)},
@@ -156,7 +154,7 @@ struct Guest::Launch : Monitor::Launch {
     return launch;
   }
 
-  void give_mounts(const GuestSpec& spec) {
+  void give_mounts(const VmSpec& spec) {
     for (const auto& file : spec.mounts) give("--spare-file=fd:", reopen_read_only(file.get()));
   }
 
@@ -167,12 +165,11 @@ struct Guest::Launch : Monitor::Launch {
   std::vector<UniqueFd> files;
 };
 
-Guest::Guest(const GuestSpec& spec, const Launch& launch, InitClient::Connection connection,
-             Clock::time_point requested)
+Vm::Vm(const VmSpec& spec, const Launch& launch, InitClient::Connection connection, Clock::time_point requested)
     : monitor_{launch},
       init_{{.socket = monitor_.channel(),
              .kill = [this] { monitor_.stop(); },
-             .last_words = [this] { return monitor_.last_words(); },
+             .stop_reason = [this] { return monitor_.stop_reason(); },
              .was_held = [this] { return was_held(); },
              .clock = clock_from(monitor_.started().clock)},
             connection},
@@ -180,26 +177,26 @@ Guest::Guest(const GuestSpec& spec, const Launch& launch, InitClient::Connection
   init_.use_environment(spec.image_settings.env);
 }
 
-Guest::Guest(const GuestSpec& spec, Clock::time_point requested, Purpose purpose)
-    : Guest{spec, Launch::boot(spec, purpose), InitClient::Connection::kNew, requested} {
+Vm::Vm(const VmSpec& spec, Clock::time_point requested, Purpose purpose)
+    : Vm{spec, Launch::boot(spec, purpose), InitClient::Connection::kNew, requested} {
   init_.await_greeting();
   phases_.push_back({"boot", phases_.back().end, Clock::now()});
   init_.wake(requested, purpose == Purpose::kUse || spec.has_template_for_its_disk() ? new_disk_bytes(spec) : 0);
 }
 
-Guest::Guest(const GuestSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested)
-    : Guest{spec, Launch::restore(spec, snapshot, origin), InitClient::Connection::kRestored, requested} {
+Vm::Vm(const VmSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested)
+    : Vm{spec, Launch::restore(spec, snapshot, origin), InitClient::Connection::kRestored, requested} {
   init_.wake(requested, origin == Origin::kSaved ? 0 : new_disk_bytes(spec));
   if (origin == Origin::kSaved) init_.flush();  // The user's processes are running already.
   restored_from_ = {.memory = std::move(snapshot.memory), .working_set = std::move(snapshot.working_set)};
 }
 
-void Guest::connect(int socket) {
+void Vm::connect(int socket) {
   init_.flush();
   monitor_.connect(socket);
 }
 
-void Guest::snapshot(int state_file, int changes_file, int memory_file, const std::function<void()>& then) {
+void Vm::snapshot(int state_file, int changes_file, int memory_file, const std::function<void()>& then) {
   init_.while_frozen([&] {
     struct Hold {
       ~Hold() { until = Clock::now(); }

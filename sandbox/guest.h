@@ -18,9 +18,9 @@ constexpr std::string_view kKernelArguments =
     " swiotlb=noforce";          // No device needs bounce buffers, which take 64 MiB of a large guest.
 
 // All that a guest is made from, checked and opened. Throws BadInput.
-struct GuestSpec {
+struct VmSpec {
   // A saved sandbox brings its own image.
-  explicit GuestSpec(const SandboxOptions& options, std::optional<Asset> own_image = std::nullopt);
+  explicit VmSpec(const SandboxOptions& options, std::optional<Asset> own_image = std::nullopt);
 
   bool has_scratch_disk() const;
   bool has_template_for_its_disk() const;  // Or else one template serves all sizes.
@@ -44,7 +44,7 @@ struct SnapshotFiles {
 };
 
 // A monitor, and a client of the init inside it. The guest has its own entropy and the right time.
-class Guest {
+class Vm {
  public:
   // A probe is a clone of a template to record a working set from.
   enum class Origin { kTemplate, kProbe, kSaved };
@@ -53,10 +53,10 @@ class Guest {
   enum class Purpose { kUse, kTemplate };
 
   // Boots. `requested` is when the caller's wait began.
-  Guest(const GuestSpec& spec, Clock::time_point requested, Purpose purpose = Purpose::kUse);
+  Vm(const VmSpec& spec, Clock::time_point requested, Purpose purpose = Purpose::kUse);
   // Restores. Throws BadInput if the monitor refuses the snapshot.
-  Guest(const GuestSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested);
-  ~Guest() { monitor_.kill(); }
+  Vm(const VmSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested);
+  ~Vm() { monitor_.kill(); }
 
   InitClient& init() { return init_; }
   Monitor& monitor() { return monitor_; }
@@ -72,7 +72,7 @@ class Guest {
 
  private:
   struct Launch;
-  Guest(const GuestSpec& spec, const Launch& launch, InitClient::Connection connection, Clock::time_point requested);
+  Vm(const VmSpec& spec, const Launch& launch, InitClient::Connection connection, Clock::time_point requested);
 
   Clock::time_point spawned_ = Clock::now();
   std::atomic<Clock::time_point> held_until_ = Clock::time_point::min();

@@ -24,7 +24,7 @@ constexpr std::array kCgroupVersions{
     CgroupFiles{"", "/memory.max", "/memory.current", ""},
     CgroupFiles{"memory", "/memory.limit_in_bytes", "/memory.usage_in_bytes", "total_"}};
 
-void heed_limit(HostMemory& memory, const std::string& group, const CgroupFiles& files) {
+void apply_limit(HostMemory& memory, const std::string& group, const CgroupFiles& files) {
   const auto limit = number_after(read_if_there(group + files.limit));
   if (!limit || *limit >= kUnknown) return;
   auto used = number_after(read_if_there(group + files.usage)).value_or(0);
@@ -44,7 +44,7 @@ HostMemory host_memory(const std::string& root) {
                     .available = number_after(info, "MemAvailable:").value_or(kUnknown) * kKiB};
   const auto membership = jail::cgroup_membership(root);
   for (const auto& files : kCgroupVersions) {
-    for (const auto& group : jail::own_cgroups(membership, root, files.controller)) heed_limit(memory, group, files);
+    for (const auto& group : jail::own_cgroups(membership, root, files.controller)) apply_limit(memory, group, files);
   }
   return memory;
 }

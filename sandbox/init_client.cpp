@@ -8,7 +8,7 @@ namespace {
 std::shared_ptr<OperationState> expect_greeting() {
   auto greeting = std::make_shared<OperationState>();
   greeting->request = exec::Type::kHello;
-  greeting->deadline = Clock::now() + kPatience;
+  greeting->deadline = Clock::now() + kReplyTimeout;
   return greeting;
 }
 
@@ -37,14 +37,14 @@ void InitClient::wake(Clock::time_point requested, std::uint64_t new_disk_bytes)
   start_up_ = Clock::now() - requested;
 }
 
-std::unique_ptr<Execution> InitClient::execute(Command command, Surroundings surroundings) {
+std::unique_ptr<Execution> InitClient::execute(Command command, ExecContext context) {
   command.env.insert(image_env_.begin(), image_env_.end());
-  return std::make_unique<Execution>(session_, with_defaults(std::move(command)), std::move(surroundings),
+  return std::make_unique<Execution>(session_, with_defaults(std::move(command)), std::move(context),
                                      start_up_.exchange({}));
 }
 
 void InitClient::while_frozen(const std::function<void()>& take_snapshot) {
-  const auto floor = session_->take_the_floor();
+  const auto sending = session_->lock_sending();
   const auto go_on = [this] { session_->send(exec::pack(0, exec::Unfreeze{})); };
   Operation{session_, exec::Freeze{}}.finish("cannot take a snapshot");
   try {
@@ -66,7 +66,7 @@ bool InitClient::warm_up(Workload workload, std::chrono::milliseconds timeout) {
   request.context = workload == Workload::kPythonData ? kWarmData : kWarmPython;
   const auto outcome = Operation{session_, request}.wait();
   if (outcome.shell_code() != 0 || outcome.context_lost) return false;
-  Operation{session_, exec::Stock{request.context}}.finish("warming up Python");
+  Operation{session_, exec::PrepareSpare{request.context}}.finish("warming up Python");
   return true;
 }
 

@@ -30,13 +30,13 @@ class InitClient {
   // The image's variables, which go under those of every command. Call it before any.
   void use_environment(Variables env) { image_env_ = std::move(env); }
 
-  std::unique_ptr<Execution> execute(Command command, Surroundings surroundings = {});
-  Process start(Command command, Surroundings surroundings = {}) {
-    return Process{execute(std::move(command), std::move(surroundings))};
+  std::unique_ptr<Execution> execute(Command command, ExecContext context = {});
+  Process start(Command command, ExecContext context = {}) {
+    return Process{execute(std::move(command), std::move(context))};
   }
   // For any other request.
   std::unique_ptr<Operation> ask(const auto& request) { return std::make_unique<Operation>(session_, request); }
-  GuestFiles files(const Command& defaults = {}) { return {session_, Place{defaults}}; }
+  GuestFiles files(const Command& defaults = {}) { return {session_, UserAndDir{defaults}}; }
   bool is_open() { return session_->is_open(); }
 
   // Calls `take_snapshot` while the connection is idle, whatever is under way.

@@ -19,11 +19,11 @@ namespace {
 using namespace std::chrono_literals;
 
 // For what moves a guest's memory from or to a slow disk, and for anything else.
-constexpr auto kDiskPatience = 10min;
-constexpr auto kAnswerPatience = 30s;
+constexpr auto kDiskTimeout = 10min;
+constexpr auto kAnswerTimeout = 30s;
 // When the init dies, its connection closes before the kernel has finished its panic.
-constexpr auto kLastWordsPatience = 2s;
-constexpr auto kStopPatience = 1s;
+constexpr auto kStopReasonTimeout = 2s;
+constexpr auto kStopTimeout = 1s;
 
 constexpr const char* kSilent = "the guest no longer answers";
 
@@ -55,8 +55,8 @@ Monitor::Monitor(const Launch& launch)
               launch.bounds} {
   control_.theirs.reset();
   channel_.theirs.reset();
-  jail_gaps_ = monitor::unpack<monitor::Jailed>(await_answer(kDiskPatience)).gaps;
-  started_ = monitor::unpack<monitor::Started>(await_answer(kAnswerPatience));
+  jail_gaps_ = monitor::unpack<monitor::Jailed>(await_answer(kDiskTimeout)).gaps;
+  started_ = monitor::unpack<monitor::Started>(await_answer(kAnswerTimeout));
   if (const auto version = started_.version; version != monitor::kVersion) {
     throw std::runtime_error{concat(quote(launch.program), " speaks version ", version, " instead of ",
                                     monitor::kVersion, "; install it together with this library")};
@@ -64,8 +64,8 @@ Monitor::Monitor(const Launch& launch)
 }
 
 // Returns none if the monitor has gone, or is silent.
-std::optional<std::string> Monitor::receive(std::chrono::milliseconds patience) {
-  if (!becomes_readable(control_.ours.get(), Clock::now() + patience)) return std::nullopt;
+std::optional<std::string> Monitor::receive(std::chrono::milliseconds timeout) {
+  if (!becomes_readable(control_.ours.get(), Clock::now() + timeout)) return std::nullopt;
   auto datagram = receive_datagram(control_.ours.get());
   if (!datagram) return std::nullopt;
   if (monitor::type_of(datagram->data) != monitor::Type::kStopped) return std::move(datagram->data);
@@ -74,20 +74,20 @@ std::optional<std::string> Monitor::receive(std::chrono::milliseconds patience) 
   return std::nullopt;
 }
 
-std::string Monitor::await_answer(std::chrono::milliseconds patience) {
-  const auto answer = receive(patience);
+std::string Monitor::await_answer(std::chrono::milliseconds timeout) {
+  const auto answer = receive(timeout);
   if (!answer) throw std::runtime_error{finish().reason};
   if (monitor::type_of(*answer) == monitor::Type::kFailed) monitor::unpack<monitor::Failed>(*answer).raise();
   return *answer;
 }
 
 // A monitor that answers without reading would otherwise fill the socket, and hold us here.
-void Monitor::request(const std::string& message, std::span<const int> fds, std::chrono::milliseconds patience) {
+void Monitor::request(const std::string& message, std::span<const int> fds, std::chrono::milliseconds timeout) {
   const std::lock_guard held{mutex_};
   pollfd room{.fd = control_.ours.get(), .events = POLLOUT, .revents = 0};
   if (::poll(&room, 1, 0) == 0) throw std::runtime_error{finish().reason};
   send_datagram(room.fd, message, fds);
-  monitor::unpack<monitor::Done>(await_answer(patience));
+  monitor::unpack<monitor::Done>(await_answer(timeout));
 }
 
 void Monitor::snapshot(int state_file, int changes_file, int memory_file) {
@@ -95,7 +95,7 @@ void Monitor::snapshot(int state_file, int changes_file, int memory_file) {
   const auto files =
       is_whole ? std::vector{state_file, memory_file, changes_file} : std::vector{state_file, changes_file};
   if (std::ranges::any_of(files, jail::lies_in_memory)) jailed_.make_room_for_files(snapshot_bytes_);
-  request(is_whole ? monitor::pack(monitor::Snapshot{}) : monitor::pack(monitor::SaveChanges{}), files, kDiskPatience);
+  request(is_whole ? monitor::pack(monitor::Snapshot{}) : monitor::pack(monitor::SaveChanges{}), files, kDiskTimeout);
   // Only a fork's files take seals, which hold even against a descriptor that is kept.
   for (const int file : files) ::fcntl(file, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK);
   const std::lock_guard held{mutex_};
@@ -105,19 +105,19 @@ void Monitor::snapshot(int state_file, int changes_file, int memory_file) {
 }
 
 void Monitor::connect(int socket) {
-  request(monitor::pack(monitor::Connect{exec::kPort}), std::array{socket}, kAnswerPatience);
+  request(monitor::pack(monitor::Connect{exec::kPort}), std::array{socket}, kAnswerTimeout);
 }
 
 void Monitor::record_working_set(int file) {
-  request(monitor::pack(monitor::RecordWorkingSet{}), std::array{file}, kDiskPatience);
+  request(monitor::pack(monitor::RecordWorkingSet{}), std::array{file}, kDiskTimeout);
 }
 
 void Monitor::stop() {
-  if (const std::unique_lock held{mutex_, kStopPatience}; held && !stopped_) {
+  if (const std::unique_lock held{mutex_, kStopTimeout}; held && !stopped_) {
     const auto message = monitor::pack(monitor::Stop{});
     ::send(control_.ours.get(), message.data(), message.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
     try {
-      receive(kStopPatience);
+      receive(kStopTimeout);
     } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): it is killed without its last words.
     }
     stopped_ = {.reason = kSilent, .console = stopped_ ? stopped_->console : ""};
@@ -133,10 +133,10 @@ monitor::Stopped Monitor::finish() {
 }
 
 // A guest may close its connection and live on, so it is asked for its console.
-monitor::Stopped Monitor::last_words() {
+monitor::Stopped Monitor::stop_reason() {
   std::unique_lock held{mutex_};
   try {
-    if (!stopped_) receive(kLastWordsPatience);
+    if (!stopped_) receive(kStopReasonTimeout);
   } catch (const std::runtime_error& error) {
     stopped_ = {.reason = concat("the monitor broke its protocol: ", error.what()), .console = {}};
   }

@@ -44,12 +44,12 @@ class Monitor {
   void stop();
 
   // Call when the channel has closed. Makes sure that the monitor is gone, and says why it went.
-  monitor::Stopped last_words();
+  monitor::Stopped stop_reason();
 
  private:
-  void request(const std::string& message, std::span<const int> fds, std::chrono::milliseconds patience);
-  std::string await_answer(std::chrono::milliseconds patience);
-  std::optional<std::string> receive(std::chrono::milliseconds patience);
+  void request(const std::string& message, std::span<const int> fds, std::chrono::milliseconds timeout);
+  std::string await_answer(std::chrono::milliseconds timeout);
+  std::optional<std::string> receive(std::chrono::milliseconds timeout);
   monitor::Stopped finish();
 
   std::uint64_t snapshot_bytes_;

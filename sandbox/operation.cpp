@@ -8,7 +8,7 @@ namespace thaw {
 namespace {
 
 // How long a guest may take to start a command, before its timeout begins.
-constexpr std::chrono::seconds kStartPatience{30};
+constexpr std::chrono::seconds kStartTimeout{30};
 
 }  // namespace
 
@@ -22,15 +22,15 @@ Operation::Operation(std::shared_ptr<Session> session, const exec::Exec& request
   state_->timeout = std::chrono::milliseconds{request.timeout_ms};
   state_->input_closed = !request.has_input;
   const bool may_wait = !request.context.empty() || !request.warm.empty();
-  begin(encode(request), may_wait ? kStartPatience + state_->timeout : kStartPatience);
+  begin(encode(request), may_wait ? kStartTimeout + state_->timeout : kStartTimeout);
 }
 
-void Operation::begin(const std::string& request, std::chrono::milliseconds patience) {
+void Operation::begin(const std::string& request, std::chrono::milliseconds timeout) {
   if (request.size() > exec::kMaxRequest) {
     throw BadInput{"the code, arguments and variables take more than ", format_size(exec::kMaxRequest), "; use a file"};
   }
   state_->requested = Clock::now();
-  state_->deadline = state_->requested + patience;
+  state_->deadline = state_->requested + timeout;
   session_->add(state_);
   session_->send(exec::pack({state_->request, state_->id, request}));
   pass_turn(false);
@@ -47,7 +47,7 @@ Operation::~Operation() {
 void Operation::pass_turn(bool to_guest) {
   if (state_->request != exec::Type::kWriteFile) return;
   const auto held = session_->lock();
-  session_->set_deadline(*state_, to_guest ? Clock::now() + kPatience : Clock::time_point::max());
+  session_->set_deadline(*state_, to_guest ? Clock::now() + kReplyTimeout : Clock::time_point::max());
 }
 
 bool Operation::write(std::string_view input) {
@@ -80,7 +80,7 @@ void Operation::detach() {
   auto held = session_->lock();
   if (state_->outcome || std::exchange(state_->detaching, true)) return;
   state_->input_closed = true;
-  session_->set_deadline(*state_, Clock::now() + kPatience);
+  session_->set_deadline(*state_, Clock::now() + kReplyTimeout);
   held.unlock();
   send(exec::Detach{});
 }
@@ -115,7 +115,7 @@ std::optional<Piece> Operation::read() {
     const auto amount = std::exchange(state_->output_consumed, 0);
     state_->output_charged -= amount;
     // A transfer may take as long as it moves.
-    if (state_->is_transfer()) state_->deadline = Clock::now() + kPatience;
+    if (state_->is_transfer()) state_->deadline = Clock::now() + kReplyTimeout;
     held.unlock();
     session_->send(exec::pack(state_->id, exec::OutputCredit{static_cast<std::uint32_t>(amount)}));
   }

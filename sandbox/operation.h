@@ -20,7 +20,7 @@ class Operation {
   Operation(std::shared_ptr<Session> session, const exec::Exec& request, Clock::duration start_up = {});
   template <typename Request>
   Operation(std::shared_ptr<Session> session, const Request& request) : Operation{std::move(session), Request::kType} {
-    begin(encode(request), kPatience);
+    begin(encode(request), kReplyTimeout);
   }
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
@@ -48,7 +48,7 @@ class Operation {
 
  private:
   Operation(std::shared_ptr<Session> session, exec::Type type);
-  void begin(const std::string& request, std::chrono::milliseconds patience);
+  void begin(const std::string& request, std::chrono::milliseconds timeout);
   void pass_turn(bool to_guest);
 
   std::shared_ptr<Session> session_;

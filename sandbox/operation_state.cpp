@@ -116,12 +116,12 @@ void OperationState::accept(const exec::Frame& frame, const GuestClock& guest_cl
 // If we come late ourselves, this process was stopped, and the guest's answer may be waiting unread.
 void OperationState::check_deadline() {
   const auto now = Clock::now();
-  if (is_transfer() && !output.empty()) deadline = now + kPatience;  // The reader is slow, not the guest.
-  if (now - kNoticeablyLate > deadline && !std::exchange(excused, true)) deadline = now + kGrace;
+  if (is_transfer() && !output.empty()) deadline = now + kReplyTimeout;  // The reader is slow, not the guest.
+  if (now - kNoticeablyLate > deadline && !std::exchange(was_extended, true)) deadline = now + kGrace;
   overdue = deadline <= now;
 }
 
-void OperationState::excuse() {
+void OperationState::extend_deadline() {
   overdue = false;
   deadline = std::max(deadline, Clock::now() + kGrace);
 }

@@ -16,7 +16,7 @@ namespace thaw {
 using GuestClock = std::function<Clock::time_point(std::uint64_t tsc)>;
 
 // For a boot, and for each step of an operation that is no command. Only a broken guest comes near it.
-constexpr std::chrono::seconds kPatience{120};
+constexpr std::chrono::seconds kReplyTimeout{120};
 
 // The time that a guest has, after a command's timeout, to end it and say so.
 constexpr std::chrono::seconds kGrace = exec::kInterruptGrace + std::chrono::seconds{2};
@@ -37,7 +37,7 @@ struct OperationState {
 
   // Sets `overdue`.
   void check_deadline();
-  void excuse();
+  void extend_deadline();
 
   // Ends it from the host's side, because the VM has ended.
   void fail(const std::string& reason, const std::string& console);
@@ -52,7 +52,7 @@ struct OperationState {
   // When the host stops waiting and kills the VM. The guest enforces a command's timeout; this is for one that cannot.
   Clock::time_point deadline;
   std::chrono::milliseconds timeout{};
-  bool overdue = false, excused = false;
+  bool overdue = false, was_extended = false;
 
   std::size_t input_credit = exec::kInputWindow;
   bool input_closed = false;

@@ -21,13 +21,13 @@ Manifest manifest_of(Backend& backend, const SandboxOptions& options) {
 
 std::string image_digest(const SandboxOptions& options) {
   if (options.from.empty()) return Installation{options.locations}.image(options.image).digest;
-  const auto saved = Store{options.locations}.open(Shelf::kSaved, options.from);
+  const auto saved = SnapshotStore{options.locations}.open(SnapshotKind::kSaved, options.from);
   std::string digest;
-  failing_as(cannot_resume(options.from), [&] { digest = read_manifest(saved.manifest.get()).image_digest; });
+  with_context(cannot_resume(options.from), [&] { digest = read_manifest(saved.manifest.get()).image_digest; });
   return digest;
 }
 
-Sandbox::Sandbox(const SandboxOptions& options) : Sandbox{std::make_unique<OwnBackend>(options)} {}
+Sandbox::Sandbox(const SandboxOptions& options) : Sandbox{std::make_unique<LocalBackend>(options)} {}
 Sandbox::Sandbox(std::unique_ptr<Backend> backend)
     : backend_{std::move(backend)}, options_{backend_->manifest().options} {}
 Sandbox::Sandbox(std::shared_ptr<Backend> backend, SandboxOptions options)
@@ -58,16 +58,16 @@ Process Sandbox::start(const Command& command) {
   if (command.context && !command.secrets.empty()) {
     throw BadInput{"an interpreter would keep a cell's secret, for later cells to print; give it to the sandbox"};
   }
-  auto whole = lay_over(command, options_.defaults);
-  Surroundings surroundings{.masked = options_.defaults.secrets, .disk_bytes = options_.disk_bytes};
+  auto whole = merge_defaults(command, options_.defaults);
+  ExecContext context{.masked = options_.defaults.secrets, .disk_bytes = options_.disk_bytes};
   if (const auto now = network(); now.has_proxy()) {
     whole.env.merge(net::proxy_variables(now));
-    surroundings.traffic = [weak = std::weak_ptr{backend_}](Clock::time_point since) {
+    context.traffic = [weak = std::weak_ptr{backend_}](Clock::time_point since) {
       const auto backend = weak.lock();
       return backend ? backend->traffic_since(since) : net::Traffic{.truncated = true};
     };
   }
-  return backend_->init().start(std::move(whole), std::move(surroundings));
+  return backend_->init().start(std::move(whole), std::move(context));
 }
 
 Result Sandbox::run(Command command, std::string_view input) {
@@ -118,23 +118,23 @@ Usage Sandbox::usage() {
 }
 
 std::vector<Sandbox> Sandbox::fork(unsigned count) {
-  const auto likeness = capture_briefly(*backend_, manifest_of(*backend_, options_));
+  const auto snapshot = snapshot_for_fork(*backend_, manifest_of(*backend_, options_));
   std::vector<Sandbox> copies;
-  auto options = options_;  // The likeness has these two.
+  auto options = options_;  // The snapshot has these two.
   options.mounts.clear();
   options.network.reset();
-  while (copies.size() < count) copies.emplace_back(std::make_unique<OwnBackend>(options, likeness));
+  while (copies.size() < count) copies.emplace_back(std::make_unique<LocalBackend>(options, snapshot));
   return copies;
 }
 
 void Sandbox::save(const std::string& name) {
-  const Store store{options_.locations};
-  failing_as("cannot save " + quote(name), [&] {
-    Store::Draft draft{store, Shelf::kSaved, name};
-    const auto likeness =
-        backend_->blank_likeness(manifest_of(*backend_, options_), [&](const char* part) { return draft.make(part); });
-    backend_->capture(likeness);
-    draft.commit(likeness);
+  const SnapshotStore store{options_.locations};
+  with_context("cannot save " + quote(name), [&] {
+    SnapshotStore::Draft draft{store, SnapshotKind::kSaved, name};
+    const auto snapshot =
+        backend_->new_snapshot(manifest_of(*backend_, options_), [&](const char* part) { return draft.make(part); });
+    backend_->capture(snapshot);
+    draft.commit(snapshot);
   });
 }
 

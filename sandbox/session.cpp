@@ -59,7 +59,7 @@ void Session::send(std::string_view frames) {
     }
     const bool is_late = deadline && *deadline < Clock::now();
     if (is_late && (!peer_.was_held || !peer_.was_held())) break;
-    if (!deadline || is_late) deadline = Clock::now() + kPatience;
+    if (!deadline || is_late) deadline = Clock::now() + kReplyTimeout;
     pollfd wait{.fd = peer_.socket, .events = POLLOUT, .revents = 0};
     ::poll(&wait, 1, 1000);
   }
@@ -88,12 +88,12 @@ void Session::set_timer() {
 void Session::listen() {
   monitor::Stopped ending;
   try {
-    ending = converse();
+    ending = read_loop();
   } catch (const std::exception& error) {
     const bool is_breach = dynamic_cast<const BadInput*>(&error) != nullptr;
     ending.reason = concat(is_breach ? "the guest broke the protocol: " : "", error.what());
     peer_.kill();
-    if (peer_.last_words) ending.console = peer_.last_words().console;
+    if (peer_.stop_reason) ending.console = peer_.stop_reason().console;
   }
   ::shutdown(peer_.socket, SHUT_RDWR);  // Frees a caller that is blocked in `send`.
 
@@ -105,7 +105,7 @@ void Session::listen() {
   }
 }
 
-monitor::Stopped Session::converse() {
+monitor::Stopped Session::read_loop() {
   ByteQueue received;
   std::array<char, exec::kMaxData + sizeof(exec::Header)> buffer;  // NOLINT(*-member-init): filled by each read.
   while (true) {
@@ -113,7 +113,7 @@ monitor::Stopped Session::converse() {
     check(retry_interrupted([&] { return ::poll(waits.data(), waits.size(), -1); }), "poll");
     if (waits[0].revents != 0) {
       const auto count = ::recv(peer_.socket, buffer.data(), buffer.size(), 0);
-      if (count <= 0) return is_open() ? peer_.last_words() : monitor::Stopped{};
+      if (count <= 0) return is_open() ? peer_.stop_reason() : monitor::Stopped{};
       received.push({buffer.data(), static_cast<std::size_t>(count)});
       if (peer_.skip_preamble && peer_.skip_preamble(received)) peer_.skip_preamble = {};
       deliver(received);
@@ -145,7 +145,7 @@ bool Session::check_deadlines() {
     held.unlock();
     if (!peer_.was_held || !peer_.was_held()) return false;
     held.lock();
-    for (const auto& [id, operation] : operations_) operation->excuse();
+    for (const auto& [id, operation] : operations_) operation->extend_deadline();
   }
   set_timer();
   return true;

@@ -21,10 +21,10 @@ class Session {
   // The VM behind the socket.
   struct Peer {
     int socket;
-    std::function<void()> kill;                    // For a guest that breaks the protocol or a deadline.
-    std::function<monitor::Stopped()> last_words;  // After that, or once the socket has closed.
-    std::function<bool()> was_held;                // Optional: whether a snapshot has stopped the guest just now.
-    GuestClock clock;                              // Optional.
+    std::function<void()> kill;                     // For a guest that breaks the protocol or a deadline.
+    std::function<monitor::Stopped()> stop_reason;  // After that, or once the socket has closed.
+    std::function<bool()> was_held;                 // Optional: whether a snapshot has stopped the guest just now.
+    GuestClock clock;                               // Optional.
     // Optional: takes off the stream what comes before the first frame, and returns false if there is more of that.
     std::function<bool(ByteQueue&)> skip_preamble;
   };
@@ -50,12 +50,12 @@ class Session {
   bool is_open();
 
   // Keeps other threads from sending.
-  [[nodiscard]] std::unique_lock<std::recursive_mutex> take_the_floor() { return std::unique_lock{sending_}; }
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock_sending() { return std::unique_lock{sending_}; }
   [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock{mutex_}; }
 
  private:
   void listen();
-  monitor::Stopped converse();
+  monitor::Stopped read_loop();
   void deliver(ByteQueue& received);
   bool check_deadlines();
   void set_timer();

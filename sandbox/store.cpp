@@ -20,7 +20,7 @@ namespace fs = std::filesystem;
 constexpr std::size_t kMaxName = 100;
 constexpr std::string_view kImagePrefix = "image-";
 
-const char* shelf_name(Shelf shelf) { return shelf == Shelf::kSaved ? "saved" : "paused"; }
+const char* kind_name(SnapshotKind kind) { return kind == SnapshotKind::kSaved ? "saved" : "paused"; }
 
 bool is_name(std::string_view name) {
   constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-";
@@ -73,52 +73,52 @@ std::uint64_t remove_tree(const std::string& path) {
   return freed;
 }
 
-Store::Store(const Locations& locations) : installation_{locations} {
-  for (const char* name : {"stored", shelf_name(Shelf::kSaved), shelf_name(Shelf::kPaused)}) {
+SnapshotStore::SnapshotStore(const Locations& locations) : installation_{locations} {
+  for (const char* name : {"stored", kind_name(SnapshotKind::kSaved), kind_name(SnapshotKind::kPaused)}) {
     require_private(installation_.home(), name);
   }
 }
 
-Store::Draft::Draft(const Store& store, Shelf shelf, const std::string& name)
+SnapshotStore::Draft::Draft(const SnapshotStore& store, SnapshotKind kind, const std::string& name)
     : store_{store},
-      link_{store.link_of(shelf, name)},
+      link_{store.link_of(kind, name)},
       lock_{lock_file(store.folder() + ".lock", Lock::kShared)},
       folder_{store.folder() + '/'} {
-  store.installation_.make_state_folder(shelf_name(shelf));
+  store.installation_.make_state_folder(kind_name(kind));
 }
 
-UniqueFd Store::Draft::make(const char* name) {
+UniqueFd SnapshotStore::Draft::make(const char* name) {
   return begin_file(concat(folder_.path(), '/', made_.emplace_back(name)));
 }
 
 // The image and the mounts are checked by their digests in the manifest, and the working set, which may be left out,
 // by its envelope.
-void Store::Draft::complete(const Likeness& likeness) {
+void SnapshotStore::Draft::complete(const Snapshot& snapshot) {
   Sums sums;
-  for (const auto& [name, member] : Likeness::kParts) {
-    const int file = (likeness.*member).get();
+  for (const auto& [name, member] : Snapshot::kParts) {
+    const int file = (snapshot.*member).get();
     const auto path = concat(folder_.path(), '/', name);
-    const bool is_own = std::ranges::count(made_, name) != 0, is_image = member == &Likeness::image;
+    const bool is_own = std::ranges::count(made_, name) != 0, is_image = member == &Snapshot::image;
     if (is_own) {
       finish_file(file, path);
     } else if (file >= 0 && !try_link(file, path)) {
-      is_image ? store_.pin_image(likeness, path) : copy_sparse(file, path);
+      is_image ? store_.pin_image(snapshot, path) : copy_sparse(file, path);
     }
-    if (is_image || member == &Likeness::working_set) continue;
+    if (is_image || member == &Snapshot::working_set) continue;
     const auto noted = is_own ? std::nullopt : noted_sum(store_.installation_.home(), name, file);
     sums[name] = noted ? *noted : sum_of(file);
   }
-  for (std::size_t i = 0; i < likeness.mounts.size(); ++i) {
+  for (std::size_t i = 0; i < snapshot.mounts.size(); ++i) {
     const auto path = concat(folder_.path(), '/', mount_file_name(i));
-    const int file = likeness.mounts[i].get();
+    const int file = snapshot.mounts[i].get();
     try_link(file, path) ? finish_file(file, path) : copy_sparse(file, path);
   }
   write_sums(folder_.path(), sums);
 }
 
 // All that the link leads to is on the disk before the link is, and the link before the old folder goes.
-void Store::Draft::commit(const Likeness& likeness) {
-  complete(likeness);
+void SnapshotStore::Draft::commit(const Snapshot& snapshot) {
+  complete(snapshot);
   const auto target = fs::path{folder_.path()}.filename().string(), replaced = target_of(link_);
   const auto new_link = folder_.path() + "/link", stored = store_.folder();
   check(::symlink(("../stored/" + target).c_str(), new_link.c_str()), "cannot write ", quote(new_link));
@@ -130,78 +130,78 @@ void Store::Draft::commit(const Likeness& likeness) {
   if (!replaced.empty()) fs::remove_all(concat(stored, '/', replaced), left_for_the_collector);
 }
 
-std::string Store::shared_image(std::string digest) const {
+std::string SnapshotStore::shared_image(std::string digest) const {
   std::ranges::replace_if(digest, [](char c) { return !is_name({&c, 1}); }, '-');
   return concat(installation_.home(), "/stored/", kImagePrefix, digest);
 }
 
 // An image on another file system, or another user's, is copied once for all who need it.
-void Store::pin_image(const Likeness& likeness, const std::string& path) const {
-  const auto shared = shared_image(read_manifest(likeness.manifest.get()).image_digest);
+void SnapshotStore::pin_image(const Snapshot& snapshot, const std::string& path) const {
+  const auto shared = shared_image(read_manifest(snapshot.manifest.get()).image_digest);
   if (::link(shared.c_str(), path.c_str()) == 0) return;
-  copy_sparse(likeness.image.get(), path);
+  copy_sparse(snapshot.image.get(), path);
   std::error_code another_was_faster;
   fs::create_hard_link(path, shared, another_was_faster);
 }
 
-void Store::distrust_image(int file, const std::string& digest) const {
+void SnapshotStore::distrust_image(int file, const std::string& digest) const {
   if (const auto shared = shared_image(digest); leads_to(shared, file)) ::unlink(shared.c_str());
 }
 
-std::string Store::link_of(Shelf shelf, const std::string& name) const {
+std::string SnapshotStore::link_of(SnapshotKind kind, const std::string& name) const {
   if (!is_name(name)) {
     throw BadInput{quote(name), " cannot name a sandbox; use up to ", kMaxName, " letters, digits, '_', '.' and '-'"};
   }
-  return concat(installation_.home(), '/', shelf_name(shelf), '/', name);
+  return concat(installation_.home(), '/', kind_name(kind), '/', name);
 }
 
-std::vector<std::string> Store::names(Shelf shelf) const {
-  auto found = list_folder(concat(installation_.home(), '/', shelf_name(shelf)));
+std::vector<std::string> SnapshotStore::names(SnapshotKind kind) const {
+  auto found = list_folder(concat(installation_.home(), '/', kind_name(kind)));
   std::erase_if(found, [](const std::string& name) { return !is_name(name); });
   return found;
 }
 
-bool Store::has(Shelf shelf, const std::string& name) const {
+bool SnapshotStore::has(SnapshotKind kind, const std::string& name) const {
   std::error_code absent;
-  return is_name(name) && fs::exists(fs::symlink_status(link_of(shelf, name), absent));
+  return is_name(name) && fs::exists(fs::symlink_status(link_of(kind, name), absent));
 }
 
-Likeness Store::open(Shelf shelf, const std::string& name) const {
-  const auto link = link_of(shelf, name);
+Snapshot SnapshotStore::open(SnapshotKind kind, const std::string& name) const {
+  const auto link = link_of(kind, name);
   while (true) {
-    if (!has(shelf, name)) throw BadInput{"there is no ", shelf_name(shelf), " sandbox ", quote(name), "; see thaw ls"};
+    if (!has(kind, name)) throw BadInput{"there is no ", kind_name(kind), " sandbox ", quote(name), "; see thaw ls"};
     const auto target = target_of(link);
-    Likeness likeness;
+    Snapshot snapshot;
     std::string fault;
-    for (const auto& [part, member] : Likeness::kParts) {
-      likeness.*member = open_within(AT_FDCWD, concat(link, '/', part));
-      if (!(likeness.*member) && member != &Likeness::working_set) fault = concat(part, ": ", describe_errno(errno));
+    for (const auto& [part, member] : Snapshot::kParts) {
+      snapshot.*member = open_within(AT_FDCWD, concat(link, '/', part));
+      if (!(snapshot.*member) && member != &Snapshot::working_set) fault = concat(part, ": ", describe_errno(errno));
     }
-    while (auto file = open_within(AT_FDCWD, concat(link, '/', mount_file_name(likeness.mounts.size())))) {
-      likeness.mounts.push_back(std::move(file));
+    while (auto file = open_within(AT_FDCWD, concat(link, '/', mount_file_name(snapshot.mounts.size())))) {
+      snapshot.mounts.push_back(std::move(file));
     }
     if (target_of(link) != target) continue;  // It was saved anew meanwhile.
     if (!fault.empty()) throw BadInput{"cannot open the sandbox ", quote(name), ": its ", fault};
     // It only speeds up a restore, so damage to it must not cost the sandbox.
-    if (likeness.working_set && !is_whole_working_set(likeness.working_set.get())) likeness.working_set.reset();
-    return likeness;
+    if (snapshot.working_set && !is_whole_working_set(snapshot.working_set.get())) snapshot.working_set.reset();
+    return snapshot;
   }
 }
 
-bool Store::remove(Shelf shelf, const std::string& name) const {
-  if (!has(shelf, name)) return false;
-  const auto link = link_of(shelf, name), target = target_of(link);
+bool SnapshotStore::remove(SnapshotKind kind, const std::string& name) const {
+  if (!has(kind, name)) return false;
+  const auto link = link_of(kind, name), target = target_of(link);
   remove_tree(link);
   flush_folder(fs::path{link}.parent_path());
   if (!target.empty()) remove_tree(concat(folder(), '/', target));
   return true;
 }
 
-std::uint64_t Store::collect_garbage() const {
+std::uint64_t SnapshotStore::collect_garbage() const {
   const auto lock = lock_file(folder() + ".lock", Lock::kExclusive);
   std::set<std::string> needed;
-  for (const auto shelf : {Shelf::kSaved, Shelf::kPaused}) {
-    for (const auto& name : names(shelf)) needed.insert(target_of(link_of(shelf, name)));
+  for (const auto kind : {SnapshotKind::kSaved, SnapshotKind::kPaused}) {
+    for (const auto& name : names(kind)) needed.insert(target_of(link_of(kind, name)));
   }
   std::uint64_t freed = 0;
   for (const bool images : {false, true}) {

@@ -9,30 +9,30 @@
 
 namespace thaw {
 
-enum class Shelf { kSaved, kPaused };
+enum class SnapshotKind { kSaved, kPaused };
 
 // The monitor's files, whose envelopes can be checked here. Which versions can be restored is for the monitor to say.
 constexpr FileFormat kAnyState{.magic = "thawsnap", .name = "snapshot state", .version = UINT32_MAX};
 constexpr FileFormat kAnyWorkingSet{.magic = "thawwset", .name = "working set", .version = UINT32_MAX};
 
-// Sandboxes on disk. Each is a folder in `stored`, which a link on its shelf names: a link is replaced in one step on
-// every file system. The folder has a hard link to its template's memory, its image and its mounts, so it needs nothing
-// else.
-class Store {
+// Sandboxes on disk. Each is a folder in `stored`, which a link in `saved` or `paused` names: a link is replaced in one
+// step on every file system. The folder has a hard link to its template's memory, its image and its mounts, so it needs
+// nothing else.
+class SnapshotStore {
  public:
   // A folder that is being filled, which the garbage collector waits for.
   class Draft {
    public:
-    Draft(const Store& store, Shelf shelf, const std::string& name);
+    Draft(const SnapshotStore& store, SnapshotKind kind, const std::string& name);
 
     UniqueFd make(const char* name);
     // Adds the parts that were not made here and the checksums, and puts the whole in the place of what had the name.
-    void commit(const Likeness& likeness);
+    void commit(const Snapshot& snapshot);
 
    private:
-    void complete(const Likeness& likeness);
+    void complete(const Snapshot& snapshot);
 
-    const Store& store_;
+    const SnapshotStore& store_;
     std::string link_;
     UniqueFd lock_;
     TempFolder folder_;
@@ -40,16 +40,16 @@ class Store {
   };
 
   // Throws BadInput if the home is not private.
-  explicit Store(const Locations& locations);
+  explicit SnapshotStore(const Locations& locations);
 
-  std::vector<std::string> names(Shelf shelf) const;
-  bool has(Shelf shelf, const std::string& name) const;
+  std::vector<std::string> names(SnapshotKind kind) const;
+  bool has(SnapshotKind kind, const std::string& name) const;
   // Throws BadInput if it is not there, or not whole.
-  Likeness open(Shelf shelf, const std::string& name) const;
-  bool remove(Shelf shelf, const std::string& name) const;
+  Snapshot open(SnapshotKind kind, const std::string& name) const;
+  bool remove(SnapshotKind kind, const std::string& name) const;
 
   // Throws BadInput for a name that no sandbox can have.
-  std::string link_of(Shelf shelf, const std::string& name) const;
+  std::string link_of(SnapshotKind kind, const std::string& name) const;
   // Keeps later saves from sharing this file, if it is the store's copy of the image. Those that have it keep it.
   void distrust_image(int file, const std::string& digest) const;
 
@@ -59,7 +59,7 @@ class Store {
  private:
   std::string folder() const { return installation_.make_state_folder("stored"); }
   std::string shared_image(std::string digest) const;
-  void pin_image(const Likeness& likeness, const std::string& path) const;
+  void pin_image(const Snapshot& snapshot, const std::string& path) const;
 
   Installation installation_;
 };

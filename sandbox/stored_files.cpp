@@ -112,7 +112,7 @@ void copy_sparse(int from, const std::string& path) {
   finish_file(to.get(), path);
 }
 
-void failing_as(const std::string& failure, const std::function<void()>& work) {
+void with_context(const std::string& failure, const std::function<void()>& work) {
   try {
     work();
   } catch (const BadInput& error) {

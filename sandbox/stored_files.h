@@ -47,6 +47,6 @@ void visit_data(int file, const std::function<void(std::uint64_t offset, std::sp
 void copy_sparse(int from, const std::string& path);
 
 // Puts `failure` in front of what `work` throws, and keeps whose fault that is.
-void failing_as(const std::string& failure, const std::function<void()>& work);
+void with_context(const std::string& failure, const std::function<void()>& work);
 
 }  // namespace thaw

@@ -9,7 +9,7 @@
 namespace thaw {
 namespace {
 
-constexpr std::chrono::minutes kStepTimeout{10};
+constexpr std::chrono::minutes kWarmUpTimeout{10};
 constexpr std::uint64_t kRoomForData = 384 * kMiB;
 
 struct Probe {
@@ -29,7 +29,7 @@ constexpr std::array kProbes{
 
 // A program that fails, or that the image lacks, is merely not warm.
 void run_step(InitClient& init, Command command) {
-  command.timeout = kStepTimeout;
+  command.timeout = kWarmUpTimeout;
   const auto outcome = init.start(std::move(command)).wait();
   if (!outcome.failure.empty()) throw std::runtime_error{"cannot build a template: " + outcome.failure};
 }
@@ -58,33 +58,33 @@ void warm_up(InitClient& init, std::uint64_t memory_bytes, const std::optional<I
   run_step(init, {.argv = {"bash", "-c", "rm /tmp/warm-up"}, .list_artifacts = true});
   run_step(init, {.argv = {"sh", "-c", "/bin/true"}});
   if (imported) images::start_warm_up(init, *imported);
-  if (is_roomy) init.warm_up(Workload::kPythonData, kStepTimeout);
-  init.warm_up(Workload::kPython, kStepTimeout);
+  if (is_roomy) init.warm_up(Workload::kPythonData, kWarmUpTimeout);
+  init.warm_up(Workload::kPython, kWarmUpTimeout);
   run_step(init, {.argv = {"true"}});
   init.sync();
   std::this_thread::sleep_for(kSettleTime);
 }
 
-void build_template(const GuestSpec& spec, const std::string& folder) {
+void build_template(const VmSpec& spec, const std::string& folder) {
   std::vector<UniqueFd> files;
   const auto create = [&](const char* name) { return files.emplace_back(begin_file(concat(folder, '/', name))).get(); };
   const auto failure = concat("cannot write ", quote(folder));
   const int state = create("state"), changes = create("changes"), memory = create("memory");
   {
-    Guest original{spec, Clock::now(), Guest::Purpose::kTemplate};
+    Vm original{spec, Clock::now(), Vm::Purpose::kTemplate};
     warm_up(original.init(), spec.memory_bytes, images::read_settings(spec.image.file.get()));
-    failing_as(failure, [&] { original.monitor().snapshot(state, changes, memory); });
+    with_context(failure, [&] { original.monitor().snapshot(state, changes, memory); });
   }
   for (const auto& [workload, file, python] : kProbes) {
     if (within_reach(workload, spec.memory_bytes) != workload) continue;
-    Guest probe{spec, {duplicate(state), duplicate(memory), duplicate(changes)}, Guest::Origin::kProbe, Clock::now()};
+    Vm probe{spec, {duplicate(state), duplicate(memory), duplicate(changes)}, Vm::Origin::kProbe, Clock::now()};
     run_step(probe.init(), python == nullptr ? Command{.argv = {"/bin/true"}} : Command{.code = Code{python}});
     const int list = create(file);
-    failing_as(failure, [&] { probe.monitor().record_working_set(list); });
+    with_context(failure, [&] { probe.monitor().record_working_set(list); });
   }
 }
 
-std::optional<SnapshotFiles> open_template(const GuestSpec& spec, const std::string& folder, Workload workload) {
+std::optional<SnapshotFiles> open_template(const VmSpec& spec, const std::string& folder, Workload workload) {
   const auto at = hold_folder(folder);
   bool is_whole = true;
   const auto open = [&](const char* name) {

@@ -16,10 +16,10 @@ constexpr std::chrono::milliseconds kSettleTime{300};
 void warm_up(InitClient& init, std::uint64_t memory_bytes, const std::optional<ImageSettings>& imported = {});
 
 // Boots a guest, warms it up, and saves it to an empty folder, with the pages that each workload touches in a clone.
-void build_template(const GuestSpec& spec, const std::string& folder);
+void build_template(const VmSpec& spec, const std::string& folder);
 
 // Through one descriptor of the folder, so that a rebuild meanwhile cannot mix two templates' files.
 // None if one is missing.
-std::optional<SnapshotFiles> open_template(const GuestSpec& spec, const std::string& folder, Workload workload);
+std::optional<SnapshotFiles> open_template(const VmSpec& spec, const std::string& folder, Workload workload);
 
 }  // namespace thaw

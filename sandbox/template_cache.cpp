@@ -21,11 +21,11 @@ namespace fs = std::filesystem;
 
 constexpr const char* kDraftSuffix = ".draft-";
 
-std::unique_ptr<Guest> try_clone(const GuestSpec& spec, const std::string& path, Workload workload,
-                                 Clock::time_point requested) {
+std::unique_ptr<Vm> try_clone(const VmSpec& spec, const std::string& path, Workload workload,
+                              Clock::time_point requested) {
   auto files = open_template(spec, path, workload);
   try {
-    return files ? std::make_unique<Guest>(spec, std::move(*files), Guest::Origin::kTemplate, requested) : nullptr;
+    return files ? std::make_unique<Vm>(spec, std::move(*files), Vm::Origin::kTemplate, requested) : nullptr;
   } catch (const BadInput&) {
     return nullptr;
   }
@@ -45,7 +45,7 @@ void move_aside(const std::string& folder) {
   if (::rename(folder.c_str(), aside.c_str()) < 0 && errno != ENOENT) throw_errno("cannot remove ", quote(folder));
 }
 
-SnapshotFiles build(const GuestSpec& spec, const std::string& path, Workload workload) {
+SnapshotFiles build(const VmSpec& spec, const std::string& path, Workload workload) {
   replace_template(path, [&](const std::string& draft) { build_template(spec, draft); });
   auto files = open_template(spec, path, workload);
   if (!files) throw BadInput{quote(path), " vanished after it was built"};
@@ -65,7 +65,7 @@ std::string template_generation(const Asset& kernel, const Asset& initrd, const 
   return concat(hex(hash.high64), hex(hash.low64), '-');
 }
 
-std::string template_folder(const GuestSpec& spec) {
+std::string template_folder(const VmSpec& spec) {
   return concat(spec.installation.home(), "/templates/",
                 template_generation(spec.kernel, spec.initrd, spec.image, spec.cpu), spec.cpus, "cpu-",
                 format_size(spec.memory_bytes),
@@ -83,7 +83,7 @@ void replace_template(const std::string& folder, const std::function<void(const 
   remove_drafts(folder);
   TempFolder draft{folder + kDraftSuffix};
   fill(draft.path());
-  failing_as("cannot store a template", [&] {
+  with_context("cannot store a template", [&] {
     Sums sums;
     for (const auto& name : list_folder(draft.path())) {
       const auto path = concat(draft.path(), '/', name);
@@ -101,8 +101,8 @@ void replace_template(const std::string& folder, const std::function<void(const 
   remove_drafts(folder);
 }
 
-std::unique_ptr<Guest> clone_template(const GuestSpec& spec, Workload workload, Clock::time_point requested,
-                                      const std::function<void(std::string_view)>& progress) {
+std::unique_ptr<Vm> clone_template(const VmSpec& spec, Workload workload, Clock::time_point requested,
+                                   const std::function<void(std::string_view)>& progress) {
   require_private(spec.installation.home(), "templates");
   const auto path = template_folder(spec);
   if (auto guest = try_clone(spec, path, workload, requested)) return guest;
@@ -116,7 +116,7 @@ std::unique_ptr<Guest> clone_template(const GuestSpec& spec, Workload workload, 
   }
   auto files = build(spec, path, workload);
   lock.reset();
-  return std::make_unique<Guest>(spec, std::move(files), Guest::Origin::kTemplate, Clock::now());
+  return std::make_unique<Vm>(spec, std::move(files), Vm::Origin::kTemplate, Clock::now());
 }
 
 }  // namespace thaw

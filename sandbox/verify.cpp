@@ -24,7 +24,7 @@ void check_state(int file) { read_sealed(file, kAnyState); }
 void check_working_set(int file) { read_sealed(file, kAnyWorkingSet); }
 
 // None if it is not installed, which is for `examine_host` to say.
-std::optional<Inspection> inspect_installed(const std::function<Asset()>& open, Readings& readings) {
+std::optional<Inspection> inspect_installed(const std::function<Asset()>& open, ChecksumCache& checksums) {
   Asset asset;
   try {
     asset = open();
@@ -37,7 +37,7 @@ std::optional<Inspection> inspect_installed(const std::function<Asset()>& open, 
     found.verdict = Inspection::Verdict::kUnchecked;
     found.problem = "the .sha256 file beside it is missing, or older than it";
     found.remedy = "unless you changed it yourself, install it again";
-  } else if (readings.matches(asset.file.get(), asset.digest) != true) {
+  } else if (checksums.matches(asset.file.get(), asset.digest) != true) {
     found.verdict = Inspection::Verdict::kDamaged;
     found.problem = "it does not match the .sha256 file beside it";
     found.remedy = "install it again (in a checkout, empty $THAW_CACHE and run scripts/setup), then run thaw gc --all";
@@ -47,10 +47,10 @@ std::optional<Inspection> inspect_installed(const std::function<Asset()>& open, 
 
 // None if it has been removed.
 std::optional<Inspection> inspect_image(const images::ImageStore& store, const std::string& digest,
-                                        Readings& readings) {
+                                        ChecksumCache& checksums) {
   Inspection found{.kind = Kind::kImage, .name = digest};
   try {
-    if (readings.matches(store.open(digest).file.get(), digest) == true) return found;
+    if (checksums.matches(store.open(digest).file.get(), digest) == true) return found;
     found.problem = "it does not match its digest";
   } catch (const BadInput& error) {
     if (std::ranges::count(store.digests(), digest) == 0) return std::nullopt;
@@ -62,9 +62,9 @@ std::optional<Inspection> inspect_image(const images::ImageStore& store, const s
 }
 
 // None if it is being replaced or removed.
-std::optional<Inspection> inspect_template(const std::string& home, const std::string& name, Readings& readings) {
+std::optional<Inspection> inspect_template(const std::string& home, const std::string& name, ChecksumCache& checksums) {
   const auto path = concat(home, "/templates/", name);
-  FolderCheck folder{path, readings};
+  FolderCheck folder{path, checksums};
   if (const auto& sums = folder.sums()) {
     for (const auto& [file, sum] : *sums) folder.check(file);
   } else {
@@ -86,7 +86,7 @@ std::optional<Inspection> inspect_template(const std::string& home, const std::s
   return found;
 }
 
-void check_sandbox(FolderCheck& folder, const Store& store, Readings& readings) {
+void check_sandbox(FolderCheck& folder, const SnapshotStore& store, ChecksumCache& checksums) {
   std::optional<Manifest> manifest;
   folder.check("manifest", [&](int file) { manifest = read_manifest(file); });
   folder.check("state", check_state);
@@ -95,7 +95,7 @@ void check_sandbox(FolderCheck& folder, const Store& store, Readings& readings) 
     if (manifest) require_size(file_size(file), manifest->options.memory_bytes);
   });
   folder.check("image", [&](int file) {
-    const auto matches = manifest ? readings.matches(file, manifest->image_digest) : std::nullopt;
+    const auto matches = manifest ? checksums.matches(file, manifest->image_digest) : std::nullopt;
     if (!matches) folder.leave_unchecked("its image has no digest that this thaw can read");
     if (!manifest || matches.value_or(true)) return;
     store.distrust_image(file, manifest->image_digest);
@@ -103,7 +103,7 @@ void check_sandbox(FolderCheck& folder, const Store& store, Readings& readings) 
   });
   for (std::size_t i = 0; manifest && i < manifest->options.mounts.size(); ++i) {
     folder.check(mount_file_name(i), [&](int file) {
-      if (readings.matches(file, manifest->options.mounts[i].digest) != true)
+      if (checksums.matches(file, manifest->options.mounts[i].digest) != true)
         throw BadInput{"it does not match its digest"};
     });
   }
@@ -120,17 +120,17 @@ std::string remedy_for_damage(const FolderCheck& folder, const std::string& link
 }
 
 // None if it has been removed.
-std::optional<Inspection> inspect_sandbox(const Store& store, Shelf shelf, const std::string& name,
-                                          Readings& readings) {
-  const auto link = store.link_of(shelf, name);
-  while (store.has(shelf, name)) {
-    FolderCheck folder{link, readings};
-    check_sandbox(folder, store, readings);
+std::optional<Inspection> inspect_sandbox(const SnapshotStore& store, SnapshotKind kind, const std::string& name,
+                                          ChecksumCache& checksums) {
+  const auto link = store.link_of(kind, name);
+  while (store.has(kind, name)) {
+    FolderCheck folder{link, checksums};
+    check_sandbox(folder, store, checksums);
     if (!folder.is_current()) continue;
-    auto found = folder.inspection(shelf == Shelf::kSaved ? Kind::kSaved : Kind::kPaused, name);
+    auto found = folder.inspection(kind == SnapshotKind::kSaved ? Kind::kSaved : Kind::kPaused, name);
     if (found.verdict == Inspection::Verdict::kDamaged) {
       // A sandbox that has been resumed still has its last pause on disk.
-      found.remedy = concat(shelf == Shelf::kPaused ? "if it is running, pause it anew; else " : "",
+      found.remedy = concat(kind == SnapshotKind::kPaused ? "if it is running, pause it anew; else " : "",
                             remedy_for_damage(folder, link, name));
     } else if (found.verdict == Inspection::Verdict::kUnchecked) {
       found.remedy = folder.has(kSumsFile) ? kUseNewer : "its next save or pause adds checksums";
@@ -167,23 +167,23 @@ std::vector<Inspection> verify(const Locations& locations, const std::function<v
   const Installation installation{locations};
   const auto& home = installation.home();
   require_private(home, "templates");
-  const Store store{locations};
-  Readings readings;
+  const SnapshotStore store{locations};
+  ChecksumCache checksums;
   std::vector<Inspection> all;
   const auto add = [&](std::optional<Inspection> found) {
     if (found && on_each) on_each(*found);
     if (found) all.push_back(std::move(*found));
   };
-  add(inspect_installed([&] { return installation.kernel(); }, readings));
-  add(inspect_installed([&] { return installation.initrd(); }, readings));
-  add(inspect_installed([&] { return installation.image("default"); }, readings));
+  add(inspect_installed([&] { return installation.kernel(); }, checksums));
+  add(inspect_installed([&] { return installation.initrd(); }, checksums));
+  add(inspect_installed([&] { return installation.image("default"); }, checksums));
   const images::ImageStore imported{installation};
-  for (const auto& digest : imported.digests()) add(inspect_image(imported, digest, readings));
+  for (const auto& digest : imported.digests()) add(inspect_image(imported, digest, checksums));
   for (const auto& name : list_folder(home + "/templates")) {
-    if (is_template(name)) add(inspect_template(home, name, readings));
+    if (is_template(name)) add(inspect_template(home, name, checksums));
   }
-  for (const auto shelf : {Shelf::kPaused, Shelf::kSaved}) {
-    for (const auto& name : store.names(shelf)) add(inspect_sandbox(store, shelf, name, readings));
+  for (const auto kind : {SnapshotKind::kPaused, SnapshotKind::kSaved}) {
+    for (const auto& name : store.names(kind)) add(inspect_sandbox(store, kind, name, checksums));
   }
   return all;
 }

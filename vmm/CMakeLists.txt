@@ -13,6 +13,6 @@ target_link_libraries(thaw_monitor PUBLIC thaw_devices)
 thaw_program(thaw-vmm
   console.cpp control.cpp dialer.cpp files.cpp main.cpp
   jail/jail.cpp ${CMAKE_CURRENT_BINARY_DIR}/filter.cpp
-  standalone/inmate.cpp standalone/standalone.cpp standalone/terminal.cpp standalone/vsock_listener.cpp)
+  standalone/jailed_monitor.cpp standalone/standalone.cpp standalone/terminal.cpp standalone/vsock_listener.cpp)
 target_link_libraries(thaw-vmm PRIVATE thaw_monitor)
 add_dependencies(thaw-vmm thaw-sweeper)

@@ -9,7 +9,7 @@
 namespace thaw {
 namespace {
 
-std::vector<Vcpu> create_vcpus(const Kvm& kvm, const Vm& vm, std::uint32_t count, const MachineState& state) {
+std::vector<Vcpu> create_vcpus(const Kvm& kvm, const KvmVm& vm, std::uint32_t count, const MachineState& state) {
   std::vector<Vcpu> vcpus;
   vcpus.reserve(count);
   for (std::uint32_t index = 0; index < count; ++index) {

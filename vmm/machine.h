@@ -62,7 +62,7 @@ class Machine {
 
   std::vector<std::uint32_t> msrs_to_save_;
   Ram ram_;
-  Vm vm_;
+  KvmVm vm_;
   Cpuid cpuid_;
   std::uint32_t tsc_khz_;
   std::vector<Vcpu> vcpus_;

@@ -84,7 +84,7 @@ class Replies {
   std::string text_;
 };
 
-struct Asker {
+struct Requester {
   std::shared_ptr<Replies> replies;
   Json id;
   bool is_stateless = false;
@@ -116,9 +116,9 @@ class Server {
 
  private:
   void take_message(const Json& message, const std::shared_ptr<Replies>& replies);
-  void take_request(const std::string& method, const Json& params, Asker asker);
-  void call_tool(const Json& params, const Asker& asker);
-  Json welcome(const Json& params) const;
+  void take_request(const std::string& method, const Json& params, Requester requester);
+  void call_tool(const Json& params, const Requester& requester);
+  Json initialize(const Json& params) const;
 
   int output_;
   std::mutex writing_;
@@ -158,26 +158,26 @@ void Server::take_message(const Json& message, const std::shared_ptr<Replies>& r
   }
 }
 
-void Server::take_request(const std::string& method, const Json& params, Asker asker) {
+void Server::take_request(const std::string& method, const Json& params, Requester requester) {
   const auto& named = member(member(params, "_meta"), "io.modelcontextprotocol/protocolVersion");
   const auto revision = named.is_string() ? named.get<std::string>() : dump(named);
   if (!named.is_null() && std::ranges::count(kRevisions, revision) == 0) {
-    auto message = failure(asker.id, ErrorCode::kUnknownRevision, "this revision of the protocol is not supported");
+    auto message = failure(requester.id, ErrorCode::kUnknownRevision, "this revision of the protocol is not supported");
     message["error"]["data"] = {{"supported", kRevisions}, {"requested", revision}};
-    return asker.replies->add(message);
+    return requester.replies->add(message);
   }
-  asker.is_stateless = revision == kRevisions.front() || method == "server/discover";
+  requester.is_stateless = revision == kRevisions.front() || method == "server/discover";
 
-  if (method == "tools/call") return call_tool(params, asker);
-  if (method == "tools/list") return asker.answer_listing({{"tools", tools_.list()}});
-  if (method == "initialize") return asker.answer(welcome(params));
-  if (method == "ping") return asker.answer(Json::object());
+  if (method == "tools/call") return call_tool(params, requester);
+  if (method == "tools/list") return requester.answer_listing({{"tools", tools_.list()}});
+  if (method == "initialize") return requester.answer(initialize(params));
+  if (method == "ping") return requester.answer(Json::object());
   if (method != "server/discover") throw Fault{ErrorCode::kUnknownMethod, "there is no method " + quote(method)};
-  asker.answer_listing(
+  requester.answer_listing(
       {{"supportedVersions", kRevisions}, {"capabilities", capabilities()}, {"instructions", tools_.instructions()}});
 }
 
-Json Server::welcome(const Json& params) const {
+Json Server::initialize(const Json& params) const {
   const auto& asked = member(params, "protocolVersion");
   if (!asked.is_string()) throw Fault{ErrorCode::kInvalidParams, "initialize needs a protocolVersion"};
   const bool is_known = std::ranges::count(kHandshakeRevisions, asked.get<std::string>()) != 0;
@@ -187,16 +187,17 @@ Json Server::welcome(const Json& params) const {
           {"instructions", tools_.instructions()}};
 }
 
-void Server::call_tool(const Json& params, const Asker& asker) {
+void Server::call_tool(const Json& params, const Requester& requester) {
   const auto& named = member(params, "name");
   if (!named.is_string()) throw Fault{ErrorCode::kInvalidParams, "tools/call needs the name of a tool"};
   const auto name = named.get<std::string>();
   if (!Tools::has(name)) throw Fault{ErrorCode::kInvalidParams, "there is no tool " + quote(name)};
   const auto arguments = object_or_none(params, "arguments");
-  lanes_.add(Tools::sandbox_of(arguments), dump(asker.id), [this, name, arguments, asker](const std::stop_token& stop) {
-    auto result = tools_.call(name, arguments, stop);
-    if (!stop.stop_requested()) asker.answer(std::move(result));
-  });
+  lanes_.add(Tools::sandbox_of(arguments), dump(requester.id),
+             [this, name, arguments, requester](const std::stop_token& stop) {
+               auto result = tools_.call(name, arguments, stop);
+               if (!stop.stop_requested()) requester.answer(std::move(result));
+             });
 }
 
 }  // namespace

@@ -160,7 +160,7 @@ Json schema_of(const Definition& tool) {
 bool is_count(double number) { return number >= 1 && number < 0x1p63 && number == std::trunc(number); }
 
 // What the value should have been, if it is not.
-std::string_view misfit(const Json& value, Type type) {
+std::string_view expected_type(const Json& value, Type type) {
   switch (type) {
     case Type::kSeconds: return value.is_number() && value.get<double>() > 0 ? "" : "a number above zero";
     case Type::kCount: return value.is_number() && is_count(value.get<double>()) ? "" : "a whole number above zero";
@@ -176,7 +176,7 @@ void check_arguments(const Definition& tool, const Json& arguments) {
   for (const auto& [name, value] : arguments.get_ref<const Json::object_t&>()) {
     const auto parameter = std::ranges::find(tool.parameters, name, &Parameter::name);
     if (parameter == tool.parameters.end()) throw BadInput{tool.name, " has no ", quote(name), "; it takes ", names};
-    const auto wanted = misfit(value, parameter->type);
+    const auto wanted = expected_type(value, parameter->type);
     if (!value.is_null() && !wanted.empty()) throw BadInput{name, " has to be ", wanted};
   }
   for (const auto& parameter : tool.parameters) {

@@ -4,7 +4,7 @@
 
 namespace thaw::serve {
 
-Attendant::Attendant(Exchange& exchange, Clock::duration interval, std::function<void(bool)> tick)
+DisconnectWatcher::DisconnectWatcher(Exchange& exchange, Clock::duration interval, std::function<void(bool)> tick)
     : thread_{[this, &exchange, interval, tick = std::move(tick)] {
         using enum Exchange::Woken;
         try {
@@ -20,7 +20,7 @@ Attendant::Attendant(Exchange& exchange, Clock::duration interval, std::function
         }
       }} {}
 
-Attendant::~Attendant() {
+DisconnectWatcher::~DisconnectWatcher() {
   done_.raise();
   thread_.join();
 }

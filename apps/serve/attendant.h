@@ -8,14 +8,14 @@
 namespace thaw::serve {
 
 // Looks after a client while the request's own thread waits in libthaw.
-class Attendant {
+class DisconnectWatcher {
  public:
   // `tick` runs on a thread of its own at each interval, and at once when the client or the sandbox goes.
   // It is told whether either has gone.
-  Attendant(Exchange& exchange, Clock::duration interval, std::function<void(bool is_over)> tick);
-  Attendant(const Attendant&) = delete;
-  Attendant& operator=(const Attendant&) = delete;
-  ~Attendant();
+  DisconnectWatcher(Exchange& exchange, Clock::duration interval, std::function<void(bool is_over)> tick);
+  DisconnectWatcher(const DisconnectWatcher&) = delete;
+  DisconnectWatcher& operator=(const DisconnectWatcher&) = delete;
+  ~DisconnectWatcher();
 
  private:
   Event done_;

@@ -12,14 +12,14 @@
 namespace thaw::serve {
 
 // What a client has asked of the network. It can only take away from the operator's rules.
-struct Narrowing {
+struct NetworkRestriction {
   bool is_off = false;
   std::optional<std::vector<std::string>> only;
   std::vector<std::string> deny;
 };
 
 // A command that was started through E2B's API.
-struct JobInfo {
+struct CommandInfo {
   int pid = 0;
   std::string tag;
   std::vector<std::string> argv;
@@ -38,7 +38,7 @@ struct ContextInfo {
 // What a copy of a guest has too.
 struct Contents {
   std::vector<ContextInfo> contexts;
-  std::vector<JobInfo> inherited;  // Those that ran at a pause, a fork or a snapshot. Their streams are gone.
+  std::vector<CommandInfo> inherited;  // Those that ran at a pause, a fork or a snapshot. Their streams are gone.
 };
 
 // All that the server knows of a sandbox, beside its guest.
@@ -48,7 +48,7 @@ struct Description {
   Variables metadata;
   Moment started, ends;
   bool pauses_at_end = false, resumes_on_traffic = false, has_public_ports = true;
-  Narrowing network;
+  NetworkRestriction network;
   std::uint32_t cpus = 0;
   std::uint64_t memory_bytes = 0, disk_bytes = 0;
   Contents contents;

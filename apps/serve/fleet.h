@@ -10,26 +10,27 @@
 namespace thaw::serve {
 
 // The sandboxes that have ids. Any thread may use it.
-class Fleet {
+class Registry {
  public:
-  Fleet(Launcher& launcher, Shelf& shelf);  // With those that the shelf holds paused.
+  Registry(Launcher& launcher, RecordStore& records);  // With those that the records holds paused.
 
   // Gives it an id and tokens of its own, and the machine's shape.
-  std::shared_ptr<Hosted> add(Description description, std::shared_ptr<Machine> machine, std::chrono::seconds timeout);
+  std::shared_ptr<SandboxEntry> add(Description description, std::shared_ptr<RunningSandbox> machine,
+                                    std::chrono::seconds timeout);
 
-  std::shared_ptr<Hosted> find(const std::string& id) const { return sandboxes_.find(id); }
-  std::vector<std::shared_ptr<Hosted>> all() const { return sandboxes_.all(); }
+  std::shared_ptr<SandboxEntry> find(const std::string& id) const { return sandboxes_.find(id); }
+  std::vector<std::shared_ptr<SandboxEntry>> all() const { return sandboxes_.all(); }
   bool kill(const std::string& id);
 
   void expire_those_due(Workers& workers);
   void close();
 
  private:
-  void expire(Hosted& sandbox);
+  void expire(SandboxEntry& sandbox);
 
   Launcher& launcher_;
-  Shelf& shelf_;
-  Table<std::string, Hosted> sandboxes_;
+  RecordStore& records_;
+  Table<std::string, SandboxEntry> sandboxes_;
   std::atomic<bool> is_closed_ = false;
 };
 

@@ -6,65 +6,66 @@
 namespace thaw::serve {
 
 using namespace std::chrono_literals;
-using enum Hosted::State;
+using enum SandboxEntry::State;
 
 HttpError no_such_sandbox(std::string_view id) {
   return {404, "the sandbox ", quote(id), " was not found: it may have been killed, or have timed out"};
 }
 
-Hosted::Hosted(Launcher& launcher, Shelf& shelf, Description description, std::shared_ptr<Machine> machine)
+SandboxEntry::SandboxEntry(Launcher& launcher, RecordStore& records, Description description,
+                           std::shared_ptr<RunningSandbox> machine)
     : launcher_{launcher},
-      shelf_{shelf},
+      records_{records},
       id_{description.id},
       description_{std::move(description)},
       machine_{std::move(machine)},
       state_{machine_ ? kRunning : kPaused} {}
 
-Hosted::State Hosted::state() const {
+SandboxEntry::State SandboxEntry::state() const {
   const std::lock_guard lock{mutex_};
   return state_;
 }
 
-Description Hosted::describe() const {
+Description SandboxEntry::describe() const {
   const std::lock_guard lock{mutex_};
   return description_;
 }
 
-std::shared_ptr<Machine> Hosted::running() const {
+std::shared_ptr<RunningSandbox> SandboxEntry::running() const {
   const std::lock_guard lock{mutex_};
   if (state_ == kOver) throw no_such_sandbox(id_);
   if (state_ == kPaused) throw sandbox_paused();
   return machine_;
 }
 
-std::shared_ptr<Machine> Hosted::machine() {
-  const std::lock_guard turn{turn_};
-  if (state() == kPaused && describe().resumes_on_traffic) resume_in_turn(kUsualTimeout);
+std::shared_ptr<RunningSandbox> SandboxEntry::machine() {
+  const std::lock_guard turn{transition_};
+  if (state() == kPaused && describe().resumes_on_traffic) resume_locked(kUsualTimeout);
   if (state() != kRunning || !running()->is_running()) throw sandbox_gone();
   return running();
 }
 
-void Hosted::set_timeout(std::chrono::seconds timeout) {
-  const std::lock_guard turn{turn_};
+void SandboxEntry::set_timeout(std::chrono::seconds timeout) {
+  const std::lock_guard turn{transition_};
   running();
   with_description([&](Description& own) { own.ends = wall_clock() + timeout; });
 }
 
-void Hosted::set_network(const Narrowing& narrowing) {
-  const std::lock_guard turn{turn_};
-  running()->handle().set_network(launcher_.network_for(narrowing));
-  with_description([&](Description& own) { own.network = narrowing; });
+void SandboxEntry::set_network(const NetworkRestriction& restriction) {
+  const std::lock_guard turn{transition_};
+  running()->handle().set_network(launcher_.network_for(restriction));
+  with_description([&](Description& own) { own.network = restriction; });
 }
 
-Description Hosted::for_a_copy(const Machine& machine) const {
+Description SandboxEntry::for_a_copy(const RunningSandbox& machine) const {
   auto copy = describe();
   for (const auto& job : machine.jobs.all()) copy.contents.inherited.push_back(job->info());
   auto& jobs = copy.contents.inherited;
-  if (jobs.size() > Machine::kMaxStreams) jobs.erase(jobs.begin(), jobs.end() - Machine::kMaxStreams);
+  if (jobs.size() > RunningSandbox::kMaxStreams) jobs.erase(jobs.begin(), jobs.end() - RunningSandbox::kMaxStreams);
   return copy;
 }
 
-void Hosted::let_go(State next) {
+void SandboxEntry::release(State next) {
   std::unique_lock lock{mutex_};
   const auto machine = std::move(machine_);
   state_ = next;
@@ -73,34 +74,34 @@ void Hosted::let_go(State next) {
   samples_.clear();
 }
 
-void Hosted::pause() {
-  const std::lock_guard turn{turn_};
-  pause_in_turn();
+void SandboxEntry::pause() {
+  const std::lock_guard turn{transition_};
+  pause_locked();
 }
 
-void Hosted::pause_in_turn() {
+void SandboxEntry::pause_locked() {
   const auto machine = running();
-  const auto name = Shelf::paused_name(id_);
+  const auto name = RecordStore::paused_name(id_);
   auto paused = for_a_copy(*machine);
   paused.ends = wall_clock();
-  shelf_.keep(name, paused, [&] { machine->handle().save(name); });
+  records_.keep(name, paused, [&] { machine->handle().save(name); });
   with_description([&](Description& own) { own = std::move(paused); });
-  let_go(kPaused);
+  release(kPaused);
 }
 
 // The pause stays on disk until the next one, so a crash costs only what has happened since.
-void Hosted::resume_in_turn(std::chrono::seconds timeout) {
-  auto machine = launcher_.start(launcher_.from_saved(Shelf::paused_name(id_)).sandbox, describe().network);
+void SandboxEntry::resume_locked(std::chrono::seconds timeout) {
+  auto machine = launcher_.start(launcher_.from_saved(RecordStore::paused_name(id_)).sandbox, describe().network);
   const std::lock_guard lock{mutex_};
   machine_ = std::move(machine);
   state_ = kRunning;
   description_.ends = wall_clock() + timeout;
 }
 
-bool Hosted::connect(std::chrono::seconds timeout) {
-  const std::lock_guard turn{turn_};
+bool SandboxEntry::connect(std::chrono::seconds timeout) {
+  const std::lock_guard turn{transition_};
   if (state() == kPaused) {
-    resume_in_turn(timeout);
+    resume_locked(timeout);
     return true;
   }
   running();
@@ -108,32 +109,32 @@ bool Hosted::connect(std::chrono::seconds timeout) {
   return false;
 }
 
-bool Hosted::kill() {
-  const std::lock_guard turn{turn_};
+bool SandboxEntry::kill() {
+  const std::lock_guard turn{transition_};
   if (state() == kOver) return false;
-  let_go(kOver);
-  shelf_.remove(Shelf::paused_name(id_));
+  release(kOver);
+  records_.remove(RecordStore::paused_name(id_));
   return true;
 }
 
-void Hosted::snapshot(const std::string& name) {
-  const std::lock_guard turn{turn_};
+void SandboxEntry::snapshot(const std::string& name) {
+  const std::lock_guard turn{transition_};
   const auto machine = running();
   const Description origin{.id = id_, .started = wall_clock(), .contents = for_a_copy(*machine).contents};
-  shelf_.keep(name, origin, [&] { machine->handle().save(name); });
+  records_.keep(name, origin, [&] { machine->handle().save(name); });
 }
 
-std::pair<std::vector<std::shared_ptr<Machine>>, Description> Hosted::fork(unsigned count) {
-  const std::lock_guard turn{turn_};
+std::pair<std::vector<std::shared_ptr<RunningSandbox>>, Description> SandboxEntry::fork(unsigned count) {
+  const std::lock_guard turn{transition_};
   const auto machine = running();
   auto description = for_a_copy(*machine);
   return {launcher_.fork(*machine, count), std::move(description)};
 }
 
-std::vector<UsageSample> Hosted::sample_usage() {
+std::vector<UsageSample> SandboxEntry::sample_usage() {
   constexpr std::size_t kMaxSamples = 720;
   constexpr auto kShortest = 100ms;  // Over which a share of the CPU means something.
-  const std::lock_guard turn{turn_};
+  const std::lock_guard turn{transition_};
   if (state() == kPaused) return {};
   auto guest = running()->handle();
   const auto before = samples_.empty() ? UsageSample{wall_clock(), guest.usage()} : samples_.back();
@@ -147,38 +148,39 @@ std::vector<UsageSample> Hosted::sample_usage() {
   return {samples_.begin(), samples_.end()};
 }
 
-bool Hosted::is_due() const {
+bool SandboxEntry::is_due() const {
   const std::lock_guard lock{mutex_};
   return machine_ && (description_.ends <= wall_clock() || !machine_->is_running());
 }
 
-void Hosted::expire() {
-  const std::lock_guard turn{turn_};
+void SandboxEntry::expire() {
+  const std::lock_guard turn{transition_};
   if (!is_due()) return;
-  const auto name = Shelf::paused_name(id_);
+  const auto name = RecordStore::paused_name(id_);
   if (!running()->is_running()) {
-    const auto paused = shelf_.find(name);
+    const auto paused = records_.find(name);
     if (paused) with_description([&](Description& own) { own = *paused; });
-    let_go(paused ? kPaused : kOver);
+    release(paused ? kPaused : kOver);
   } else if (describe().pauses_at_end) {
     // If the pause fails, as on a full disk, nothing is lost, and it is tried again then.
     with_description([](Description& own) { own.ends = wall_clock() + 1min; });
-    pause_in_turn();
+    pause_locked();
   } else {
-    let_go(kOver);
-    shelf_.remove(name);
+    release(kOver);
+    records_.remove(name);
   }
 }
 
-void Hosted::close() {
-  const std::lock_guard turn{turn_};
+void SandboxEntry::close() {
+  const std::lock_guard turn{transition_};
   try {
-    if (state() == kRunning && (describe().pauses_at_end || shelf_.find(Shelf::paused_name(id_)))) pause_in_turn();
+    if (state() == kRunning && (describe().pauses_at_end || records_.find(RecordStore::paused_name(id_))))
+      pause_locked();
   } catch (const std::exception&) {
-    let_go(kOver);
+    release(kOver);
     throw;
   }
-  let_go(kOver);
+  release(kOver);
 }
 
 }  // namespace thaw::serve

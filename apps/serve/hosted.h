@@ -18,13 +18,14 @@ struct UsageSample {
 
 // A sandbox that clients know by its id: running, paused, or over. Any thread may use it.
 // Its changes of state take turns, and throw HttpError if the state is not theirs.
-class Hosted {
+class SandboxEntry {
  public:
   enum class State { kRunning, kPaused, kOver };
   static constexpr std::chrono::seconds kUsualTimeout{300};
 
   // Without a machine, it is paused.
-  Hosted(Launcher& launcher, Shelf& shelf, Description description, std::shared_ptr<Machine> machine);
+  SandboxEntry(Launcher& launcher, RecordStore& records, Description description,
+               std::shared_ptr<RunningSandbox> machine);
 
   const std::string& id() const { return id_; }
   State state() const;
@@ -37,15 +38,15 @@ class Hosted {
   }
 
   // For a request to the guest, which may resume it. Throws `sandbox_gone`.
-  std::shared_ptr<Machine> machine();
+  std::shared_ptr<RunningSandbox> machine();
 
   void set_timeout(std::chrono::seconds timeout);
-  void set_network(const Narrowing& narrowing);
+  void set_network(const NetworkRestriction& restriction);
   void pause();
   bool connect(std::chrono::seconds timeout);  // Never shortens its life. Returns whether it was paused.
   bool kill();                                 // Returns false if it was over already.
   void snapshot(const std::string& name);
-  std::pair<std::vector<std::shared_ptr<Machine>>, Description> fork(unsigned count);
+  std::pair<std::vector<std::shared_ptr<RunningSandbox>>, Description> fork(unsigned count);
   std::vector<UsageSample> sample_usage();  // With those that were taken before.
 
   // Whether its time is up, or its guest has failed. `expire` then pauses or ends it.
@@ -57,22 +58,22 @@ class Hosted {
   std::atomic<bool> is_expiring = false;
 
  private:
-  std::shared_ptr<Machine> running() const;
-  Description for_a_copy(const Machine& machine) const;
-  void pause_in_turn();
-  void resume_in_turn(std::chrono::seconds timeout);
-  void let_go(State next);
+  std::shared_ptr<RunningSandbox> running() const;
+  Description for_a_copy(const RunningSandbox& machine) const;
+  void pause_locked();
+  void resume_locked(std::chrono::seconds timeout);
+  void release(State next);
 
   Launcher& launcher_;
-  Shelf& shelf_;
+  RecordStore& records_;
   const std::string id_;
 
-  std::mutex turn_;  // Taken before `mutex_`.
+  std::mutex transition_;  // Taken before `mutex_`.
   std::deque<UsageSample> samples_;
 
   mutable std::mutex mutex_;
   Description description_;
-  std::shared_ptr<Machine> machine_;
+  std::shared_ptr<RunningSandbox> machine_;
   State state_;
 };
 

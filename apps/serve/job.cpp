@@ -4,28 +4,28 @@
 
 namespace thaw::serve {
 
-Job::Listener::Listener(Job& job, OutputHandler handler) : job_{job} {
+BackgroundCommand::Listener::Listener(BackgroundCommand& job, OutputHandler handler) : job_{job} {
   const std::lock_guard lock{job_.output_mutex_};
   entry_ = job_.handlers_.insert(job_.handlers_.end(), std::move(handler));
 }
 
-Job::Listener::~Listener() {
+BackgroundCommand::Listener::~Listener() {
   const std::lock_guard lock{job_.output_mutex_};
   job_.handlers_.erase(entry_);
 }
 
-Job::Job(Process process, JobInfo info, bool has_input, bool has_terminal)
+BackgroundCommand::BackgroundCommand(Process process, CommandInfo info, bool has_input, bool has_terminal)
     : process_{std::move(process)}, info_{std::move(info)}, has_input_{has_input}, has_terminal_{has_terminal} {
   info_.pid = process_.pid();
 }
 
-void Job::write(std::string_view input) {
+void BackgroundCommand::write(std::string_view input) {
   if (!has_input_) throw HttpError{412, "the command takes no input; start it with stdin enabled"};
   const std::lock_guard lock{input_mutex_};
   if (!process_.write(input)) throw HttpError{412, "the command's input is closed"};
 }
 
-void Job::pump(const std::function<void()>& then) {
+void BackgroundCommand::pump(const std::function<void()>& then) {
   try {
     result_ = process_.stream([this](const Output& output) {
       const std::lock_guard lock{output_mutex_};

@@ -11,24 +11,24 @@
 namespace thaw::serve {
 
 // A command that outlives the request that started it. Its output goes to whoever listens at the time.
-class Job {
+class BackgroundCommand {
  public:
   // Listens while it lasts. One that blocks holds up the command.
   class Listener {
    public:
-    Listener(Job& job, OutputHandler handler);
+    Listener(BackgroundCommand& job, OutputHandler handler);
     Listener(const Listener&) = delete;
     Listener& operator=(const Listener&) = delete;
     ~Listener();
 
    private:
-    Job& job_;
+    BackgroundCommand& job_;
     std::list<OutputHandler>::iterator entry_;
   };
 
-  Job(Process process, JobInfo info, bool has_input, bool has_terminal);
+  BackgroundCommand(Process process, CommandInfo info, bool has_input, bool has_terminal);
 
-  const JobInfo& info() const { return info_; }
+  const CommandInfo& info() const { return info_; }
   bool has_terminal() const { return has_terminal_; }
 
   void write(std::string_view input);  // Throws HttpError if it takes none.
@@ -44,7 +44,7 @@ class Job {
 
  private:
   Process process_;
-  JobInfo info_;
+  CommandInfo info_;
   const bool has_input_, has_terminal_;
   std::mutex input_mutex_, output_mutex_;
   std::list<OutputHandler> handlers_;

@@ -28,7 +28,7 @@ void check_limit(const char* name, const std::optional<Value>& wanted, const std
 Launcher::Launcher(Request base, std::size_t max_sandboxes, std::size_t pool_size)
     : base_{std::move(base)},
       actual_{try_out(base_)},
-      places_{max_sandboxes},
+      slots_{max_sandboxes},
       pool_{without_network(base_.sandbox),
             {.size = pool_size, .memory_bytes = (max_sandboxes + pool_size + 1) * actual_.memory_bytes}} {}
 
@@ -83,37 +83,37 @@ void Launcher::check_shape(const SandboxOptions& options) const {
   if (options.cpus > actual_.cpus) throw refuse("cpus", concat(actual_.cpus));
 }
 
-Network Launcher::network_for(const Narrowing& narrowing) const {
+Network Launcher::network_for(const NetworkRestriction& restriction) const {
   auto network = base_.sandbox.network.value_or(Network{});
-  network.only = narrowing.only;
-  network.deny = narrowing.deny;
+  network.only = restriction.only;
+  network.deny = restriction.deny;
   if (network.only || !network.deny.empty()) check_network(network);
-  const bool allows_nothing = narrowing.is_off || !network.has_proxy() || (network.only && network.only->empty());
+  const bool allows_nothing = restriction.is_off || !network.has_proxy() || (network.only && network.only->empty());
   return allows_nothing ? Network{} : network;
 }
 
-Quota::Place Launcher::take_place() {
-  if (auto place = places_.take()) return place;
-  throw HttpError{429, "this server runs up to ", places_.limit(), " sandboxes at once; kill or pause some"};
+Quota::Slot Launcher::take_slot() {
+  if (auto slot = slots_.take()) return slot;
+  throw HttpError{429, "this server runs up to ", slots_.limit(), " sandboxes at once; kill or pause some"};
 }
 
-std::shared_ptr<Machine> Launcher::start(SandboxOptions options, const Narrowing& narrowing) {
+std::shared_ptr<RunningSandbox> Launcher::start(SandboxOptions options, const NetworkRestriction& restriction) {
   options = without_network(std::move(options));
-  if (auto network = network_for(narrowing); network.has_proxy()) options.network = std::move(network);
-  auto place = take_place();
+  if (auto network = network_for(restriction); network.has_proxy()) options.network = std::move(network);
+  auto slot = take_slot();
   // Another saved sandbox may be larger than the pool's bound has room for.
   if (options.from != base_.sandbox.from && !options.from.empty()) {
-    return std::make_shared<Machine>(Sandbox{options}, std::move(place));
+    return std::make_shared<RunningSandbox>(Sandbox{options}, std::move(slot));
   }
-  return std::make_shared<Machine>(pool_.take(options), std::move(place));
+  return std::make_shared<RunningSandbox>(pool_.take(options), std::move(slot));
 }
 
-std::vector<std::shared_ptr<Machine>> Launcher::fork(const Machine& original, unsigned count) {
-  std::vector<Quota::Place> places;
-  while (places.size() < count) places.push_back(take_place());
-  std::vector<std::shared_ptr<Machine>> copies;
+std::vector<std::shared_ptr<RunningSandbox>> Launcher::fork(const RunningSandbox& original, unsigned count) {
+  std::vector<Quota::Slot> slots;
+  while (slots.size() < count) slots.push_back(take_slot());
+  std::vector<std::shared_ptr<RunningSandbox>> copies;
   for (auto& copy : original.handle().fork(count)) {
-    copies.push_back(std::make_shared<Machine>(std::move(copy), std::move(places.at(copies.size()))));
+    copies.push_back(std::make_shared<RunningSandbox>(std::move(copy), std::move(slots.at(copies.size()))));
   }
   return copies;
 }

@@ -29,21 +29,21 @@ class Launcher {
   // These throw HttpError for more than the operator has allowed.
   void check_limits(const Command& command) const;
   void check_shape(const SandboxOptions& options) const;
-  Network network_for(const Narrowing& narrowing) const;
+  Network network_for(const NetworkRestriction& restriction) const;
 
   // Both refuse at once if too many run.
-  std::shared_ptr<Machine> start(SandboxOptions options, const Narrowing& narrowing);
-  std::vector<std::shared_ptr<Machine>> fork(const Machine& original, unsigned count);
+  std::shared_ptr<RunningSandbox> start(SandboxOptions options, const NetworkRestriction& restriction);
+  std::vector<std::shared_ptr<RunningSandbox>> fork(const RunningSandbox& original, unsigned count);
 
-  std::size_t running() const { return places_.used(); }
+  std::size_t running() const { return slots_.used(); }
   std::size_t ready() const { return pool_.ready(); }
 
  private:
-  Quota::Place take_place();
+  Quota::Slot take_slot();
 
   const Request base_;
   const SandboxOptions actual_;
-  Quota places_;
+  Quota slots_;
   Pool pool_;
 };
 

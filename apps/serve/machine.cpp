@@ -2,38 +2,38 @@
 
 namespace thaw::serve {
 
-Sandbox& Machine::Guest::sandbox() {
+Sandbox& RunningSandbox::Guest::sandbox() {
   return std::holds_alternative<Lease>(owner) ? *std::get<Lease>(owner) : std::get<Sandbox>(owner);
 }
 
-Machine::Machine(std::variant<Lease, Sandbox> guest, Quota::Place place)
-    : guest_{new Guest{std::move(place), std::move(guest)}}, options_{guest_->sandbox().options()} {}
+RunningSandbox::RunningSandbox(std::variant<Lease, Sandbox> guest, Quota::Slot slot)
+    : guest_{new Guest{std::move(slot), std::move(guest)}}, options_{guest_->sandbox().options()} {}
 
-Sandbox Machine::handle(const Command& defaults) const {
+Sandbox RunningSandbox::handle(const Command& defaults) const {
   const std::lock_guard lock{mutex_};
   if (!guest_) throw sandbox_gone();
   return guest_->sandbox().with(defaults);
 }
 
-void Machine::end() {
+void RunningSandbox::end() {
   std::unique_lock lock{mutex_};
   const auto guest = std::move(guest_);
   lock.unlock();
   ended_->raise();
 }
 
-bool Machine::has_ended() const {
+bool RunningSandbox::has_ended() const {
   const std::lock_guard lock{mutex_};
   return !guest_;
 }
 
-bool Machine::is_running() const {
+bool RunningSandbox::is_running() const {
   const std::lock_guard lock{mutex_};
   return guest_ && guest_->sandbox().is_running();
 }
 
-Quota::Place Machine::take_stream() {
-  if (auto place = streams_.take()) return place;
+Quota::Slot RunningSandbox::take_stream() {
+  if (auto slot = streams_.take()) return slot;
   throw HttpError{429, "the sandbox has ", kMaxStreams, " commands, watches and connections, which is the limit"};
 }
 

@@ -28,11 +28,11 @@ struct Interpreter {
 };
 
 // A running guest, with what lasts only as long as it runs. Any thread may use it.
-class Machine {
+class RunningSandbox {
  public:
   static constexpr std::size_t kMaxStreams = 256, kMaxRequests = 320;
 
-  Machine(std::variant<Lease, Sandbox> guest, Quota::Place place);
+  RunningSandbox(std::variant<Lease, Sandbox> guest, Quota::Slot slot);
 
   // The guest cannot end while a handle is held, so none should be kept across a long wait. Throws after `end`.
   Sandbox handle(const Command& defaults = {}) const;
@@ -44,16 +44,16 @@ class Machine {
   std::shared_ptr<const Event> ended() const { return ended_; }
 
   // For each command, watch and connection to a port, as those hold threads. Throws at the limit.
-  Quota::Place take_stream();
+  Quota::Slot take_stream();
 
   Quota requests{kMaxRequests};
-  Table<int, Job> jobs;  // By pid.
+  Table<int, BackgroundCommand> jobs;  // By pid.
   Table<std::string, Watcher> watchers;
   Table<std::string, Interpreter> interpreters;
 
  private:
   struct Guest {
-    Quota::Place place;
+    Quota::Slot slot;
     std::variant<Lease, Sandbox> owner;
     Sandbox& sandbox();
   };

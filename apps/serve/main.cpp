@@ -70,7 +70,7 @@ void make_room_for_descriptors() {
 
 [[noreturn]] void serve(const CommandLine& line) {
   ListenerLimits limits;
-  limits.patience = cli::read_time(line, "patience").value_or(limits.patience);
+  limits.stall_timeout = cli::read_time(line, "patience").value_or(limits.stall_timeout);
   limits.grace = cli::read_time(line, "grace").value_or(limits.grace);
   const auto max_sandboxes = read_count(line, "max-sandboxes", 64, 1), pool_size = read_count(line, "pool-size", 4, 0);
   const auto rate = read_count(line, "rate", 1000, 1);

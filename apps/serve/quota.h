@@ -10,21 +10,21 @@
 
 namespace thaw::serve {
 
-// A number of places. It must outlive those that are taken.
+// A number of slots. It must outlive those that are taken.
 class Quota {
   struct Release {
     void operator()(Quota* quota) const { --quota->used_; }
   };
 
  public:
-  using Place = std::unique_ptr<Quota, Release>;
+  using Slot = std::unique_ptr<Quota, Release>;
 
   explicit Quota(std::size_t limit) : limit_{limit} {}
 
   // None, if all are taken.
-  Place take() {
+  Slot take() {
     for (auto used = used_.load(); used < limit_;) {
-      if (used_.compare_exchange_weak(used, used + 1)) return Place{this};
+      if (used_.compare_exchange_weak(used, used + 1)) return Slot{this};
     }
     return {};
   }

@@ -14,7 +14,7 @@ struct Service::Address {
   std::uint16_t port = 0;
 };
 
-struct Service::Visit {
+struct Service::RoutedCall {
   // Returns whether one of them is the request's.
   bool choose(std::initializer_list<Routes> tables);
 
@@ -83,7 +83,7 @@ std::string for_the_log(std::string_view message) {
 
 }  // namespace
 
-bool Service::Visit::choose(std::initializer_list<Routes> tables) {
+bool Service::RoutedCall::choose(std::initializer_list<Routes> tables) {
   for (const auto& table : tables) {
     for (const auto& candidate : table) {
       auto subject =
@@ -110,42 +110,42 @@ std::optional<Service::Address> Service::address_of(const Head& head) const {
   return Address{std::string{id}, port.empty() ? kEnvdPort : read_port(port)};
 }
 
-void Service::serve_api(Visit& visit) {
-  auto& call = visit.call;
+void Service::serve_api(RoutedCall& routed) {
+  auto& call = routed.call;
   const auto& head = call.head();
   if (head.path() == "/health" && (head.method == "GET" || head.method == "HEAD")) {
-    visit.route = {"GET", "/health"};
+    routed.route = {"GET", "/health"};
     return call.reply(200, {{"status", "ok"}});
   }
   if (head.path() == "/files") {
-    const auto signer = signer_of(head, services_.fleet.all());
+    const auto signer = signer_of(head, services_.registry.all());
     if (!signer) throw HttpError{401, "the signature is missing, or is no running sandbox's"};
-    return serve_guest(visit, {signer->id(), kEnvdPort});
+    return serve_guest(routed, {signer->id(), kEnvdPort});
   }
-  const bool is_known = visit.choose({sandbox_routes(), listing_routes(), run_routes()});
+  const bool is_known = routed.choose({sandbox_routes(), listing_routes(), run_routes()});
   if (!is_secret(head.header("X-API-KEY"), key_) && !is_secret(head.header("Authorization"), "Bearer " + key_)) {
     throw HttpError{401, "the API key is missing or wrong; send the server's THAW_API_KEY as X-API-KEY"};
   }
   if (head.path() == "/metrics" && head.method == "GET") {
-    visit.route = {"GET", "/metrics"};
+    routed.route = {"GET", "/metrics"};
     return call.exchange.reply(200, "text/plain; version=0.0.4", metrics());
   }
   if (!is_known) throw unsupported(head);
-  if (visit.route.pattern != kAnswerPattern && !rate_.allows()) {
+  if (routed.route.pattern != kAnswerPattern && !rate_.allows()) {
     throw HttpError{429, "this server takes up to ", rate_.each_second(), " requests a second"};
   }
-  visit.route.handle(call);
+  routed.route.handle(call);
 }
 
-void Service::serve_guest(Visit& visit, const Address& address) {
-  auto& call = visit.call;
+void Service::serve_guest(RoutedCall& routed, const Address& address) {
+  auto& call = routed.call;
   const auto& head = call.head();
-  call.sandbox = services_.fleet.find(address.id);
-  if (address.port != kEnvdPort && address.port != kInterpreterPort) return serve_port(visit, address.port);
+  call.sandbox = services_.registry.find(address.id);
+  if (address.port != kEnvdPort && address.port != kInterpreterPort) return serve_port(routed, address.port);
 
-  const bool manages_contexts = visit.choose({context_routes()});
+  const bool manages_contexts = routed.choose({context_routes()});
   const bool is_known =
-      manages_contexts || visit.choose({process_routes(), filesystem_routes(), transfer_routes(), cell_routes()});
+      manages_contexts || routed.choose({process_routes(), filesystem_routes(), transfer_routes(), cell_routes()});
   if (!call.sandbox) throw sandbox_gone();
   const bool has_token = call.sandbox->with_description([&](const Description& own) {
     // The clients send only the traffic token with their calls about contexts.
@@ -156,12 +156,12 @@ void Service::serve_guest(Visit& visit, const Address& address) {
     throw HttpError{401, "the access token is missing, or is not this sandbox's"};
   if (!is_known) throw unsupported(head);
   call.enter(call.sandbox->machine());
-  visit.route.handle(call);
+  routed.route.handle(call);
 }
 
-void Service::serve_port(Visit& visit, std::uint16_t port) {
-  auto& call = visit.call;
-  visit.route = {.pattern = "port"};
+void Service::serve_port(RoutedCall& routed, std::uint16_t port) {
+  auto& call = routed.call;
+  routed.route = {.pattern = "port"};
   if (!call.sandbox) throw sandbox_gone();
   const auto sandbox = call.sandbox->describe();
   if (!sandbox.has_public_ports && !is_secret(call.head().header("E2B-Traffic-Access-Token"), sandbox.traffic_token)) {
@@ -176,21 +176,21 @@ void Service::serve_port(Visit& visit, std::uint16_t port) {
 
 void Service::respond(Exchange& exchange) {
   const auto began = Clock::now();
-  Visit visit{.call = {.exchange = exchange, .services = services_}};
+  RoutedCall routed{.call = {.exchange = exchange, .services = services_}};
   std::optional<HttpError> failure;
   try {
     try {
       const auto address = address_of(exchange.head());
-      address ? serve_guest(visit, *address) : serve_api(visit);
+      address ? serve_guest(routed, *address) : serve_api(routed);
     } catch (const std::exception&) {
-      tell(visit.call, visit.route.style, failure.emplace(current_failure(visit.call)));
+      tell(routed.call, routed.route.style, failure.emplace(current_failure(routed.call)));
     }
     const auto time = Clock::now() - began;
-    const auto route = concat(visit.route.method, visit.route.method.empty() ? "" : " ", visit.route.pattern);
+    const auto route = concat(routed.route.method, routed.route.method.empty() ? "" : " ", routed.route.pattern);
     const int status = failure ? failure->status() : exchange.status();
-    tally_.add(route, status, time);
+    metrics_.add(route, status, time);
     Json details{{"route", route}, {"status", status}, {"ms", std::round(to_ms(time) * 10) / 10}};
-    if (visit.call.sandbox) details["sandbox"] = short_id(visit.call.sandbox->id());
+    if (routed.call.sandbox) details["sandbox"] = short_id(routed.call.sandbox->id());
     if (failure && status == 500) details["error"] = for_the_log(failure->what());
     log_event("request", details);
   } catch (const std::exception&) {  // Memory has run out.
@@ -199,18 +199,18 @@ void Service::respond(Exchange& exchange) {
 }
 
 std::string Service::refuse(const HttpError& error) {
-  tally_.add("unread", error.status(), {});
+  metrics_.add("unread", error.status(), {});
   return dump(error_json(error));
 }
 
 bool Service::is_awaited(const Head& head) const { return match(kAnswerPattern, head.path()).has_value(); }
 
 std::string Service::metrics() const {
-  const auto paused = std::ranges::count(services_.fleet.all(), Hosted::State::kPaused, &Hosted::state);
+  const auto paused = std::ranges::count(services_.registry.all(), SandboxEntry::State::kPaused, &SandboxEntry::state);
   return concat(metric_heading("thaw_sandboxes", "gauge", "Sandboxes that run, are paused, or wait ready in the pool."),
                 "thaw_sandboxes{state=\"running\"} ", services_.launcher.running(), '\n',
                 "thaw_sandboxes{state=\"paused\"} ", paused, '\n', "thaw_sandboxes{state=\"ready\"} ",
-                services_.launcher.ready(), '\n', tally_.text());
+                services_.launcher.ready(), '\n', metrics_.text());
 }
 
 }  // namespace thaw::serve

@@ -17,23 +17,23 @@ class Service final : public Responder {
   void respond(Exchange& exchange) override;
   std::string refuse(const HttpError& error) override;
   bool is_awaited(const Head& head) const override;
-  void tick() override { services_.fleet.expire_those_due(services_.background); }
-  void close() override { services_.fleet.close(); }
+  void tick() override { services_.registry.expire_those_due(services_.background); }
+  void close() override { services_.registry.close(); }
 
  private:
-  struct Visit;
+  struct RoutedCall;
   struct Address;
 
   std::optional<Address> address_of(const Head& head) const;
-  void serve_api(Visit& visit);
-  void serve_guest(Visit& visit, const Address& address);
-  void serve_port(Visit& visit, std::uint16_t port);
+  void serve_api(RoutedCall& routed);
+  void serve_guest(RoutedCall& routed, const Address& address);
+  void serve_port(RoutedCall& routed, std::uint16_t port);
   std::string metrics() const;
 
   Services& services_;
   const std::string key_;
   Rate rate_;
-  Tally tally_;
+  RequestMetrics metrics_;
 };
 
 }  // namespace thaw::serve

@@ -89,7 +89,7 @@ std::string private_folder(std::string path) {
 
 }  // namespace
 
-Shelf::Shelf(const Locations& locations) : saved_{locations} {
+RecordStore::RecordStore(const Locations& locations) : saved_{locations} {
   const auto root = private_folder(locations.home + "/served");
   for (unsigned number = 0; !lock_; ++number) {
     folder_ = private_folder(concat(root, '/', number));
@@ -112,25 +112,25 @@ Shelf::Shelf(const Locations& locations) : saved_{locations} {
   }
 }
 
-std::map<std::string, Description> Shelf::all() const {
+std::map<std::string, Description> RecordStore::all() const {
   const std::lock_guard lock{mutex_};
   return entries_;
 }
 
-std::optional<Description> Shelf::find(const std::string& name) const {
+std::optional<Description> RecordStore::find(const std::string& name) const {
   const std::lock_guard lock{mutex_};
   const auto found = entries_.find(name);
   return found == entries_.end() ? std::nullopt : std::optional{found->second};
 }
 
-bool Shelf::is_saved(const std::string& name) const {
+bool RecordStore::is_saved(const std::string& name) const {
   return std::ranges::any_of(saved_.list(), [&](const Listing& listing) {
     return listing.state == Listing::State::kSaved && listing.name == name;
   });
 }
 
 // The guest goes first, and libthaw has then checked the name. A crash in between leaves a saved sandbox in `thaw ls`.
-void Shelf::keep(const std::string& name, const Description& description, const std::function<void()>& save) {
+void RecordStore::keep(const std::string& name, const Description& description, const std::function<void()>& save) {
   std::unique_lock lock{mutex_};
   if (entries_.size() >= kMaxStored && !entries_.contains(name)) {
     throw HttpError{507, "there are ", kMaxStored, " paused sandboxes and snapshots, which is the limit; remove some"};
@@ -148,7 +148,7 @@ void Shelf::keep(const std::string& name, const Description& description, const 
   entries_[name] = description;
 }
 
-void Shelf::write(const std::string& name, const Description& description) const {
+void RecordStore::write(const std::string& name, const Description& description) const {
   const auto draft = concat(folder_, "/.draft-", random_name()), path = concat(folder_, '/', name, kSuffix);
   const auto file = open_file(draft, O_WRONLY | O_CREAT | O_EXCL);
   try {
@@ -162,7 +162,7 @@ void Shelf::write(const std::string& name, const Description& description) const
   ::fsync(open_file(folder_, O_RDONLY | O_DIRECTORY).get());  // Some file systems cannot.
 }
 
-bool Shelf::remove(const std::string& name) {
+bool RecordStore::remove(const std::string& name) {
   {
     const std::lock_guard lock{mutex_};
     if (entries_.erase(name) == 0) return false;

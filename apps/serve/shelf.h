@@ -12,15 +12,15 @@ namespace thaw::serve {
 
 // Paused sandboxes and snapshots. Each is a saved sandbox of libthaw's, and a private file with its description.
 // Any thread may use this.
-class Shelf {
+class RecordStore {
  public:
   static constexpr std::size_t kMaxStored = 1000;
   static constexpr std::string_view kPausedPrefix = "paused-";
 
   static std::string paused_name(const std::string& id) { return std::string{kPausedPrefix} + id; }
 
-  // Takes the first shelf in the home that no other server holds. A file that cannot be read is logged, and left.
-  explicit Shelf(const Locations& locations);
+  // Takes the first records in the home that no other server holds. A file that cannot be read is logged, and left.
+  explicit RecordStore(const Locations& locations);
 
   std::map<std::string, Description> all() const;  // By the saved sandbox's name.
   std::optional<Description> find(const std::string& name) const;

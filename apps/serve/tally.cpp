@@ -8,7 +8,7 @@ std::string metric_heading(std::string_view name, std::string_view type, std::st
   return concat("# HELP ", name, ' ', help, "\n# TYPE ", name, ' ', type, '\n');
 }
 
-void Tally::add(const std::string& route, int status, Clock::duration time) {
+void RequestMetrics::add(const std::string& route, int status, Clock::duration time) {
   const std::lock_guard lock{mutex_};
   auto& counts = routes_[route];
   ++counts.by_status[status];
@@ -17,7 +17,7 @@ void Tally::add(const std::string& route, int status, Clock::duration time) {
   for (std::size_t i = 0; i < kBoundsMs.size(); ++i) counts.within.at(i) += to_ms(time) <= kBoundsMs.at(i) ? 1U : 0U;
 }
 
-std::string Tally::text() const {
+std::string RequestMetrics::text() const {
   auto totals = metric_heading("thaw_requests_total", "counter", "Requests that have ended.");
   auto times = metric_heading("thaw_request_seconds", "histogram", "From a request's headers to its response's end.");
   const std::lock_guard lock{mutex_};

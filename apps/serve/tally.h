@@ -11,7 +11,7 @@
 namespace thaw::serve {
 
 // Counts requests for Prometheus. Any thread may use it.
-class Tally {
+class RequestMetrics {
  public:
   // `route` is one of ours, never a client's text.
   void add(const std::string& route, int status, Clock::duration time);

@@ -20,7 +20,7 @@ using std::chrono::milliseconds;
 constexpr milliseconds kTick{10};
 // Python notes a SIGINT that comes just before a blocking call, or to another thread, and sleeps on. A SIGURG, which
 // other programs ignore, wakes it to act on that.
-constexpr milliseconds kNudgeAfter{300};
+constexpr milliseconds kWakePythonAfter{300};
 constexpr std::string_view kEndOfTerminalInput = "\x04";
 
 int signal_for(exec::Exited::Reason reason) {
@@ -50,8 +50,8 @@ void Command::wait_for_turn() {
 }
 
 void Command::begin() {
-  if (is_cell()) job_->berth().cgroup.limit_processes(request_.processes);
-  if (is_cell() || !request_.warm.empty()) cpu_before_us_ = job_->berth().cgroup.cpu_us();
+  if (is_cell()) job_->slot().cgroup.limit_processes(request_.processes);
+  if (is_cell() || !request_.warm.empty()) cpu_before_us_ = job_->slot().cgroup.cpu_us();
   begun_ = true;
   started_ = Clock::now();
   job_->hand_to(*this);
@@ -84,20 +84,20 @@ void Command::watch(Poller& poller) {
   if (finished()) return;
   watch_limits(poller);
   if (!begun_) return;
-  const auto& input = job_->berth().ours.input;
+  const auto& input = job_->slot().ours.input;
   if (input && !waiting_input_.empty()) poller.when_writable(input.get(), [this] { feed(); });
   if (!announced_) poller.at(started_ + kTick, [this] { announced(); });
-  if (nudge_at_) poller.at(*nudge_at_, [this] { nudge(); });
+  if (wake_python_at_) poller.at(*wake_python_at_, [this] { wake_python(); });
 }
 
-void Command::nudge() {
-  nudge_at_.reset();
+void Command::wake_python() {
+  wake_python_at_.reset();
   if (!finished()) job_->signal(SIGURG);
 }
 
 void Command::watch_limits(Poller& poller) {
   if (stopped_for_) {
-    poller.at(stopped_at_ + exec::stop_steps(is_cell())[steps_taken_].after, [this] { insist(); });
+    poller.at(stopped_at_ + exec::stop_steps(is_cell())[steps_taken_].after, [this] { escalate(); });
     return;
   }
   poller.at((is_cell() ? requested_ : started_) + milliseconds{request_.timeout_ms},
@@ -108,7 +108,7 @@ void Command::watch_limits(Poller& poller) {
 // Looks again when all CPUs together could have used up what is left.
 void Command::check_cpu_time() {
   static const int cpus = ::get_nprocs();
-  const auto left = milliseconds{request_.cpu_ms} - microseconds{job_->berth().cgroup.cpu_us() - cpu_before_us_};
+  const auto left = milliseconds{request_.cpu_ms} - microseconds{job_->slot().cgroup.cpu_us() - cpu_before_us_};
   const auto wait = std::chrono::duration_cast<Clock::duration>(left / static_cast<unsigned>(cpus));
   if (left.count() <= 0) stop(Reason::kCpuLimit);
   next_cpu_check_ = Clock::now() + std::max<Clock::duration>(wait, kTick);
@@ -118,10 +118,10 @@ void Command::stop(Reason reason) {
   if (finished() || stopped_for_) return;
   stopped_for_ = reason;
   stopped_at_ = Clock::now();
-  begun_ ? insist() : give_up_waiting(reason, signal_for(reason));
+  begun_ ? escalate() : give_up_waiting(reason, signal_for(reason));
 }
 
-void Command::insist() {
+void Command::escalate() {
   const auto steps = exec::stop_steps(is_cell());
   if (finished() || Clock::now() < stopped_at_ + steps[steps_taken_].after) return;
   const int signal = steps[steps_taken_].signal;
@@ -143,7 +143,7 @@ void Command::on_input_end() {
 
 void Command::feed() {
   if (!begun_ || finished()) return;
-  auto& input = job_->berth().ours.input;
+  auto& input = job_->slot().ours.input;
   if (input && !waiting_input_.empty()) {
     const auto count = ::write(input.get(), waiting_input_.view().data(), waiting_input_.size());
     if (count > 0) {
@@ -162,12 +162,12 @@ void Command::on_answer(std::string_view message) {
   if (begun_) job_->tell(message);
 }
 
-void Command::on_resize(exec::Resize size) { job_->berth().resize(size); }
+void Command::on_resize(exec::Resize size) { job_->slot().resize(size); }
 
 void Command::on_signal(int number) {
   if (begun_) {
     job_->signal(number);
-    if (is_cell() && number == SIGINT) nudge_at_ = Clock::now() + kNudgeAfter;
+    if (is_cell() && number == SIGINT) wake_python_at_ = Clock::now() + kWakePythonAfter;
   } else {
     give_up_waiting(Reason::kSignal, number);
   }
@@ -181,8 +181,8 @@ void Command::on_detach() {
   is_cell() ? stop(Reason::kSignal) : go_to_background();
 }
 
-void Command::on_parting(Parting why) {
-  why == Parting::kHungUp || (is_cell() && request_.calls_tools) ? stop(Reason::kSignal) : go_to_background();
+void Command::on_disconnect(DisconnectReason why) {
+  why == DisconnectReason::kHungUp || (is_cell() && request_.calls_tools) ? stop(Reason::kSignal) : go_to_background();
 }
 
 // Nobody will answer a tool's call, so its caller is told that the channel has ended.
@@ -195,7 +195,7 @@ void Command::go_to_background() {
 void Command::on_output(exec::Type stream, std::string_view data) { announced().send_data(stream, data); }
 
 void Command::on_end(int status) {
-  const auto& cgroup = job_->berth().cgroup;
+  const auto& cgroup = job_->slot().cgroup;
   exited_.ended_tsc = __builtin_ia32_rdtsc();
   exited_.wall_us =
       static_cast<std::uint64_t>(std::chrono::duration_cast<microseconds>(Clock::now() - started_).count());

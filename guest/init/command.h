@@ -16,7 +16,7 @@ class Command final : public Operation, private Job::Owner {
   void on_resize(exec::Resize size) override;
   void on_signal(int number) override;
   void on_detach() override;
-  void on_parting(Parting why) override;
+  void on_disconnect(DisconnectReason why) override;
   void watch(Poller& poller) override;
 
  private:
@@ -35,8 +35,8 @@ class Command final : public Operation, private Job::Owner {
   void watch_limits(Poller& poller);
   void check_cpu_time();
   void stop(Reason reason);
-  void insist();
-  void nudge();
+  void escalate();
+  void wake_python();
   void go_to_background();
 
   exec::Exited exited_{.begun_tsc = __builtin_ia32_rdtsc()};
@@ -48,7 +48,7 @@ class Command final : public Operation, private Job::Owner {
 
   std::uint64_t cpu_before_us_ = 0;
   Clock::time_point next_cpu_check_;
-  std::optional<Clock::time_point> nudge_at_;
+  std::optional<Clock::time_point> wake_python_at_;
   std::optional<Reason> stopped_for_;
   Clock::time_point stopped_at_;
   std::size_t steps_taken_ = 0;
@@ -58,10 +58,10 @@ class Command final : public Operation, private Job::Owner {
 };
 
 // Ends when a warm interpreter's spare is ready.
-class Stocking final : public Operation {
+class PrepareSpare final : public Operation {
  public:
-  Stocking(const exec::Stock& request, Replies replies, Jobs& jobs)
-      : Operation{replies}, spare_{jobs.stock(request.warm)} {}
+  PrepareSpare(const exec::PrepareSpare& request, Replies replies, Jobs& jobs)
+      : Operation{replies}, spare_{jobs.prepare_spare(request.warm)} {}
 
   void watch(Poller& /*poller*/) override {
     if (spare_->is_free() || spare_->has_ended()) finish(exec::Done{spare_->has_ended() ? ESRCH : 0});

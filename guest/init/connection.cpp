@@ -5,9 +5,9 @@
 #include <cstdio>
 
 #include "guest/init/command.h"
-#include "guest/init/errands.h"
 #include "guest/init/exporter.h"
 #include "guest/init/file_transfer.h"
+#include "guest/init/simple_requests.h"
 #include "guest/init/walker.h"
 #include "guest/init/watcher.h"
 #include "guest/protocol/tunnel.h"
@@ -15,16 +15,16 @@
 namespace thaw::init {
 
 using exec::Type;
-using Parting = Operation::Parting;
+using DisconnectReason = Operation::DisconnectReason;
 
-Connection::Connection(UniqueFd socket, Commons& commons) : socket_{std::move(socket)}, commons_{commons} {
+Connection::Connection(UniqueFd socket, InitState& state) : socket_{std::move(socket)}, state_{state} {
   outgoing_.push(exec::pack(0, exec::Hello{}));
 }
 
 void Connection::watch(Poller& poller) {
   // Only now, since the round in which it was asked for may have had more to say.
   if (const auto id = std::exchange(unanswered_freeze_, std::nullopt)) outgoing_.push(exec::pack(*id, exec::Done{}));
-  if (commons_.freezer == nullptr) tend_operations(poller);
+  if (state_.freezer == nullptr) watch_operations(poller);
   flush();
   if (closed()) return;
   poller.when_readable(socket_.get(), [this] { receive(); });
@@ -32,29 +32,29 @@ void Connection::watch(Poller& poller) {
 }
 
 // One that finishes here has not registered, and so can go at once.
-void Connection::tend_operations(Poller& poller) {
+void Connection::watch_operations(Poller& poller) {
   for (auto entry = operations_.begin(); entry != operations_.end();) {
     auto& operation = entry->second;
     if (!operation->replies().is_cut()) operation->watch(poller);
     const bool leaves = operation->replies().is_cut();
-    if (leaves && !operation->finished()) commons_.background.push_back(std::move(operation));
+    if (leaves && !operation->finished()) state_.background.push_back(std::move(operation));
     entry = leaves ? operations_.erase(entry) : std::next(entry);
   }
 }
 
-void Connection::part(Parting why) {
+void Connection::disconnect_operations(DisconnectReason why) {
   for (auto& [id, operation] : std::exchange(operations_, {})) {
     const bool was_attached = !operation->replies().is_cut();
     operation->replies().cut();
-    if (was_attached) operation->on_parting(why);
-    commons_.background.push_back(std::move(operation));
+    if (was_attached) operation->on_disconnect(why);
+    state_.background.push_back(std::move(operation));
   }
 }
 
-void Connection::close(Parting why) {
+void Connection::close(DisconnectReason why) {
   socket_.reset();
-  part(why);
-  if (commons_.freezer == this) commons_.freezer = nullptr;
+  disconnect_operations(why);
+  if (state_.freezer == this) state_.freezer = nullptr;
 }
 
 void Connection::flush() {
@@ -63,7 +63,7 @@ void Connection::flush() {
   if (count >= 0) {
     outgoing_.pop(static_cast<std::size_t>(count));
   } else if (errno != EAGAIN && errno != ENOMEM) {
-    close(Parting::kHungUp);
+    close(DisconnectReason::kHungUp);
   }
 }
 
@@ -72,7 +72,7 @@ void Connection::receive() {
   std::array<char, exec::kMaxData> buffer;  // NOLINT(*-member-init): filled by the call.
   const auto count = ::recv(socket_.get(), buffer.data(), buffer.size(), MSG_DONTWAIT);
   if (count <= 0) {
-    if (count == 0 || errno != EAGAIN) close(Parting::kHungUp);
+    if (count == 0 || errno != EAGAIN) close(DisconnectReason::kHungUp);
     return;
   }
   was_used_ = true;
@@ -81,18 +81,18 @@ void Connection::receive() {
     while (const auto frame = exec::take_frame(incoming_, exec::kMaxRequest)) dispatch(*frame);
   } catch (const BadInput& error) {
     std::fprintf(stderr, "thaw-init: the host broke the protocol: %s\n", error.what());
-    close(Parting::kHungUp);
+    close(DisconnectReason::kHungUp);
   }
 }
 
 void Connection::wake(const exec::Wake& request) {
-  commons_.system.wake(request);
-  if (std::exchange(commons_.freezer, nullptr) == nullptr) return;
-  for (auto& other : commons_.connections) {
-    if (&other != this) other.close(Parting::kCloned);
+  state_.system.wake(request);
+  if (std::exchange(state_.freezer, nullptr) == nullptr) return;
+  for (auto& other : state_.connections) {
+    if (&other != this) other.close(DisconnectReason::kCloned);
   }
-  part(Parting::kCloned);
-  commons_.tunnels.cut_all();
+  disconnect_operations(DisconnectReason::kCloned);
+  state_.tunnels.cut_all();
 }
 
 void Connection::dispatch(const exec::Frame& frame) {
@@ -120,14 +120,14 @@ void Connection::begin(const exec::Frame& frame) {
   Replies replies{outgoing_, frame.operation};
   try {
     if (frame.type == Type::kFreeze) {
-      commons_.freezer = this;
+      state_.freezer = this;
       unanswered_freeze_ = frame.operation;
     } else if (frame.type == Type::kUnfreeze) {
-      commons_.freezer = nullptr;
+      state_.freezer = nullptr;
     } else if (frame.type == Type::kTunnel) {
       const auto port = decode<exec::Tunnel>(frame.payload).port;
-      commons_.tunnels.add(std::move(socket_), outgoing_.view(), frame.operation, port);
-      close(Parting::kHungUp);
+      state_.tunnels.add(std::move(socket_), outgoing_.view(), frame.operation, port);
+      close(DisconnectReason::kHungUp);
     } else if (auto operation = start(frame, replies)) {
       operations_.emplace(frame.operation, std::move(operation));
     } else {
@@ -142,15 +142,16 @@ void Connection::begin(const exec::Frame& frame) {
 std::unique_ptr<Operation> Connection::start(const exec::Frame& frame, Replies replies) {
   const auto data = frame.payload;
   switch (frame.type) {
-    case Type::kExec: return std::make_unique<Command>(decode<exec::Exec>(data), replies, commons_.jobs);
-    case Type::kStock: return std::make_unique<Stocking>(decode<exec::Stock>(data), replies, commons_.jobs);
+    case Type::kExec: return std::make_unique<Command>(decode<exec::Exec>(data), replies, state_.jobs);
+    case Type::kPrepareSpare:
+      return std::make_unique<PrepareSpare>(decode<exec::PrepareSpare>(data), replies, state_.jobs);
     case Type::kWriteFile: return std::make_unique<FileWriter>(decode<exec::WriteFile>(data), replies);
     case Type::kReadFile: return std::make_unique<FileReader>(decode<exec::ReadFile>(data), replies);
     case Type::kWalk: return std::make_unique<Walker>(decode<exec::Walk>(data), replies);
     case Type::kInspect: return std::make_unique<Inspector>(decode<exec::Inspect>(data), replies);
     case Type::kRemove: return std::make_unique<Remover>(decode<exec::Remove>(data), replies);
     case Type::kWatch: return std::make_unique<Watcher>(decode<exec::Watch>(data), replies);
-    case Type::kExport: return std::make_unique<Exporter>(commons_.system.writable_layer(), replies);
+    case Type::kExport: return std::make_unique<Exporter>(state_.system.writable_layer(), replies);
     default: return nullptr;
   }
 }
@@ -161,14 +162,14 @@ int Connection::carry_out_now(const exec::Frame& frame, Replies& replies) {
   switch (frame.type) {
     case Type::kPreload: preload(decode<exec::Preload>(data)); break;
     case Type::kSync:
-      commons_.jobs.prepare();
+      state_.jobs.prepare();
       ::sync();
       break;
     case Type::kRename: carry_out(decode<exec::Rename>(data)); break;
     case Type::kGive: carry_out(decode<exec::Give>(data)); break;
     case Type::kMount: carry_out(decode<exec::Mount>(data)); break;
     case Type::kMeasure: replies.send_data(Type::kStdout, encode(measure())); break;
-    case Type::kListen: commons_.tunnels.listen(decode<exec::Listen>(data).is_open); break;
+    case Type::kListen: state_.tunnels.listen(decode<exec::Listen>(data).is_open); break;
     default: return ENOSYS;
   }
   return 0;

@@ -14,7 +14,7 @@ namespace thaw::init {
 class Connection;
 
 // What all connections share.
-struct Commons {
+struct InitState {
   System system;
   Jobs jobs;
   Tunnels tunnels;
@@ -26,7 +26,7 @@ struct Commons {
 // One connection from the host, and its operations.
 class Connection {
  public:
-  Connection(UniqueFd socket, Commons& commons);
+  Connection(UniqueFd socket, InitState& state);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
 
@@ -39,9 +39,9 @@ class Connection {
  private:
   void receive();
   void flush();
-  void close(Operation::Parting why);
-  void part(Operation::Parting why);
-  void tend_operations(Poller& poller);
+  void close(Operation::DisconnectReason why);
+  void disconnect_operations(Operation::DisconnectReason why);
+  void watch_operations(Poller& poller);
   void wake(const exec::Wake& request);
   void dispatch(const exec::Frame& frame);
   void begin(const exec::Frame& frame);
@@ -49,7 +49,7 @@ class Connection {
   int carry_out_now(const exec::Frame& frame, Replies& replies);
 
   UniqueFd socket_;
-  Commons& commons_;
+  InitState& state_;
   bool was_used_ = false;
   std::optional<std::uint32_t> unanswered_freeze_;
   ByteQueue incoming_, outgoing_;

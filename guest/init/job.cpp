@@ -22,34 +22,34 @@ constexpr Clock::duration kFirstSweep = 20ms, kSlowestSweep = 1s;
 
 }  // namespace
 
-Job::Job(Berth berth, const exec::Exec& request, bool alone) : berth_{std::move(berth)} {
+Job::Job(ProcessSlot slot, const exec::Exec& request, bool alone) : slot_{std::move(slot)} {
   try {
-    if (request.terminal) berth_.use_terminal(*request.terminal);
-    if (request.has_channel) berth_.add_channel();
-    berth_.cgroup.limit_processes(request.processes);
-    pid_ = spawn(request, berth_.cgroup, berth_.streams(), alone);
+    if (request.terminal) slot_.use_terminal(*request.terminal);
+    if (request.has_channel) slot_.add_channel();
+    slot_.cgroup.limit_processes(request.processes);
+    pid_ = spawn(request, slot_.cgroup, slot_.streams(), alone);
   } catch (...) {
-    berth_.cgroup.remove();
+    slot_.cgroup.remove();
     throw;
   }
-  berth_.theirs = {};
+  slot_.theirs = {};
 }
 
 // If the order is lost, the channel closes, and that ends this job.
-Job::Job(Berth berth, Job& source, bool rehearse) : is_warm{true}, berth_{std::move(berth)} {
-  berth_.add_channel();
-  const auto [input, out, err, channel] = berth_.streams();
-  const auto entrance = berth_.cgroup.open("cgroup.procs", O_WRONLY);
+Job::Job(ProcessSlot slot, Job& source, bool rehearse) : is_warm{true}, slot_{std::move(slot)} {
+  slot_.add_channel();
+  const auto [input, out, err, channel] = slot_.streams();
+  const auto entrance = slot_.cgroup.open("cgroup.procs", O_WRONLY);
   try {
-    send_datagram(source.berth_.ours.channel.get(), rehearse ? "R" : "S",
+    send_datagram(source.slot_.ours.channel.get(), rehearse ? "R" : "S",
                   std::array{input, out, err, channel, entrance.get()});
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
   }
-  berth_.theirs = {};
+  slot_.theirs = {};
 }
 
 UniqueFd& Job::source_of(Type stream) {
-  return stream == Type::kStdout ? berth_.ours.out : stream == Type::kStderr ? berth_.ours.err : berth_.ours.channel;
+  return stream == Type::kStdout ? slot_.ours.out : stream == Type::kStderr ? slot_.ours.err : slot_.ours.channel;
 }
 
 void Job::hand_to(Owner& owner) {
@@ -70,7 +70,7 @@ void Job::stop_telling() {
 }
 
 void Job::feed() {
-  const int channel = berth_.ours.channel.get();
+  const int channel = slot_.ours.channel.get();
   if (!untold_.empty()) {
     const auto count = ::send(channel, untold_.view().data(), untold_.size(), MSG_NOSIGNAL);
     if (count >= 0 || errno != EAGAIN) untold_.pop(count >= 0 ? static_cast<std::size_t>(count) : untold_.size());
@@ -80,7 +80,7 @@ void Job::feed() {
 
 void Job::signal(int number) const {
   if (number == SIGKILL) {
-    berth_.cgroup.kill();
+    slot_.cgroup.kill();
   } else if (pid_ != 0 && !ended_ && ::kill(-pid_, number) < 0) {
     ::kill(pid_, number);  // It has not made its group yet.
   }
@@ -88,11 +88,11 @@ void Job::signal(int number) const {
 
 void Job::kill_for(exec::Exited::Reason reason) {
   if (!verdict_) verdict_ = reason;
-  berth_.cgroup.kill();
+  slot_.cgroup.kill();
 }
 
 void Job::watch(Poller& poller) {
-  if (!untold_.empty()) poller.when_writable(berth_.ours.channel.get(), [this] { feed(); });
+  if (!untold_.empty()) poller.when_writable(slot_.ours.channel.get(), [this] { feed(); });
   for (const auto stream : kStreams) {
     if (!source_of(stream) || (owner_ != nullptr && !owner_->takes_output())) continue;
     poller.when_readable(source_of(stream).get(), [this, stream] { forward(stream, exec::kMaxData); });
@@ -135,16 +135,16 @@ void Job::on_report(std::string_view data) {
     end_turn(W_EXITCODE(static_cast<unsigned char>(data.front()), 0));
     return;
   }
-  pid_ = berth_.cgroup.first_process();
+  pid_ = slot_.cgroup.first_process();
   if (pid_ == 0) end();
-  if (verdict_) berth_.cgroup.kill();  // It was not in there yet.
+  if (verdict_) slot_.cgroup.kill();  // It was not in there yet.
 }
 
 // Only what is there now: a child in the background may go on writing. A terminal does not say all that it holds.
 void Job::drain(Type stream) {
   int held = 0;
   if (!source_of(stream) || ::ioctl(source_of(stream).get(), FIONREAD, &held) < 0) return;
-  const bool unknown = berth_.is_terminal && stream == Type::kStdout;
+  const bool unknown = slot_.is_terminal && stream == Type::kStdout;
   for (auto left = unknown ? exec::kMaxDrain : std::min(static_cast<std::size_t>(held), exec::kMaxDrain); left > 0;) {
     const auto size = forward(stream, left);
     if (size == 0) return;
@@ -158,7 +158,7 @@ void Job::end_turn(int status) {
   drain(Type::kStderr);
   std::exchange(owner_, nullptr)->on_end(status);
   if (!is_interpreter_) return;
-  refused_forks_ = berth_.cgroup.refused_forks();
+  refused_forks_ = slot_.cgroup.refused_forks();
   sweep_soon();
 }
 
@@ -180,7 +180,7 @@ void Job::on_child_exit(pid_t pid, int status) {
 void Job::end() {
   ended_ = true;
   hides_a_loss = hides_a_loss || is_interpreter_;
-  berth_.ours.input.reset();
+  slot_.ours.input.reset();
   sweep_soon();
 }
 
@@ -189,10 +189,10 @@ void Job::sweep_soon() { next_sweep_ = Clock::now() + (sweep_interval_ = kFirstS
 // A fork bomb's first process exits at once. What is left has no timeout, and would starve every later command.
 void Job::sweep() {
   if (gone_ || owner_ != nullptr || (!ended_ && !is_interpreter_)) return;
-  gone_ = ended_ && berth_.cgroup.remove();
+  gone_ = ended_ && slot_.cgroup.remove();
   if (gone_) return;
-  if (const auto refused = berth_.cgroup.refused_forks(); std::exchange(refused_forks_, refused) != refused) {
-    ended_ ? berth_.cgroup.kill() : berth_.cgroup.kill_all_but(pid_);
+  if (const auto refused = slot_.cgroup.refused_forks(); std::exchange(refused_forks_, refused) != refused) {
+    ended_ ? slot_.cgroup.kill() : slot_.cgroup.kill_all_but(pid_);
   }
   next_sweep_ = Clock::now() + (sweep_interval_ = std::min(2 * sweep_interval_, kSlowestSweep));
 }

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "guest/init/berth.h"
 #include "guest/init/poller.h"
+#include "guest/init/process_slot.h"
 
 namespace thaw::init {
 
@@ -22,13 +22,13 @@ class Job {
     ~Owner() = default;
   };
 
-  Job(Berth berth, const exec::Exec& request, bool alone);
+  Job(ProcessSlot slot, const exec::Exec& request, bool alone);
   // A spare: a copy of the warm interpreter `source`, which waits to be told what to run.
-  Job(Berth berth, Job& source, bool rehearse);
+  Job(ProcessSlot slot, Job& source, bool rehearse);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
-  Berth& berth() { return berth_; }
+  ProcessSlot& slot() { return slot_; }
   pid_t pid() const { return pid_; }
   bool has_ended() const { return ended_; }
   bool is_free() const { return pid_ != 0 && !ended_ && owner_ == nullptr; }
@@ -72,7 +72,7 @@ class Job {
   void feed();
   UniqueFd& source_of(exec::Type stream);
 
-  Berth berth_;
+  ProcessSlot slot_;
   pid_t pid_ = 0;  // Zero until a spare is ready.
   Owner* owner_ = nullptr;
   std::string first_message_;

@@ -38,27 +38,27 @@ std::shared_ptr<Job> Jobs::start(const exec::Exec& request) {
     if (auto spare = take_spare(warm, request)) return spare;
   }
   const bool alone = holds_only_warm_ones();
-  return all_.emplace_back(std::make_shared<Job>(berths_.take(request.user), request, alone));
+  return all_.emplace_back(std::make_shared<Job>(slots_.take(request.user), request, alone));
 }
 
 std::shared_ptr<Job> Jobs::take_spare(const std::string& warm, const exec::Exec& request) {
   const auto source = find_running(contexts_, warm);
-  if (!source || source->berth().owner != request.user) return nullptr;
+  if (!source || source->slot().owner != request.user) return nullptr;
   auto spare = find_running(spares_, warm);
   spares_[warm] = nullptr;
-  if (!spare) spare = all_.emplace_back(std::make_shared<Job>(berths_.take(request.user), *source, false));
+  if (!spare) spare = all_.emplace_back(std::make_shared<Job>(slots_.take(request.user), *source, false));
   spare->is_warm = false;
-  spare->berth().cgroup.limit_processes(request.processes);
+  spare->slot().cgroup.limit_processes(request.processes);
   spare->tell_first(run_message(request));
   return spare;
 }
 
-std::shared_ptr<Job> Jobs::stock(const std::string& warm) {
+std::shared_ptr<Job> Jobs::prepare_spare(const std::string& warm) {
   if (auto spare = find_running(spares_, warm)) return spare;
   const auto source = find_running(contexts_, warm);
   if (!source) throw std::system_error{ESRCH, std::generic_category()};
   source->is_warm = true;
-  return spares_[warm] = all_.emplace_back(std::make_shared<Job>(berths_.take(source->berth().owner), *source, true));
+  return spares_[warm] = all_.emplace_back(std::make_shared<Job>(slots_.take(source->slot().owner), *source, true));
 }
 
 bool Jobs::holds_only_warm_ones() {
@@ -70,7 +70,7 @@ bool Jobs::holds_only_warm_ones() {
 
 void Jobs::prepare() {
   for (const auto& job : all_) job->sweep();
-  berths_.prepare();
+  slots_.prepare();
 }
 
 void Jobs::on_child_exit(pid_t pid, int status) {
@@ -78,7 +78,7 @@ void Jobs::on_child_exit(pid_t pid, int status) {
 }
 
 void Jobs::on_forbidden_call(pid_t thread) {
-  const auto job = std::ranges::find_if(all_, [&](const auto& one) { return one->berth().cgroup.holds(thread); });
+  const auto job = std::ranges::find_if(all_, [&](const auto& one) { return one->slot().cgroup.holds(thread); });
   if (job == all_.end()) {
     ::kill(thread, SIGKILL);
   } else {

@@ -14,7 +14,7 @@ class Jobs {
   // The job that is to run `request`. It may not be free yet.
   std::shared_ptr<Job> find_or_start(const exec::Exec& request);
   // Throws std::system_error if there is no such warm interpreter.
-  std::shared_ptr<Job> stock(const std::string& warm);
+  std::shared_ptr<Job> prepare_spare(const std::string& warm);
   // Does now what the next command would otherwise wait for.
   void prepare();
 
@@ -28,7 +28,7 @@ class Jobs {
   bool holds_only_warm_ones();
 
   using Named = std::map<std::string, std::shared_ptr<Job>>;
-  Berths berths_;
+  ProcessSlots slots_;
   std::list<std::shared_ptr<Job>> all_;
   Named contexts_, spares_;
 };

@@ -51,9 +51,9 @@ class Server {
   [[noreturn]] void run() {
     Poller poller;
     while (true) {
-      if (commons_.freezer != nullptr) {
-        commons_.freezer->watch(poller);
-        if (commons_.freezer == nullptr) poller.go_round_again();
+      if (state_.freezer != nullptr) {
+        state_.freezer->watch(poller);
+        if (state_.freezer == nullptr) poller.go_round_again();
       } else {
         watch_all(poller);
       }
@@ -67,20 +67,20 @@ class Server {
     poller.when_readable(child_signals_.get(), [this] { reap(); });
     poller.when_readable(listener_.get(), [this] { accept(); });
     poller.when_readable(forbidden_calls_.fd(), [this] {
-      if (const auto caller = forbidden_calls_.next_caller()) commons_.jobs.on_forbidden_call(*caller);
+      if (const auto caller = forbidden_calls_.next_caller()) state_.jobs.on_forbidden_call(*caller);
     });
-    commons_.background.remove_if([](const auto& operation) { return operation->finished(); });
-    for (auto& connection : commons_.connections) connection.watch(poller);
-    for (const auto& operation : commons_.background) {
+    state_.background.remove_if([](const auto& operation) { return operation->finished(); });
+    for (auto& connection : state_.connections) connection.watch(poller);
+    for (const auto& operation : state_.background) {
       if (!operation->finished()) operation->watch(poller);
     }
-    commons_.jobs.watch(poller);
-    commons_.tunnels.watch(poller);
+    state_.jobs.watch(poller);
+    state_.tunnels.watch(poller);
 
     const bool lost = dialled_ != nullptr && dialled_->closed();
     const bool dial_again = lost && dialled_->was_used();  // A host that only hangs up must not make us spin.
     if (lost) dialled_ = nullptr;
-    commons_.connections.remove_if([](const Connection& connection) { return connection.closed(); });
+    state_.connections.remove_if([](const Connection& connection) { return connection.closed(); });
     if (dial_again) {
       dial();
       poller.go_round_again();  // The new connection has yet to register.
@@ -90,10 +90,10 @@ class Server {
   // A host that does not listen can still connect to us. A busy one may take longer than the default two seconds.
   void dial() {
     auto socket = vsock_socket(0);
-    const timeval patience{.tv_sec = 60, .tv_usec = 0};
-    ::setsockopt(socket.get(), AF_VSOCK, SO_VM_SOCKETS_CONNECT_TIMEOUT, &patience, sizeof patience);
+    const timeval timeout{.tv_sec = 60, .tv_usec = 0};
+    ::setsockopt(socket.get(), AF_VSOCK, SO_VM_SOCKETS_CONNECT_TIMEOUT, &timeout, sizeof timeout);
     const bool answered = call_with_address(::connect, socket, VMADDR_CID_HOST) == 0;
-    dialled_ = answered ? &commons_.connections.emplace_back(std::move(socket), commons_) : nullptr;
+    dialled_ = answered ? &state_.connections.emplace_back(std::move(socket), state_) : nullptr;
   }
 
   // Only the host may give orders: a command that reached this port could ask to be root.
@@ -101,7 +101,7 @@ class Server {
     sockaddr_vm peer{};
     socklen_t size = sizeof peer;
     UniqueFd socket{::accept4(listener_.get(), reinterpret_cast<sockaddr*>(&peer), &size, SOCK_CLOEXEC)};
-    if (socket && peer.svm_cid == VMADDR_CID_HOST) commons_.connections.emplace_back(std::move(socket), commons_);
+    if (socket && peer.svm_cid == VMADDR_CID_HOST) state_.connections.emplace_back(std::move(socket), state_);
   }
 
   // Orphans come here too.
@@ -110,11 +110,11 @@ class Server {
     retry_interrupted([&] { return ::read(child_signals_.get(), &signal, sizeof signal); });
     int status = 0;
     for (pid_t pid = 0; (pid = ::waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
-      commons_.jobs.on_child_exit(pid, status);
+      state_.jobs.on_child_exit(pid, status);
     }
   }
 
-  Commons commons_;
+  InitState state_;
   ForbiddenCalls forbidden_calls_;
   UniqueFd child_signals_ = take_child_signals();
   UniqueFd listener_ = vsock_socket(SOCK_NONBLOCK);

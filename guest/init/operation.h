@@ -50,7 +50,7 @@ class Replies {
 class Operation {
  public:
   // Why the host is no longer there.
-  enum class Parting { kHungUp, kCloned };
+  enum class DisconnectReason { kHungUp, kCloned };
 
   explicit Operation(Replies replies) : replies_{replies} {}
   Operation(const Operation&) = delete;
@@ -63,7 +63,7 @@ class Operation {
   virtual void on_resize(exec::Resize /*size*/) {}
   virtual void on_signal(int /*number*/) {}
   virtual void on_detach() { finish(exec::Done{ECANCELED}); }
-  virtual void on_parting(Parting /*why*/) { finish(exec::Done{}); }
+  virtual void on_disconnect(DisconnectReason /*why*/) { finish(exec::Done{}); }
   virtual void watch(Poller& /*poller*/) {}
 
   Replies& replies() { return replies_; }

@@ -12,7 +12,7 @@ namespace thaw::exec {
 
 struct StopStep {
   std::chrono::milliseconds after;
-  int signal;  // 0 in the last step, at which the init reports the command as over, before the host loses patience.
+  int signal;  // 0 in the last step, at which the init reports the command as over, before the host gives up.
 };
 
 // A driver that has yet to read its cell ignores an interrupt, so that is repeated.

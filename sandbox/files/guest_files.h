@@ -16,7 +16,8 @@ class GuestFiles {
   template <typename Item>
   using Sink = std::function<bool(Item)>;
 
-  GuestFiles(std::shared_ptr<Session> session, Place place) : session_{std::move(session)}, place_{std::move(place)} {}
+  GuestFiles(std::shared_ptr<Session> session, UserAndDir place)
+      : session_{std::move(session)}, place_{std::move(place)} {}
 
   // The caller writes a file's contents, closes the input, and finishes.
   std::unique_ptr<Operation> create(exec::Entry entry) const;
@@ -36,7 +37,7 @@ class GuestFiles {
 
  private:
   std::shared_ptr<Session> session_;
-  Place place_;
+  UserAndDir place_;
 };
 
 // Takes one off the front of what the guest has sent. Throws GuestError.

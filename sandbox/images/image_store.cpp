@@ -69,9 +69,9 @@ Image ImageStore::Draft::commit(const std::string& digest) const {
   check(::symlink(("../sha256/" + digits).c_str(), link.c_str()), "cannot write ", quote(link));
   const auto turn = store_.take_turn();
   const auto place = [&](const std::string& from, const char* part, const std::string& name) {
-    const auto shelf = store_.installation_.make_state_folder(concat("images/", part));
-    check(::rename(from.c_str(), concat(shelf, '/', name).c_str()), "cannot store the image in ", quote(shelf));
-    flush_folder(shelf);
+    const auto target = store_.installation_.make_state_folder(concat("images/", part));
+    check(::rename(from.c_str(), concat(target, '/', name).c_str()), "cannot store the image in ", quote(target));
+    flush_folder(target);
     flush_folder(store_.path(""));
   };
   place(folder() + "/image", "sha256", digits);

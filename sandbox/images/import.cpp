@@ -35,11 +35,12 @@ UniqueFd open_path(const std::string& path, std::string_view hint) {
 }
 
 // Fills in what kind of source it is, and opens one that is on this host. A mistyped path never reaches a registry.
-UniqueFd locate(const std::string& source, Job& job) {
+UniqueFd locate(const std::string& source, PackRequest& request) {
   if (source.find('\0') != std::string::npos) throw BadInput{"a source cannot hold a NUL character"};
   if (starts_with_any(source, kRemoteTransports)) {
-    job.reference = source;
-    for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) job.environment.emplace_back(*entry);
+    request.reference = source;
+    for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry)
+      request.environment.emplace_back(*entry);
     return {};
   }
   if (!starts_with_any(source, kLocalTransports)) {
@@ -48,7 +49,7 @@ UniqueFd locate(const std::string& source, Job& job) {
   job.has_layers = true;
   const auto rest = source.substr(source.find(':') + 1);
   const auto colon = source.starts_with("dir:") ? std::string::npos : rest.find(':');
-  if (colon != std::string::npos) job.reference = rest.substr(colon + 1);
+  if (colon != std::string::npos) request.reference = rest.substr(colon + 1);
   return open_path(rest.substr(0, colon), "");
 }
 
@@ -67,12 +68,12 @@ std::string next_report(int pipe, std::string& received) {
 
 }  // namespace
 
-std::string run_packer(const Installation& installation, Job job, std::span<const int> sources,
+std::string run_packer(const Installation& installation, PackRequest request, std::span<const int> sources,
                        const ShowProgress& progress, int image) {
-  job.scratch_folder = installation.scratch_folder();
-  const auto order = memory_file(encode(job));
+  request.scratch_folder = installation.scratch_folder();
+  const auto encoded = memory_file(encode(request));
   Pipe reports;
-  std::vector<Argument> arguments{{"", order.get()}, {"", image}, {"", reports.write_end.get()}};
+  std::vector<Argument> arguments{{"", encoded.get()}, {"", image}, {"", reports.write_end.get()}};
   for (const int source : sources) arguments.push_back({"", source});
   const ChildProcess packer{installation.packer(), std::move(arguments)};
   reports.write_end.reset();
@@ -87,16 +88,16 @@ std::string run_packer(const Installation& installation, Job job, std::span<cons
 
 std::string pack(const Installation& installation, const std::string& source, const ImportOptions& options,
                  const std::string& work_folder, int image) {
-  Job job{.size_limit = options.size_limit,
-          .patience = options.patience,
-          .insecure = options.insecure,
-          .work_folder = work_folder,
-          .left_out = identify(hold_folder(installation.home()).get()),
-          .settings = {.warm_up = options.warm_up}};
+  PackRequest request{.size_limit = options.size_limit,
+                      .patience = options.patience,
+                      .insecure = options.insecure,
+                      .work_folder = work_folder,
+                      .left_out = identify(hold_folder(installation.home()).get()),
+                      .settings = {.warm_up = options.warm_up}};
   try {
     check_warm_up(options.warm_up);
-    const auto input = locate(source, job);
-    return run_packer(installation, job, input ? std::vector{input.get()} : std::vector<int>{}, options.progress,
+    const auto input = locate(source, request);
+    return run_packer(installation, request, input ? std::vector{input.get()} : std::vector<int>{}, options.progress,
                       image);
   } catch (const BadInput& error) {
     throw BadInput{"cannot import ", quote(source), ": ", error.what()};
@@ -105,16 +106,16 @@ std::string pack(const Installation& installation, const std::string& source, co
 
 void pack_for_mount(const Installation& installation, const std::string& folder, FileId left_out,
                     const ShowProgress& progress, const std::string& work_folder, int image) {
-  const Job job{.kind = Job::Kind::kMount,
-                .size_limit = monitor::kSpareSlotBytes / 2,
-                .work_folder = work_folder,
-                .left_out = std::move(left_out)};
+  const PackRequest request{.kind = PackRequest::Kind::kMount,
+                            .size_limit = monitor::kSpareSlotBytes / 2,
+                            .work_folder = work_folder,
+                            .left_out = std::move(left_out)};
   // Only one that takes a while is worth a word.
   const ShowProgress when_slow = [&, silent_until = Clock::now() + std::chrono::seconds{1}](std::string_view step) {
     if (progress && Clock::now() > silent_until) progress(concat("packing ", quote(folder), ": ", step));
   };
   try {
-    run_packer(installation, job, std::array{open_path(folder, "").get()}, when_slow, image);
+    run_packer(installation, request, std::array{open_path(folder, "").get()}, when_slow, image);
   } catch (const BadInput& error) {
     throw BadInput{"--mount: cannot pack ", quote(folder), ": ", error.what()};
   }

@@ -12,8 +12,8 @@ namespace thaw::images {
 
 using ShowProgress = std::function<void(std::string_view)>;
 
-// Returns the digest, if the job gives one.
-std::string run_packer(const Installation& installation, Job job, std::span<const int> sources,
+// Returns the digest, if the request gives one.
+std::string run_packer(const Installation& installation, PackRequest request, std::span<const int> sources,
                        const ShowProgress& progress, int image);
 
 // Returns the digest.

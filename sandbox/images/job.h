@@ -7,14 +7,14 @@
 
 #include "thaw/image.h"
 
-// Between libthaw and its `thaw-packer JOB IMAGE REPORTS [SOURCE...]`. The arguments are descriptors: of the encoded
-// job, of an empty file for the image, of a pipe, and of the sources that are files, folders or streams.
+// Between libthaw and its `thaw-packer REQUEST IMAGE REPORTS [SOURCE...]`. The arguments are descriptors: of the
+// encoded request, of an empty file for the image, of a pipe, and of the sources that are files, folders or streams.
 namespace thaw::images {
 
-struct Job {
+struct PackRequest {
   enum class Kind : std::uint8_t {
     kImport = 0,
-    kMount = 1,    // Of a folder. It gets neither fittings, settings nor a digest.
+    kMount = 1,    // Of a folder. It gets neither root defaults, settings nor a digest.
     kBuild = 2,    // Of an image, which is an empty file for `scratch`, and then of steps.
     kInterim = 3,  // The same, without a digest.
   };

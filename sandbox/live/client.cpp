@@ -9,7 +9,7 @@
 namespace thaw::keeper {
 namespace {
 
-constexpr std::chrono::seconds kFarewellPatience{5};
+constexpr std::chrono::seconds kStopReasonTimeout{5};
 
 Client::Answer receive(int socket) {
   auto datagram = receive_datagram(socket);
@@ -19,7 +19,7 @@ Client::Answer receive(int socket) {
   return {type, std::move(message), std::move(datagram->fds)};
 }
 
-monitor::Stopped farewell_in(const Client::Answer& answer) {
+monitor::Stopped stop_reason_in(const Client::Answer& answer) {
   return {.reason = answer.message,
           .console = answer.fds.empty() ? "" : read_whole(answer.fds.front().get(), SIZE_MAX)};
 }
@@ -31,10 +31,10 @@ jail::Gaps gaps_in(const Client::Answer& answer) {
   return gaps;
 }
 
-class Attachment final : public Backend {
+class KeeperBackend final : public Backend {
  public:
-  Attachment(std::unique_ptr<Client> keeper, UniqueFd socket, Likeness base, jail::Gaps gaps,
-             const Locations& locations)
+  KeeperBackend(std::unique_ptr<Client> keeper, UniqueFd socket, Snapshot base, jail::Gaps gaps,
+                const Locations& locations)
       : jail_gaps_{std::move(gaps)},
         keeper_{std::move(keeper)},
         socket_{std::move(socket)},
@@ -50,7 +50,7 @@ class Attachment final : public Backend {
   const std::vector<Phase>& phases() const override { return phases_; }
   const jail::Gaps& jail_gaps() const override { return jail_gaps_; }
 
-  void capture(const Likeness& blank) override {
+  void capture(const Snapshot& blank) override {
     require(Request::Type::kCapture, std::array{blank.state.get(), blank.changes.get(), blank.memory.get()},
             "cannot take a snapshot");
   }
@@ -96,7 +96,7 @@ class Attachment final : public Backend {
     };
     return {.socket = socket_.get(),
             .kill = [agrees] { agrees(Request::Type::kKill); },
-            .last_words = [this] { return keeper_->farewell(); },
+            .stop_reason = [this] { return keeper_->stop_reason(); },
             .was_held = [agrees] { return agrees(Request::Type::kWasHeld); }};
   }
 
@@ -129,25 +129,25 @@ bool launch(const Installation& installation, Start start, std::span<const int> 
 Client::Client(const Installation& installation, const std::string& id)
     : socket_{connect_abstract(socket_name(installation.home(), id))} {
   if (socket_ && !peer_is_this_user(socket_.get())) throw BadInput{"another user holds the socket of the sandbox ", id};
-  if (!socket_) farewell_ = {.reason = kNotRunning};
+  if (!socket_) stop_reason_ = {.reason = kNotRunning};
 }
 
-// A keeper that has gone may have left its farewell.
+// A keeper that has gone may have left its stop_reason.
 Client::Answer Client::ask(Request::Type type, std::span<const int> fds) {
   const std::lock_guard held{mutex_};
-  if (farewell_) return {.message = farewell_->reason};
+  if (stop_reason_) return {.message = stop_reason_->reason};
   send_datagram(socket_.get(), encode(Request{.type = type}), fds);
   auto answer = receive(socket_.get());
-  if (answer.type == Reply::Type::kEnded || type == Request::Type::kKill) farewell_ = farewell_in(answer);
+  if (answer.type == Reply::Type::kEnded || type == Request::Type::kKill) stop_reason_ = stop_reason_in(answer);
   return answer;
 }
 
-monitor::Stopped Client::farewell() {
+monitor::Stopped Client::stop_reason() {
   const std::lock_guard held{mutex_};
-  if (!farewell_ && becomes_readable(socket_.get(), Clock::now() + kFarewellPatience)) {
-    farewell_ = farewell_in(receive(socket_.get()));
+  if (!stop_reason_ && becomes_readable(socket_.get(), Clock::now() + kStopReasonTimeout)) {
+    stop_reason_ = stop_reason_in(receive(socket_.get()));
   }
-  return farewell_.value_or(monitor::Stopped{.reason = "the guest closed the connection"});
+  return stop_reason_.value_or(monitor::Stopped{.reason = "the guest closed the connection"});
 }
 
 std::unique_ptr<Backend> attach(const Installation& installation, const std::string& id) {
@@ -155,10 +155,10 @@ std::unique_ptr<Backend> attach(const Installation& installation, const std::str
   SocketPair pair{SOCK_STREAM};
   auto answer = keeper->ask(Request::Type::kAttach, std::array{pair.theirs.get()});
   if (answer.type != Reply::Type::kYes) return nullptr;
-  using L = Likeness;
-  auto base = likeness_of(std::move(answer.fds), {&L::manifest, &L::image, &L::memory, &L::working_set});
-  return std::make_unique<Attachment>(std::move(keeper), std::move(pair.ours), std::move(base), gaps_in(answer),
-                                      installation.locations());
+  using L = Snapshot;
+  auto base = snapshot_of(std::move(answer.fds), {&L::manifest, &L::image, &L::memory, &L::working_set});
+  return std::make_unique<KeeperBackend>(std::move(keeper), std::move(pair.ours), std::move(base), gaps_in(answer),
+                                         installation.locations());
 }
 
 }  // namespace thaw::keeper

@@ -23,12 +23,12 @@ class Client {
 
   Answer ask(Request::Type type, std::span<const int> fds = {});
   // Why the sandbox has ended.
-  monitor::Stopped farewell();
+  monitor::Stopped stop_reason();
 
  private:
   std::mutex mutex_;
   UniqueFd socket_;
-  std::optional<monitor::Stopped> farewell_;
+  std::optional<monitor::Stopped> stop_reason_;
 };
 
 // None if the sandbox is not running.

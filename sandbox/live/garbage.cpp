@@ -57,7 +57,7 @@ std::uint64_t LiveSandboxes::collect_garbage(bool all_templates) const {
   freed += remove_templates(installation, all_templates) + remove_expired_results(installation.home());
   freed +=
       remove_packed_folders(installation, all_templates) + images::remove_cached_steps(installation, all_templates);
-  return freed + Store{locations_}.collect_garbage();
+  return freed + SnapshotStore{locations_}.collect_garbage();
 }
 
 }  // namespace thaw

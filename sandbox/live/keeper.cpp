@@ -24,10 +24,10 @@ Keeper::Keeper(const Start& start, std::vector<UniqueFd> files, UniqueFd listene
       store_{start.options.locations},
       listener_{std::move(listener)},
       marker_{concat(running_folder(Installation{start.options.locations}), '/', id_)} {
-  using L = Likeness;
+  using L = Snapshot;
   const auto given = start.from == Start::From::kPause
-                         ? store_.open(Shelf::kPaused, id_)
-                         : likeness_of(std::move(files),
+                         ? store_.open(SnapshotKind::kPaused, id_)
+                         : snapshot_of(std::move(files),
                                        {&L::manifest, &L::state, &L::changes, &L::memory, &L::image, &L::working_set});
   const auto wanted = read_manifest(given.manifest.get());
   if (start.from == Start::From::kOptions) {
@@ -39,9 +39,9 @@ Keeper::Keeper(const Start& start, std::vector<UniqueFd> files, UniqueFd listene
     options.defaults = wanted.options.defaults;
     options.mounts = wanted.options.mounts;
     options.network = wanted.options.network;
-    backend_ = std::make_unique<OwnBackend>(options);
+    backend_ = std::make_unique<LocalBackend>(options);
   } else {
-    backend_ = std::make_unique<OwnBackend>(start.options, given);
+    backend_ = std::make_unique<LocalBackend>(start.options, given);
   }
   manifest_ = backend_->manifest();
   manifest_.created = wanted.created;
@@ -66,39 +66,39 @@ Clock::time_point Keeper::expires() const {
 
 // Whoever has asked for the end hears of it last, when the name is free again.
 void Keeper::run() {
-  while (!farewell_) wait();
+  while (!stop_reason_) wait();
   backend_.reset();
   ::unlink(marker_.c_str());
   listener_.reset();
   const auto console = memory_file(mask(console_, manifest_.options.defaults.secrets));
   for (const auto& client : clients_) {
-    reply(client.socket.get(), {client.asked_to_end ? Reply::Type::kYes : Reply::Type::kEnded, *farewell_},
+    reply(client.socket.get(), {client.asked_to_end ? Reply::Type::kYes : Reply::Type::kEnded, *stop_reason_},
           std::array{console.get()});
   }
 }
 
 void Keeper::wait() {
-  auto& monitor = backend_->guest().monitor();
+  auto& monitor = backend_->vm().monitor();
   std::vector<pollfd> waits{{listener_.get(), POLLIN, 0}, {monitor.ended_fd(), POLLIN, 0}};
   for (const auto& client : clients_) waits.push_back({client.socket.get(), POLLIN, 0});
   const auto timeout = to_timespec(std::max(expires() - Clock::now(), Clock::duration{}).count());
   ::ppoll(waits.data(), waits.size(), &timeout, nullptr);
 
   if (waits[1].revents != 0) {
-    const auto stopped = monitor.last_words();
+    const auto stopped = monitor.stop_reason();
     console_ = stopped.console;
-    farewell_ = mask(describe_failure({.failure = stopped.reason, .console = stopped.console}),
-                     manifest_.options.defaults.secrets);
+    stop_reason_ = mask(describe_failure({.failure = stopped.reason, .console = stopped.console}),
+                        manifest_.options.defaults.secrets);
     return;
   }
-  if (expires() <= Clock::now()) last_used_ = std::max(last_used_, backend_->traffic_since(Clock::now()).last_visit);
+  if (expires() <= Clock::now()) last_used_ = std::max(last_used_, backend_->traffic_since(Clock::now()).last_incoming);
   if (expires() <= Clock::now()) {
     remove("the sandbox has expired");
     return;
   }
   auto ready = waits.begin() + 2;
   for (auto& client : clients_) {
-    if (ready++->revents != 0 && !farewell_) serve(client);
+    if (ready++->revents != 0 && !stop_reason_) serve(client);
   }
   clients_.remove_if([](const Client& client) { return !client.socket; });
   if (waits[0].revents == 0) return;
@@ -141,15 +141,15 @@ void Keeper::carry_out(Client& client, Request::Type type, std::vector<UniqueFd>
       return reply(socket, {}, std::array{memory_file(encode(backend_->traffic_since(since))).get()});
     }
     case kCapture:
-      backend_->capture(likeness_of(std::move(files), {&Likeness::state, &Likeness::changes, &Likeness::memory}));
+      backend_->capture(snapshot_of(std::move(files), {&Snapshot::state, &Snapshot::changes, &Snapshot::memory}));
       reply(socket, {});
       return;
-    case kWasHeld: reply(socket, {backend_->guest().was_held() ? Reply::Type::kYes : Reply::Type::kNo}); return;
+    case kWasHeld: reply(socket, {backend_->vm().was_held() ? Reply::Type::kYes : Reply::Type::kNo}); return;
     case kPause: pause(); break;
     case kKill:
-      backend_->guest().monitor().stop();
-      console_ = backend_->guest().monitor().last_words().console;
-      farewell_ = "the guest broke its protocol, or stopped answering";
+      backend_->vm().monitor().stop();
+      console_ = backend_->vm().monitor().stop_reason().console;
+      stop_reason_ = "the guest broke its protocol, or stopped answering";
       break;
     case kRemove: remove("the sandbox was removed"); break;
     default: throw BadInput{"an unknown request"};
@@ -168,19 +168,18 @@ void Keeper::describe(int socket) const {
 
 // The guest hears no client again, so none is told of a success that the pause does not hold.
 void Keeper::pause() {
-  Store::Draft draft{store_, Shelf::kPaused, id_};
-  const auto likeness =
-      backend_->blank_likeness(current_manifest(), [&](const char* part) { return draft.make(part); });
-  backend_->capture(likeness, [&] {
-    draft.commit(likeness);
-    backend_->guest().monitor().kill();
+  SnapshotStore::Draft draft{store_, SnapshotKind::kPaused, id_};
+  const auto snapshot = backend_->new_snapshot(current_manifest(), [&](const char* part) { return draft.make(part); });
+  backend_->capture(snapshot, [&] {
+    draft.commit(snapshot);
+    backend_->vm().monitor().kill();
   });
-  farewell_ = kPaused;
+  stop_reason_ = kPaused;
 }
 
 void Keeper::remove(std::string why) {
-  store_.remove(Shelf::kPaused, id_);
-  farewell_ = std::move(why);
+  store_.remove(SnapshotKind::kPaused, id_);
+  stop_reason_ = std::move(why);
 }
 
 }  // namespace thaw::keeper

@@ -33,14 +33,14 @@ class Keeper {
   Clock::time_point expires() const;
 
   std::string id_;
-  Store store_;
+  SnapshotStore store_;
   UniqueFd listener_;
   std::string marker_;
   Manifest manifest_;
-  std::unique_ptr<OwnBackend> backend_;
+  std::unique_ptr<LocalBackend> backend_;
   Clock::time_point started_, last_used_;
   std::list<Client> clients_;
-  std::optional<std::string> farewell_;
+  std::optional<std::string> stop_reason_;
   std::string console_;
 };
 

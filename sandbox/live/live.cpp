@@ -23,7 +23,7 @@ using keeper::Start;
 // Some may be of keepers that have been killed.
 std::set<std::string> known_ids(const Installation& installation) {
   const auto running = list_folder(installation.home() + "/running");
-  const auto paused = Store{installation.locations()}.names(Shelf::kPaused);
+  const auto paused = SnapshotStore{installation.locations()}.names(SnapshotKind::kPaused);
   std::set<std::string> ids{running.begin(), running.end()};
   ids.insert(paused.begin(), paused.end());
   return ids;
@@ -42,10 +42,10 @@ std::string whole_id(const Installation& installation, const std::string& start)
   return *ids.begin();
 }
 
-Likeness open_paused(const Installation& installation, const std::string& id) {
-  const Store store{installation.locations()};
-  if (!store.has(Shelf::kPaused, id)) throw no_such(id);
-  return store.open(Shelf::kPaused, id);
+Snapshot open_paused(const Installation& installation, const std::string& id) {
+  const SnapshotStore store{installation.locations()};
+  if (!store.has(SnapshotKind::kPaused, id)) throw no_such(id);
+  return store.open(SnapshotKind::kPaused, id);
 }
 
 std::string start_new(const Installation& installation, Start start, std::span<const int> fds) {
@@ -76,7 +76,7 @@ std::string LiveSandboxes::create(SandboxOptions options, const Expiry& expiry) 
   for (const auto time : {expiry.idle, expiry.lifetime}) {
     if (time.count() <= 0 || time > kForever) throw BadInput{"--idle, --lifetime: give a time from 1ms to 50 years"};
   }
-  check_mounts(options.mounts, Place{options.defaults});
+  check_mounts(options.mounts, UserAndDir{options.defaults});
   for (auto& mount : options.mounts) mount = {std::filesystem::absolute(mount.host_path), mount.guest_path};
   const auto manifest = write_manifest(memory_file(), {.options = options, .created = unix_time(), .expiry = expiry});
   return start_new(Installation{locations_}, {.options = std::move(options)}, std::array{manifest.get()});
@@ -86,19 +86,19 @@ Sandbox LiveSandboxes::attach(const std::string& id) const {
   const Installation installation{locations_};
   const auto whole = whole_id(installation, id);
   if (auto backend = keeper::attach(installation, whole)) return Sandbox{std::move(backend)};
-  if (!Store{locations_}.has(Shelf::kPaused, whole)) throw no_such(id);
+  if (!SnapshotStore{locations_}.has(SnapshotKind::kPaused, whole)) throw no_such(id);
   throw BadInput{"the sandbox ", whole, " is paused; run thaw resume ", whole};
 }
 
 void LiveSandboxes::pause(const std::string& id) const {
   const Installation installation{locations_};
   const auto whole = whole_id(installation, id);
-  failing_as("cannot pause " + whole, [&] {
+  with_context("cannot pause " + whole, [&] {
     const auto end = keeper::Client{installation, whole}.ask(Request::Type::kPause).message;
     // An earlier pause may be on disk, which must not pass for this one.
     if (end != keeper::kPaused && end != keeper::kNotRunning) throw std::runtime_error{end};
   });
-  if (!Store{locations_}.has(Shelf::kPaused, whole)) throw no_such(id);
+  if (!SnapshotStore{locations_}.has(SnapshotKind::kPaused, whole)) throw no_such(id);
 }
 
 void LiveSandboxes::resume(const std::string& id) const {
@@ -111,8 +111,8 @@ void LiveSandboxes::resume(const std::string& id) const {
   };
   // A keeper that holds the name answers only when it has started, or has finished a pause.
   for (bool launched = false; !launched && !is_running();) {
-    if (!Store{locations_}.has(Shelf::kPaused, start.id)) throw no_such(id);
-    failing_as(cannot_resume(start.id), [&] { launched = keeper::launch(installation, start, {}); });
+    if (!SnapshotStore{locations_}.has(SnapshotKind::kPaused, start.id)) throw no_such(id);
+    with_context(cannot_resume(start.id), [&] { launched = keeper::launch(installation, start, {}); });
   }
 }
 
@@ -120,17 +120,17 @@ std::vector<std::string> LiveSandboxes::fork(const std::string& id, unsigned cou
   const Installation installation{locations_};
   const auto whole = whole_id(installation, id);
   const auto original = keeper::attach(installation, whole);
-  auto likeness = original ? capture_briefly(*original, original->manifest()) : open_paused(installation, whole);
+  auto snapshot = original ? snapshot_for_fork(*original, original->manifest()) : open_paused(installation, whole);
   std::vector<std::string> ids;
   try {
-    failing_as("cannot fork " + whole, [&] {
-      auto manifest = read_manifest(likeness.manifest.get());
+    with_context("cannot fork " + whole, [&] {
+      auto manifest = read_manifest(snapshot.manifest.get());
       manifest.created = unix_time();
       manifest.lived = {};
       give_up_ports(manifest);
-      likeness.manifest = write_manifest(memory_file(), manifest);
+      snapshot.manifest = write_manifest(memory_file(), manifest);
       while (ids.size() < count)
-        ids.push_back(start_new(installation, {.from = Start::From::kLikeness}, keeper::fds_of(likeness)));
+        ids.push_back(start_new(installation, {.from = Start::From::kSnapshot}, keeper::fds_of(snapshot)));
     });
   } catch (...) {
     for (const auto& copy : ids) keeper::Client{installation, copy}.ask(Request::Type::kRemove);
@@ -146,18 +146,18 @@ void LiveSandboxes::save(const std::string& id, const std::string& name) const {
     Sandbox{std::move(backend)}.save(name);
     return;
   }
-  auto likeness = open_paused(installation, whole);
-  const Store store{locations_};
-  failing_as("cannot save " + quote(name), [&] {
-    Store::Draft draft{store, Shelf::kSaved, name};
-    likeness.manifest = write_manifest(draft.make("manifest"), for_saving(read_manifest(likeness.manifest.get())));
-    draft.commit(likeness);
+  auto snapshot = open_paused(installation, whole);
+  const SnapshotStore store{locations_};
+  with_context("cannot save " + quote(name), [&] {
+    SnapshotStore::Draft draft{store, SnapshotKind::kSaved, name};
+    snapshot.manifest = write_manifest(draft.make("manifest"), for_saving(read_manifest(snapshot.manifest.get())));
+    draft.commit(snapshot);
   });
 }
 
 std::vector<Listing> LiveSandboxes::list() const {
   const Installation installation{locations_};
-  const Store store{locations_};
+  const SnapshotStore store{locations_};
   std::vector<Listing> found;
   for (const auto& id : known_ids(installation)) {
     Listing listing{.name = id};
@@ -165,27 +165,28 @@ std::vector<Listing> LiveSandboxes::list() const {
       auto answer = keeper::Client{installation, id}.ask(Request::Type::kDescribe);
       if (answer.type == Reply::Type::kYes) return std::move(answer.fds.at(0));
       listing.state = Listing::State::kPaused;
-      return store.open(Shelf::kPaused, id).manifest;
+      return store.open(SnapshotKind::kPaused, id).manifest;
     });
-    if (listing.state == Listing::State::kRunning || store.has(Shelf::kPaused, id)) found.push_back(std::move(listing));
+    if (listing.state == Listing::State::kRunning || store.has(SnapshotKind::kPaused, id))
+      found.push_back(std::move(listing));
   }
   std::ranges::sort(found, {}, [](const Listing& listing) { return std::tie(listing.created, listing.name); });
-  for (const auto& name : store.names(Shelf::kSaved)) {
+  for (const auto& name : store.names(SnapshotKind::kSaved)) {
     describe(found.emplace_back(name, Listing::State::kSaved),
-             [&] { return store.open(Shelf::kSaved, name).manifest; });
+             [&] { return store.open(SnapshotKind::kSaved, name).manifest; });
   }
   return found;
 }
 
 void LiveSandboxes::remove(const std::string& name) const {
   const Installation installation{locations_};
-  const Store store{locations_};
-  if (store.remove(Shelf::kSaved, name)) return;
+  const SnapshotStore store{locations_};
+  if (store.remove(SnapshotKind::kSaved, name)) return;
   const auto id = whole_id(installation, name);
   while (keeper::Client{installation, id}.ask(Request::Type::kRemove).type != Reply::Type::kYes) {
     // Holding the name keeps a resume away.
     if (const auto held = listen_abstract(keeper::socket_name(installation.home(), id))) {
-      if (!store.remove(Shelf::kPaused, id)) throw no_such(name);
+      if (!store.remove(SnapshotKind::kPaused, id)) throw no_such(name);
       return;
     }
   }

@@ -16,7 +16,7 @@ constexpr std::uint32_t kVersion = 1;
 struct Start {
   enum class From : std::uint8_t {
     kOptions = 0,   // Comes with a manifest.
-    kLikeness = 1,  // Comes with its parts.
+    kSnapshot = 1,  // Comes with its parts.
     kPause = 2,
   };
   std::string id;
@@ -34,7 +34,7 @@ struct Request {
     kDescribe = 0,  // The reply has the manifest.
     kAttach = 1,    // Comes with a stream socket for the init. The reply has the manifest, the backend's base,
                     // and as its message the jail's gaps, encoded.
-    kCapture = 2,   // Comes with the files `state`, `changes` and `memory` of a blank likeness.
+    kCapture = 2,   // Comes with the files `state`, `changes` and `memory` of a blank snapshot.
     kWasHeld = 3,
     kPause = 4,
     kKill = 5,  // Ends the VM, and leaves the last pause on disk.
@@ -65,7 +65,7 @@ std::string socket_name(const std::string& home, const std::string& id);
 std::string running_folder(const Installation& installation);
 
 // The parts that it has, in their order, and then its mounts; and back, which takes the manifest to tell them apart.
-std::vector<int> fds_of(const Likeness& likeness);
-Likeness likeness_of(std::vector<UniqueFd> fds, std::initializer_list<UniqueFd Likeness::*> members);
+std::vector<int> fds_of(const Snapshot& snapshot);
+Snapshot snapshot_of(std::vector<UniqueFd> fds, std::initializer_list<UniqueFd Snapshot::*> members);
 
 }  // namespace thaw::keeper

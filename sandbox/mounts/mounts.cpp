@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string guest_path_of(const Mount& mount, const Place& place) {
+std::string guest_path_of(const Mount& mount, const UserAndDir& place) {
   // Without the dot, a path of slashes alone would keep them all.
   const auto path = fs::path{concat("/.", place.path_of(mount.guest_path), '/')}.lexically_normal().string();
   const auto hides = [&](std::string_view own) { return path.starts_with(own) || own.starts_with(path); };
@@ -45,7 +45,7 @@ Mount parse_mount(std::string_view text) {
   return {.host_path = std::string{both.substr(0, colon)}, .guest_path = std::string{both.substr(colon + 1)}};
 }
 
-void check_mounts(const std::vector<Mount>& mounts, const Place& place, std::size_t packed) {
+void check_mounts(const std::vector<Mount>& mounts, const UserAndDir& place, std::size_t packed) {
   if (mounts.size() > monitor::kSpareSlots) throw BadInput{"--mount: a sandbox takes at most ", monitor::kSpareSlots};
   std::set<std::string> taken;
   for (std::size_t i = 0; i < mounts.size(); ++i) {
@@ -57,9 +57,9 @@ void check_mounts(const std::vector<Mount>& mounts, const Place& place, std::siz
   }
 }
 
-void pack_mounts(GuestSpec& spec, SandboxOptions& options) {
+void pack_mounts(VmSpec& spec, SandboxOptions& options) {
   if (options.mounts.size() == spec.mounts.size()) return;
-  const Place place{options.defaults};
+  const UserAndDir place{options.defaults};
   check_mounts(options.mounts, place, spec.mounts.size());
   for (auto& mount : std::span{options.mounts}.subspan(spec.mounts.size())) {
     mount.guest_path = guest_path_of(mount, place);
@@ -72,7 +72,7 @@ void pack_mounts(GuestSpec& spec, SandboxOptions& options) {
 
 void mount_in_guest(InitClient& init, const SandboxOptions& options, std::size_t slot, std::uint64_t size) {
   const auto& path = options.mounts.at(slot).guest_path;
-  init.ask(exec::Mount{path, slot * monitor::kSpareSlotBytes, size, Place{options.defaults}.user})
+  init.ask(exec::Mount{path, slot * monitor::kSpareSlotBytes, size, UserAndDir{options.defaults}.user})
       ->finish(cannot("mount on", path));
 }
 

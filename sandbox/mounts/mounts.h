@@ -7,10 +7,10 @@
 namespace thaw {
 
 // Throws BadInput. The first few may be a saved sandbox's, whose folders need not be there any more.
-void check_mounts(const std::vector<Mount>& mounts, const Place& place, std::size_t packed = 0);
+void check_mounts(const std::vector<Mount>& mounts, const UserAndDir& place, std::size_t packed = 0);
 
 // Adds a file to `spec` for each of the mounts that it lacks, and gives those their digests and whole paths.
-void pack_mounts(GuestSpec& spec, SandboxOptions& options);
+void pack_mounts(VmSpec& spec, SandboxOptions& options);
 
 void mount_in_guest(InitClient& init, const SandboxOptions& options, std::size_t slot, std::uint64_t size);
 

@@ -12,7 +12,7 @@
 namespace thaw::net {
 namespace {
 
-constexpr std::chrono::seconds kAnswerPatience{30};
+constexpr std::chrono::seconds kAnswerTimeout{30};
 
 // Fills in a port that was left to the kernel.
 UniqueFd listen_on(PublishedPort& port) {
@@ -43,13 +43,13 @@ void answer_dials(int dials, const JoinToInit& join) {
 
 }  // namespace
 
-Gateway::Gateway(const std::string& program, Order order, JoinToInit join)
+Gateway::Gateway(const std::string& program, ProxyConfig config, JoinToInit join)
     : dials_{SOCK_SEQPACKET}, queries_{SOCK_SEQPACKET} {
   std::vector<UniqueFd> listeners;
-  listeners.reserve(order.network.publish.size());
-  for (auto& port : order.network.publish) listeners.push_back(listen_on(port));
-  network_ = order.network;
-  const auto file = memory_file(encode(order));
+  listeners.reserve(config.network.publish.size());
+  for (auto& port : config.network.publish) listeners.push_back(listen_on(port));
+  network_ = config.network;
+  const auto file = memory_file(encode(config));
   std::vector<Argument> arguments{{"", file.get()}, {"", dials_.theirs.get()}, {"", queries_.theirs.get()}};
   for (const auto& listener : listeners) arguments.push_back({"", listener.get()});
   auto& proxy = proxy_.emplace(program, std::move(arguments));
@@ -69,7 +69,7 @@ Gateway::~Gateway() {
 Traffic Gateway::traffic_since(Clock::time_point time) {
   const std::lock_guard held{asking_};
   const int socket = queries_.ours.get();
-  if (send_datagram(socket, encode(time)) && becomes_readable(socket, Clock::now() + kAnswerPatience)) {
+  if (send_datagram(socket, encode(time)) && becomes_readable(socket, Clock::now() + kAnswerTimeout)) {
     const auto answer = receive_datagram(socket);
     if (answer && !answer->fds.empty()) return decode<Traffic>(read_whole(answer->fds.front().get(), kMaxEncoded));
   }

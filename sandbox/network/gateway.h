@@ -14,7 +14,7 @@ namespace thaw::net {
 class Gateway {
  public:
   // `join` is called on a thread of its own. Throws BadInput for a port that cannot be taken.
-  Gateway(const std::string& program, Order order, JoinToInit join);
+  Gateway(const std::string& program, ProxyConfig config, JoinToInit join);
   Gateway(const Gateway&) = delete;
   Gateway& operator=(const Gateway&) = delete;
   ~Gateway();

@@ -9,7 +9,7 @@ namespace thaw::net {
 namespace {
 
 // A snapshot may hold the guest for a while.
-constexpr timeval kDialPatience{.tv_sec = 120, .tv_usec = 0};
+constexpr timeval kDialTimeout{.tv_sec = 120, .tv_usec = 0};
 
 // Reads no byte past the two frames, whose sizes are known.
 int await_answer(int socket) {
@@ -24,7 +24,7 @@ int await_answer(int socket) {
   return answer.starts_with(header) ? decode<exec::Done>(answer.substr(header.size())).error : EPROTO;
 }
 
-void set_patience(int socket, timeval time) { ::setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &time, sizeof time); }
+void set_timeout(int socket, timeval time) { ::setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &time, sizeof time); }
 
 }  // namespace
 
@@ -33,11 +33,11 @@ UniqueFd open_tunnel(const JoinToInit& join, std::uint16_t port) {
   send_all(pair.ours.get(), exec::pack(1, exec::Tunnel{port}));
   join(pair.theirs.get());
   pair.theirs.reset();
-  if (port != 0) set_patience(pair.ours.get(), kDialPatience);
+  if (port != 0) set_timeout(pair.ours.get(), kDialTimeout);
   if (const int error = await_answer(pair.ours.get()); error != 0) {
     throw std::system_error{error, std::generic_category(), concat("cannot reach the port ", port, " in the sandbox")};
   }
-  set_patience(pair.ours.get(), {});
+  set_timeout(pair.ours.get(), {});
   return std::move(pair.ours);
 }
 

@@ -19,7 +19,7 @@ namespace {
 
 // On a host with one CPU, a restore or a teardown would hold up the short command that has just been given a sandbox.
 // A low priority is no way out, as the monitors would inherit it.
-constexpr auto kCourtesy = std::chrono::milliseconds{10};
+constexpr auto kRefillDelay = std::chrono::milliseconds{10};
 
 auto shape_of(const SandboxOptions& options) {
   return std::tie(options.image, options.memory_bytes, options.disk_bytes, options.cpus, options.from, options.cold,
@@ -83,14 +83,14 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
   }
 
   // The pool's thread.
-  void tend() {
+  void refill_loop() {
     std::unique_lock lock{mutex_};
     while (!closed_) {
       const bool refills = wants_refill();
       if (!refills && spent_.empty()) {
         work_.wait(lock);
-      } else if (!is_pressed(refills) && Clock::now() < last_use_ + kCourtesy) {
-        work_.wait_until(lock, last_use_ + kCourtesy);
+      } else if (!is_pressed(refills) && Clock::now() < last_use_ + kRefillDelay) {
+        work_.wait_until(lock, last_use_ + kRefillDelay);
       } else if (refills && spent_.size() <= size_) {
         refill(lock);
       } else {
@@ -241,7 +241,8 @@ void Lease::give_back() {
 }
 
 Pool::Pool(const SandboxOptions& sandbox, const PoolOptions& options)
-    : state_{std::make_shared<PoolState>(sandbox, options)}, thread_{start_quiet_thread([this] { state_->tend(); })} {}
+    : state_{std::make_shared<PoolState>(sandbox, options)},
+      thread_{start_quiet_thread([this] { state_->refill_loop(); })} {}
 
 Pool::~Pool() {
   state_->close();

@@ -110,7 +110,7 @@ void supply_files(Recipe& recipe, const std::vector<std::string>& paths) {
 // What the record says of the host is only ever compared.
 void supply_host(Recipe& recipe, const ReplayOptions& options) {
   auto& sandbox = recipe.sandbox;
-  const Place place{recipe.command};
+  const UserAndDir place{recipe.command};
   auto given = options.mounts;
   for (auto& mount : given) mount.guest_path = place.path_of(mount.guest_path);
   for (const auto& mount : sandbox.mounts) {

@@ -76,7 +76,7 @@ class Run {
       recipe_->command = with_defaults(command_, sandbox.options().defaults);
       transcript = start_transcript(*recipe_);
     }
-    auto result = attend(sandbox, transcript ? &*transcript : nullptr, stop);
+    auto result = run_command(sandbox, transcript ? &*transcript : nullptr, stop);
     result.phases.insert(result.phases.begin(), restore.begin(), restore.end());
     if (recipe_ && transcript) account_for(result, *recipe_, *transcript);
     return hand_over(std::move(result));
@@ -130,7 +130,7 @@ class Run {
     return sandbox.start(command_);
   }
 
-  Result attend(Sandbox& sandbox, Transcript* transcript, const std::stop_token& stop) {
+  Result run_command(Sandbox& sandbox, Transcript* transcript, const std::stop_token& stop) {
     std::optional<Process> process;
     try {
       process.emplace(start(sandbox));
@@ -221,7 +221,7 @@ Result run(const Request& request, const RunOptions& options) {
   // A relative one starts where this command does.
   for (auto& mount : shape.mounts) {
     if (!mount.guest_path.empty())
-      mount.guest_path = Place{lay_over(request.command, shape.defaults)}.path_of(mount.guest_path);
+      mount.guest_path = UserAndDir{merge_defaults(request.command, shape.defaults)}.path_of(mount.guest_path);
   }
   Run attempt{request, options, shape};
   if (auto cached = attempt.look_up()) return std::move(*cached);

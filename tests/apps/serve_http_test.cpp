@@ -115,7 +115,7 @@ TEST(ServeHttp, ABadRequestIsRefusedAndEndsItsConnection) {
 }
 
 TEST(ServeHttp, ASlowClientIsDroppedWhereverItStalls) {
-  const Echo echo{{.patience = 100ms, .idle = 100ms}};
+  const Echo echo{{.stall_timeout = 100ms, .idle = 100ms}};
   EXPECT_EQ(echo.ask(""), "");
   EXPECT_THAT(echo.ask("GET / HTTP/1.1\r\nHo"), StartsWith("HTTP/1.1 408"));
   EXPECT_THAT(echo.ask("POST / HTTP/1.1\r\nContent-Length: 5\r\n\r\nfi"), StartsWith("HTTP/1.1 408"));

@@ -80,14 +80,14 @@ TEST(Serve, AGuestsJsonCannotBreakOutOfItsMessage) {
   }
 }
 
-TEST(Shelf, ReadsVersion1) {
+TEST(RecordStore, ReadsVersion1) {
   using ::testing::ElementsAre;
   using ::testing::FieldsAre;
   const TempFolder home;
   const Locations locations{built(""), home.path()};
-  EXPECT_TRUE(Shelf{locations}.all().empty());
+  EXPECT_TRUE(RecordStore{locations}.all().empty());
   home.add("served/0/old.record", read_file(checked_out("tests/fixtures/served-1.record"), kKiB));
-  const auto old = Shelf{locations}.find("old").value();
+  const auto old = RecordStore{locations}.find("old").value();
   EXPECT_EQ(concat(old.id, old.template_id, old.access_token, old.traffic_token, old.idempotency_key,
                    old.metadata.at("m"), old.cpus, old.memory_bytes, old.disk_bytes),
             "itabk1234");
@@ -98,7 +98,7 @@ TEST(Shelf, ReadsVersion1) {
   EXPECT_THAT(old.contents.inherited, ElementsAre(FieldsAre(6, "g", ElementsAre("x"), Variables{{"E", "7"}}, "/")));
 }
 
-TEST(Shelf, RecordsArePrivateAndOutlastTheirServer) {
+TEST(RecordStore, RecordsArePrivateAndOutlastTheirServer) {
   const TempFolder home;
   const Locations locations{built(""), home.path()};
   const Description paused{.id = "1",
@@ -107,13 +107,13 @@ TEST(Shelf, RecordsArePrivateAndOutlastTheirServer) {
                            .network = {.only = std::vector<std::string>{}},
                            .contents = {.contexts = {{"c", Language::kBash, "/tmp", 3}}}};
   {
-    Shelf shelf{locations};
-    for (const char* name : {"kept", "damaged"}) shelf.keep(name, paused, [] {});
-    EXPECT_EQ(error_of([&] { shelf.keep("kept", {}, [] { throw BadInput{"full"}; }); }), "full");
-    EXPECT_TRUE(Shelf{locations}.all().empty()) << "a second server must not resume the first one's";
+    RecordStore records{locations};
+    for (const char* name : {"kept", "damaged"}) records.keep(name, paused, [] {});
+    EXPECT_EQ(error_of([&] { records.keep("kept", {}, [] { throw BadInput{"full"}; }); }), "full");
+    EXPECT_TRUE(RecordStore{locations}.all().empty()) << "a second server must not resume the first one's";
   }
   write_file(home / "served/0/damaged.record", "thawserv");
-  const auto found = Shelf{locations}.all();
+  const auto found = RecordStore{locations}.all();
   ASSERT_EQ(found.size(), 1U);
   const auto& kept = found.at("kept");
   EXPECT_EQ(std::tie(kept.access_token, kept.metadata, kept.network.only),
@@ -122,7 +122,7 @@ TEST(Shelf, RecordsArePrivateAndOutlastTheirServer) {
   EXPECT_EQ(read_file(home / "served/0/damaged.record", kKiB), "thawserv");
 
   ::chmod((home / "served").c_str(), 0755);
-  EXPECT_THAT(error_of([&] { const Shelf open{locations}; }), HasSubstr("is not private"));
+  EXPECT_THAT(error_of([&] { const RecordStore open{locations}; }), HasSubstr("is not private"));
 }
 
 }  // namespace

@@ -71,7 +71,7 @@ unsigned round_trip_of_any(Input& in) {
 }  // namespace
 
 unsigned messages(Input& in) {
-  return round_trip_of_any<exec::Wake, exec::Preload, exec::Resize, exec::Exec, exec::Stock, exec::Entry,
+  return round_trip_of_any<exec::Wake, exec::Preload, exec::Resize, exec::Exec, exec::PrepareSpare, exec::Entry,
                            exec::WriteFile, exec::ReadFile, exec::Walk, exec::OutputCredit, exec::Signal, exec::Hello,
                            exec::Started, exec::Exited, exec::Done, monitor::Started, monitor::Done, monitor::Failed,
                            monitor::Stopped, monitor::Connect>(in);

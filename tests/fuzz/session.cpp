@@ -158,7 +158,7 @@ class Init {
     const auto clock = [](std::uint64_t tsc) { return Clock::time_point{Clock::duration{tsc >> 2}}; };
     return {.socket = sockets_.ours.get(),
             .kill = [this] { killed_ = true; },
-            .last_words = [this] { return monitor::Stopped{"the guest reset", console_}; },
+            .stop_reason = [this] { return monitor::Stopped{"the guest reset", console_}; },
             .clock = in_.flag() ? GuestClock{clock} : GuestClock{}};
   }
 

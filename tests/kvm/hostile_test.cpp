@@ -16,7 +16,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr const char* kSayLastWords = "echo '<0>last words' >/dev/kmsg; echo started; ";
+constexpr const char* kLogToConsole = "echo '<0>last words' >/dev/kmsg; echo started; ";
 constexpr const char* kHoldTheInit = "perl -e 'syscall(101, 16, 1, 0, 0); waitpid(1, 0); ";  // PTRACE_ATTACH.
 
 // The timeout, the guest's grace of 5 s, the monitor's of 1 s, and some for a busy host.
@@ -25,7 +25,7 @@ constexpr auto kBound = 2s + 6s + 6s;
 Result run_as_root(Sandbox& sandbox, const std::string& script, std::chrono::milliseconds timeout = 2s) {
   output_in(sandbox, shell("perl -e 1"));  // Loading it must not take the time.
   const auto began = Clock::now();
-  auto result = sandbox.run({.argv = {"sh", "-c", kSayLastWords + script}, .user = "root", .timeout = timeout});
+  auto result = sandbox.run({.argv = {"sh", "-c", kLogToConsole + script}, .user = "root", .timeout = timeout});
   EXPECT_LT(Clock::now() - began, kBound - 2s + timeout);
   EXPECT_EQ(result.out.data, "started\n");
   EXPECT_THAT(result.console, HasSubstr("last words"));

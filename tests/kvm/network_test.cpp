@@ -53,7 +53,7 @@ TEST(Egress, IsClosedByDefaultAndARefusalSaysWhy) {
   const auto why = "no rule allows it; add --allow " + server.address();
   EXPECT_THAT(result.out.data, HasSubstr(why));
   EXPECT_THAT(result.connections.value(), ElementsAre(FieldsAre("127.0.0.1", server.port(), false, "", why, 0, 0)));
-  EXPECT_FALSE(server.has_visitor());
+  EXPECT_FALSE(server.has_client());
 }
 
 // It serves its folder, and echoes the text frames of a WebSocket.

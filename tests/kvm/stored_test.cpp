@@ -11,7 +11,7 @@
 #include "sandbox/live/protocol.h"
 #include "sandbox/template_cache.h"
 #include "tests/kvm/support.h"
-#include "tests/sandbox/mishaps.h"
+#include "tests/support/fault_injection.h"
 #include "thaw/live.h"
 #include "thaw/verify.h"
 
@@ -151,7 +151,7 @@ TEST(StoredTemplate, IsBuiltAgainAfterDamageAndAKillAndIsPrivate) {
   const TempFolder root;
   const auto& home = root.path();
   const Sandbox of_the_suite{test_options()};
-  const fs::path original = template_folder(GuestSpec{test_options()});
+  const fs::path original = template_folder(VmSpec{test_options()});
   const auto templates = root / "templates", name = original.filename().string();
   fs::create_directory(templates, home);
   fs::copy(original, fs::path{templates} / name);

@@ -1,7 +1,7 @@
 #include <set>
 
-#include "tests/sandbox/mishaps.h"
 #include "tests/sandbox/stored_home.h"
+#include "tests/support/fault_injection.h"
 
 namespace thaw::test {
 namespace {
@@ -23,13 +23,13 @@ class Crash : public StoredHome {
  protected:
   Crash() { fs::create_directory(home_, root_.path()); }
 
-  std::string saved_mark(Shelf shelf = Shelf::kSaved) const {
-    const Store store{locations()};
-    if (!store.has(shelf, "a")) return "none";
-    const auto likeness = store.open(shelf, "a");
-    auto mark = read_sealed(likeness.state.get(), kAnyState);
-    EXPECT_EQ(read_manifest(likeness.manifest.get()).options.image, mark);
-    EXPECT_TRUE(contents_of(likeness.changes.get()).starts_with(mark));
+  std::string saved_mark(SnapshotKind kind = SnapshotKind::kSaved) const {
+    const SnapshotStore store{locations()};
+    if (!store.has(kind, "a")) return "none";
+    const auto snapshot = store.open(kind, "a");
+    auto mark = read_sealed(snapshot.state.get(), kAnyState);
+    EXPECT_EQ(read_manifest(snapshot.manifest.get()).options.image, mark);
+    EXPECT_TRUE(contents_of(snapshot.changes.get()).starts_with(mark));
     return mark;
   }
 
@@ -48,7 +48,8 @@ class Crash : public StoredHome {
     const auto forget = [this] {
       for (const char* folder : {"paused", "stored"}) fs::remove_all(at(folder));
     };
-    return {forget, [this] { save("a", "new", Shelf::kPaused); }, [this] { return saved_mark(Shelf::kPaused); }};
+    return {forget, [this] { save("a", "new", SnapshotKind::kPaused); },
+            [this] { return saved_mark(SnapshotKind::kPaused); }};
   }
 
   Update rebuilding() const {
@@ -75,7 +76,7 @@ class Crash : public StoredHome {
       was_killed = killed_before_call(call, change.make);
       const auto state = change.look();
       if (states.empty() || states.back() != state) states.push_back(state);
-      Store{locations()}.collect_garbage();
+      SnapshotStore{locations()}.collect_garbage();
       EXPECT_EQ(complaints(), "") << "before call " << call;
       EXPECT_EQ(change.look(), state) << "before call " << call;
     }
@@ -131,7 +132,7 @@ TEST_F(Crash, AKilledFirstPauseLeavesNoneOrAWholeOne) {
 TEST_F(Crash, AKilledRemovalLeavesAllOrNothing) {
   build_template("base");
   auto removal = saving_again();
-  removal.make = [this] { Store{locations()}.remove(Shelf::kSaved, "a"); };
+  removal.make = [this] { SnapshotStore{locations()}.remove(SnapshotKind::kSaved, "a"); };
   EXPECT_THAT(after_each_kill(removal), ElementsAre("old", "none"));
 }
 
@@ -161,8 +162,8 @@ TEST_F(Crash, AFullDiskCanStillBeFreed) {
     EXPECT_THAT(complaints(), HasSubstr("it has been removed"));
     disk.leave_pages(0);
     disk.leave_files(0);
-    EXPECT_TRUE(Store{locations()}.remove(Shelf::kSaved, "a"));
-    Store{locations()}.collect_garbage();
+    EXPECT_TRUE(SnapshotStore{locations()}.remove(SnapshotKind::kSaved, "a"));
+    SnapshotStore{locations()}.collect_garbage();
     EXPECT_THAT(stored_files(), IsEmpty());
   });
 }

@@ -49,7 +49,7 @@ class Version1Home : public StoredHome {
 };
 
 TEST_F(Version1Home, Manifest) {
-  const auto manifest = read_manifest(Store{locations()}.open(Shelf::kSaved, "kept").manifest.get());
+  const auto manifest = read_manifest(SnapshotStore{locations()}.open(SnapshotKind::kSaved, "kept").manifest.get());
   const auto& options = manifest.options;
   EXPECT_EQ(options.image, "default");
   EXPECT_EQ(manifest.image_digest, kImage);
@@ -79,8 +79,8 @@ TEST(Version2, Manifest) {
 }
 
 TEST_F(Version1Home, ASandboxWithoutSumsOutlivesTheCollectorAndIsNotCalledIntact) {
-  Store{locations()}.collect_garbage();
-  EXPECT_TRUE(Store{locations()}.open(Shelf::kSaved, "kept").working_set);
+  SnapshotStore{locations()}.collect_garbage();
+  EXPECT_TRUE(SnapshotStore{locations()}.open(SnapshotKind::kSaved, "kept").working_set);
   EXPECT_THAT(complaints(), StartsWith("unchecked  saved      kept: it has no checksums"));
 }
 

@@ -61,7 +61,7 @@ TEST(Script, CodeThatFitsInNoArgumentBecomesAFile) {
 TEST(Command, ItsOwnSettingsGoBeforeTheSandboxs) {
   const Command sandbox{.env = {{"A", "1"}, {"B", "1"}}, .secrets = {{"C", "1"}}, .timeout = 5s, .processes = 9};
   const auto command = with_defaults({.env = {{"B", "2"}, {"C", "2"}}, .user = "0:5", .processes = 3}, sandbox);
-  const auto request = request_for(lay_over({.argv = {"x"}}, command), std::nullopt);
+  const auto request = request_for(merge_defaults({.argv = {"x"}}, command), std::nullopt);
   EXPECT_THAT(request.env, ::testing::IsSupersetOf({"A=1", "B=2", "C=2", "HOME=/root"}));
   EXPECT_EQ(request.user, (exec::User{0, 5}));
   EXPECT_EQ(request.timeout_ms, 5000U);

@@ -7,7 +7,7 @@
 #include "guest/protocol/files.h"
 #include "sandbox/images/import.h"
 #include "sandbox/mounts/pack_cache.h"
-#include "tests/sandbox/mishaps.h"
+#include "tests/support/fault_injection.h"
 #include "tests/support/images.h"
 
 // What the packer makes for builds and for mounts.

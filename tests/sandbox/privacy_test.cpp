@@ -30,7 +30,7 @@ TEST_F(Privacy, NothingIsOpenToOthersWhateverTheUmask) {
   const auto usual = ::umask(0);
   build_template("base");
   save("a", "1");
-  save("b", "2", Shelf::kPaused);
+  save("b", "2", SnapshotKind::kPaused);
   cache().keep("sha256:a", result_with("3"));
   record("4");
   ::umask(usual);

@@ -6,7 +6,7 @@
 #include "base/units.h"
 #include "guest/protocol/tunnel.h"
 #include "sandbox/network/gateway.h"
-#include "tests/sandbox/mishaps.h"
+#include "tests/support/fault_injection.h"
 #include "tests/support/loopback.h"
 #include "tests/support/matchers.h"
 
@@ -107,7 +107,7 @@ TEST(Proxy, TellsTheGuestAndTheCallerWhyItRefuses) {
     EXPECT_EQ(proxy.answer_to_tunnel(server.address()),
               concat("HTTP/1.1 403 thaw: refused ", server.address(), ": ", why, "\r\n"));
     EXPECT_THAT(proxy.answer_to_tunnel(closed), StartsWith("HTTP/1.1 502 thaw: cannot reach"));
-    EXPECT_FALSE(server.has_visitor());
+    EXPECT_FALSE(server.has_client());
     EXPECT_THAT(proxy.connections(), ElementsAre(FieldsAre("127.0.0.1", server.port(), false, "", why, 0, 0),
                                                  FieldsAre(_, _, true, "", "Connection refused", 0, 0)));
   });
@@ -164,7 +164,7 @@ TEST(Proxy, GoesThroughTheHostsOwnProxy) {
 
     EXPECT_THAT(proxy.answer_to_tunnel("direct.example.org:443"), HasSubstr("cannot look up its name"));
     EXPECT_THAT(proxy.answer_to_tunnel("example.net:443"), StartsWith("HTTP/1.1 403"));
-    EXPECT_FALSE(upstream.has_visitor());
+    EXPECT_FALSE(upstream.has_client());
   });
 }
 

@@ -16,34 +16,34 @@ using ::testing::SizeIs;
 class StoreTest : public ::testing::Test {
  protected:
   // The memory can be linked to, and the image has to be copied.
-  Likeness fill(Store::Draft& draft, const std::string& state) const {
-    Likeness likeness{.manifest = write_manifest(draft.make("manifest"), {.image_digest = "sha256:1"}),
+  Snapshot fill(SnapshotStore::Draft& draft, const std::string& state) const {
+    Snapshot snapshot{.manifest = write_manifest(draft.make("manifest"), {.image_digest = "sha256:1"}),
                       .state = draft.make("state"),
                       .changes = draft.make("changes"),
                       .memory = open_file(memory_, O_RDONLY),
                       .image = memory_file("image")};
-    write_all(likeness.state.get(), state);
-    return likeness;
+    write_all(snapshot.state.get(), state);
+    return snapshot;
   }
 
   void save(const std::string& name, const std::string& state) const {
-    Store::Draft draft{store_, Shelf::kSaved, name};
+    SnapshotStore::Draft draft{store_, SnapshotKind::kSaved, name};
     draft.commit(fill(draft, state));
   }
 
   std::string state_of(const std::string& name) const {
-    return contents_of(store_.open(Shelf::kSaved, name).state.get());
+    return contents_of(store_.open(SnapshotKind::kSaved, name).state.get());
   }
 
   TempFolder home_;
   std::string memory_ = home_.add("templates/memory", "memory");
-  Store store_{{.prefix = "/", .home = home_.path()}};
+  SnapshotStore store_{{.prefix = "/", .home = home_.path()}};
 };
 
 TEST_F(StoreTest, ASaveIsWholeOrLeavesTheOldOne) {
   save("a", "old");
   {
-    Store::Draft abandoned{store_, Shelf::kSaved, "a"};
+    SnapshotStore::Draft abandoned{store_, SnapshotKind::kSaved, "a"};
     fill(abandoned, "half");
   }
   EXPECT_EQ(state_of("a"), "old");
@@ -57,12 +57,12 @@ TEST_F(StoreTest, WhatIsSavedKeepsAllThatItNeeds) {
   save("b", "2");
   home_.add("stored/killed/state", "half");
   std::filesystem::remove_all(home_ / "templates");
-  EXPECT_TRUE(store_.remove(Shelf::kSaved, "a"));
+  EXPECT_TRUE(store_.remove(SnapshotKind::kSaved, "a"));
   store_.collect_garbage();
-  const auto kept = store_.open(Shelf::kSaved, "b");
+  const auto kept = store_.open(SnapshotKind::kSaved, "b");
   EXPECT_EQ(contents_of(kept.memory.get()) + contents_of(kept.image.get()), "memoryimage");
   EXPECT_THAT(list_folder(home_ / "stored"), SizeIs(2));
-  store_.remove(Shelf::kSaved, "b");
+  store_.remove(SnapshotKind::kSaved, "b");
   store_.collect_garbage();
   EXPECT_THAT(list_folder(home_ / "stored"), SizeIs(0));
 }
@@ -80,7 +80,7 @@ TEST_F(StoreTest, ABadNameOrAMissingPartIsNamed) {
 TEST_F(StoreTest, ALinkThatLeadsElsewhereTakesNothingWithIt) {
   save("a", "1");
   std::filesystem::create_symlink("..", home_ / "saved/b");
-  EXPECT_TRUE(store_.remove(Shelf::kSaved, "b"));
+  EXPECT_TRUE(store_.remove(SnapshotKind::kSaved, "b"));
   EXPECT_EQ(state_of("a"), "1");
 }
 

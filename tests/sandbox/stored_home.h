@@ -40,20 +40,20 @@ class StoredHome : public ::testing::Test {
   }
 
   // Of the template. Its image cannot be linked to.
-  void save(const std::string& name, const std::string& mark, Shelf shelf = Shelf::kSaved) const {
-    const Store store{locations()};
-    Store::Draft draft{store, shelf, name};
+  void save(const std::string& name, const std::string& mark, SnapshotKind kind = SnapshotKind::kSaved) const {
+    const SnapshotStore store{locations()};
+    SnapshotStore::Draft draft{store, kind, name};
     const Manifest manifest{.options = {.image = mark, .memory_bytes = kMemoryBytes},
                             .image_digest = digest_of("image")};
-    const Likeness likeness{.manifest = write_manifest(draft.make("manifest"), manifest),
+    const Snapshot snapshot{.manifest = write_manifest(draft.make("manifest"), manifest),
                             .state = draft.make("state"),
                             .changes = draft.make("changes"),
                             .memory = open_file(in_template("memory"), O_RDONLY),
                             .image = memory_file("image"),
                             .working_set = open_file(in_template("working-set"), O_RDONLY)};
-    write_sealed(likeness.state.get(), kAnyState, mark);
-    write_all(likeness.changes.get(), mark + std::string(2 * kPageSize - mark.size(), '.'));
-    draft.commit(likeness);
+    write_sealed(snapshot.state.get(), kAnyState, mark);
+    write_all(snapshot.changes.get(), mark + std::string(2 * kPageSize - mark.size(), '.'));
+    draft.commit(snapshot);
   }
 
   void record(const std::string& mark) const {

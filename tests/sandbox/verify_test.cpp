@@ -58,14 +58,14 @@ TEST_F(Verify, NamesEachFileThatIsAlteredTruncatedOrMissingAndKeepsTheSandbox) {
       damage(at("saved/a/" + file));
       const auto files = list_folder(at("saved/a"));
       EXPECT_THAT(complaints(), AllOf(HasSubstr("damaged    saved      a: " + file + ": "), EndsWith("thaw rm a\n")));
-      Store{locations()}.collect_garbage();
+      SnapshotStore{locations()}.collect_garbage();
       EXPECT_EQ(list_folder(at("saved/a")), files);
     }
   }
 }
 
 TEST_F(Verify, NoticesAWholeFileOfAnotherSave) {
-  save("b", "2", Shelf::kPaused);
+  save("b", "2", SnapshotKind::kPaused);
   fs::rename(at("saved/a/state"), at("paused/b/state"));
   EXPECT_THAT(complaints(), HasSubstr("damaged    paused     b: state: it does not match its checksum"));
 }
@@ -83,9 +83,9 @@ TEST_F(Verify, ASaveTakesTheSumOfSharedMemoryFromItsOtherOwners) {
   EXPECT_THAT(complaints(), HasSubstr("saved      b: memory: "));
 
   // The template has gone by now.
-  const Store store{locations()};
-  auto likeness = store.open(Shelf::kSaved, "b");
-  Store::Draft{store, Shelf::kSaved, "c"}.commit(likeness);
+  const SnapshotStore store{locations()};
+  auto snapshot = store.open(SnapshotKind::kSaved, "b");
+  SnapshotStore::Draft{store, SnapshotKind::kSaved, "c"}.commit(snapshot);
   EXPECT_THAT(complaints(), HasSubstr("saved      c: memory: "));
 }
 
@@ -99,7 +99,7 @@ TEST_F(Verify, ADamagedImageIsNotPassedOnToLaterSaves) {
 TEST_F(Verify, ASandboxOpensWithoutItsWorkingSetOrSums) {
   for (const char* file : {"saved/a/working-set", "saved/a/sums"}) truncate(at(file));
   EXPECT_THAT(complaints(), EndsWith("since the sandbox resumes without it\n"));
-  EXPECT_FALSE(Store{locations()}.open(Shelf::kSaved, "a").working_set);
+  EXPECT_FALSE(SnapshotStore{locations()}.open(SnapshotKind::kSaved, "a").working_set);
   fs::remove(at("saved/a/working-set"));
   fs::remove(at("saved/a/sums"));
   EXPECT_THAT(complaints(), StartsWith("unchecked"));
@@ -149,7 +149,7 @@ TEST_F(Verify, TakesNoWorkUnderWayForDamage) {
     for (int round = 0; round < 30; ++round) {
       build_template(concat(round));
       save("a", concat(round));
-      if (round % 3 == 0) Store{locations()}.remove(Shelf::kSaved, "a");
+      if (round % 3 == 0) SnapshotStore{locations()}.remove(SnapshotKind::kSaved, "a");
     }
   });
   std::string seen;

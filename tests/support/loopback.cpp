@@ -9,7 +9,7 @@
 namespace thaw::test {
 namespace {
 
-constexpr std::chrono::minutes kPatience{2};
+constexpr std::chrono::minutes kReadTimeout{2};
 
 sockaddr_in loopback(std::uint16_t port) {
   return {.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
@@ -30,10 +30,10 @@ SilentServer::SilentServer() : socket_{new_socket()} {
 
 std::string SilentServer::address() const { return concat("127.0.0.1:", port_); }
 
-bool SilentServer::has_visitor() const { return is_readable(socket_.get()); }
+bool SilentServer::has_client() const { return is_readable(socket_.get()); }
 
 UniqueFd SilentServer::accept() const {
-  if (!becomes_readable(socket_.get(), Clock::now() + kPatience)) throw std::logic_error{"nobody has connected"};
+  if (!becomes_readable(socket_.get(), Clock::now() + kReadTimeout)) throw std::logic_error{"nobody has connected"};
   return UniqueFd{check(::accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept")};
 }
 
@@ -47,7 +47,7 @@ UniqueFd connect_to_loopback(std::uint16_t port) {
 std::string receive(int socket, std::string_view end) {
   std::string received;
   for (char byte = 0; end.empty() || !received.ends_with(end); received += byte) {
-    if (!becomes_readable(socket, Clock::now() + kPatience))
+    if (!becomes_readable(socket, Clock::now() + kReadTimeout))
       throw std::logic_error{"nothing came after " + quote(received)};
     if (::recv(socket, &byte, 1, 0) <= 0) break;
   }

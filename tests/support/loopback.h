@@ -15,7 +15,7 @@ class SilentServer {
   SilentServer();
   std::uint16_t port() const { return port_; }
   std::string address() const;
-  bool has_visitor() const;
+  bool has_client() const;
   UniqueFd accept() const;
 
  private:

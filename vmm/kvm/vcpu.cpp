@@ -23,7 +23,7 @@ bool is_mere_interruption(int error, bool is_first_vcpu) {
   return error == EINTR || (error == EAGAIN && !is_first_vcpu);
 }
 
-Vcpu::Vcpu(const Kvm& kvm, const Vm& vm, std::uint32_t index, const Cpuid& cpuid, std::uint32_t tsc_khz)
+Vcpu::Vcpu(const Kvm& kvm, const KvmVm& vm, std::uint32_t index, const Cpuid& cpuid, std::uint32_t tsc_khz)
     : fd_{vm.create_vcpu(index)},
       run_area_{kvm.run_area_size(), MAP_SHARED, fd_.get()},
       xsave_size_{vm.xsave_size()},

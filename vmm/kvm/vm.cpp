@@ -54,7 +54,7 @@ std::vector<std::uint32_t> Kvm::listed_msrs() const {
 }
 
 // Slots come first: once there is an irqchip, each new one waits out a grace period of several milliseconds.
-Vm::Vm(const Kvm& kvm, GuestMemory memory) : fd_{THAW_IOCTL(kvm.fd(), KVM_CREATE_VM, 0)} {
+KvmVm::KvmVm(const Kvm& kvm, GuestMemory memory) : fd_{THAW_IOCTL(kvm.fd(), KVM_CREATE_VM, 0)} {
   add_slot(0, 0, memory.below_hole());
   add_slot(1, GuestMemory::kHoleEnd, memory.above_hole());
 
@@ -75,7 +75,7 @@ Vm::Vm(const Kvm& kvm, GuestMemory memory) : fd_{THAW_IOCTL(kvm.fd(), KVM_CREATE
   }
 }
 
-void Vm::add_slot(std::uint32_t slot, std::uint64_t guest_address, std::span<std::byte> bytes) const {
+void KvmVm::add_slot(std::uint32_t slot, std::uint64_t guest_address, std::span<std::byte> bytes) const {
   if (bytes.empty()) return;
   const kvm_userspace_memory_region region{.slot = slot,
                                            .flags = 0,
@@ -85,17 +85,17 @@ void Vm::add_slot(std::uint32_t slot, std::uint64_t guest_address, std::span<std
   THAW_IOCTL(fd_.get(), KVM_SET_USER_MEMORY_REGION, &region);
 }
 
-UniqueFd Vm::create_vcpu(std::uint32_t index) const {
+UniqueFd KvmVm::create_vcpu(std::uint32_t index) const {
   return UniqueFd{THAW_IOCTL(fd_.get(), KVM_CREATE_VCPU, std::uintptr_t{index})};
 }
 
 // Zero on kernels before 5.17, whose area has the fixed size.
-std::size_t Vm::xsave_size() const {
+std::size_t KvmVm::xsave_size() const {
   const auto size = THAW_IOCTL(fd_.get(), KVM_CHECK_EXTENSION, KVM_CAP_XSAVE2);
   return std::max(static_cast<std::size_t>(size), sizeof(kvm_xsave));
 }
 
-void Vm::deliver(IoApic::Message message) const {
+void KvmVm::deliver(IoApic::Message message) const {
   kvm_msi msi{};
   msi.address_lo = message.address;
   msi.data = message.data;
@@ -103,14 +103,14 @@ void Vm::deliver(IoApic::Message message) const {
   ::ioctl(fd_.get(), KVM_SIGNAL_MSI, &msi);
 }
 
-std::uint64_t Vm::clock_ns() const {
+std::uint64_t KvmVm::clock_ns() const {
   kvm_clock_data data{};
   THAW_IOCTL(fd_.get(), KVM_GET_CLOCK, &data);
   return data.clock;
 }
 
 // No flags: with those that KVM_GET_CLOCK returns, the guest's monotonic clock would leap over the time on disk.
-void Vm::set_clock_ns(std::uint64_t nanoseconds) const {
+void KvmVm::set_clock_ns(std::uint64_t nanoseconds) const {
   kvm_clock_data data{};
   data.clock = nanoseconds;
   THAW_IOCTL(fd_.get(), KVM_SET_CLOCK, &data);

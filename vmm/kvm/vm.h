@@ -28,9 +28,9 @@ class Kvm {
 };
 
 // A VM with its memory and local APICs, ready for vCPUs.
-class Vm {
+class KvmVm {
  public:
-  Vm(const Kvm& kvm, GuestMemory memory);
+  KvmVm(const Kvm& kvm, GuestMemory memory);
 
   UniqueFd create_vcpu(std::uint32_t index) const;
   std::size_t xsave_size() const;

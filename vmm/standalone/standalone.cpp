@@ -12,7 +12,7 @@
 #include "base/io.h"
 #include "base/socket.h"
 #include "vmm/protocol.h"
-#include "vmm/standalone/inmate.h"
+#include "vmm/standalone/jailed_monitor.h"
 #include "vmm/standalone/vsock_listener.h"
 
 namespace thaw {
@@ -55,7 +55,7 @@ class Supervisor {
         ending_signals_{loop_, take_signals({SIGINT, SIGTERM, SIGHUP})},
         saving_signal_{loop_, take_signals({SIGUSR1})},
         control_{loop_, std::move(control.ours)},
-        inmate_{options, std::move(control.theirs)} {}
+        jailed_{options, std::move(control.theirs)} {}
 
   // Throws Ended.
   void run() {
@@ -78,8 +78,8 @@ class Supervisor {
     has_message(-1);
     const auto answer = receive_datagram(control_.fd());
     if (!answer) {
-      inmate_.process().kill();
-      throw std::runtime_error{"the jailed monitor " + inmate_.process().describe_end()};
+      jailed_.process().kill();
+      throw std::runtime_error{"the jailed monitor " + jailed_.process().describe_end()};
     }
     const auto type = monitor::type_of(answer->data);
     if (type == monitor::Type::kFailed) monitor::unpack<monitor::Failed>(answer->data).raise();
@@ -141,7 +141,7 @@ class Supervisor {
       std::ranges::transform(paths, fds.begin(), [&](const std::string& path) {
         return files.emplace_back(open_file(path, O_WRONLY | O_CREAT)).get();
       });
-      inmate_.make_room_in(fds.front());
+      jailed_.make_room_in(fds.front());
       request(monitor::Snapshot{}, fds);
       for (const int file : fds) check(::fsync(file), "cannot store the snapshot");
       check(::rename(draft.c_str(), folder.c_str()), "cannot name the snapshot ", quote(folder));
@@ -155,7 +155,7 @@ class Supervisor {
   const MonitorOptions& options_;
   EventLoop loop_;
   Watched ending_signals_, saving_signal_, control_;
-  Inmate inmate_;
+  JailedMonitor jailed_;
 };
 
 }  // namespace
@@ -171,8 +171,8 @@ int run_standalone(const MonitorOptions& options) {
 }
 
 int run_for_owner(const MonitorOptions& options, int control) {
-  const Inmate inmate{options, duplicate(control)};
-  return inmate.process().failed() ? kFailed : 0;
+  const JailedMonitor jailed{options, duplicate(control)};
+  return jailed.process().failed() ? kFailed : 0;
 }
 
 }  // namespace thaw

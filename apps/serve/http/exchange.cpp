@@ -29,7 +29,7 @@ Exchange::Woken Exchange::wait(short events, int other, Clock::time_point deadli
 
 Exchange::Woken Exchange::await(int fd, Clock::time_point deadline) const { return wait(POLLRDHUP, fd, deadline); }
 
-std::string Exchange::read_some() { return read_some(Clock::now() + patience_); }
+std::string Exchange::read_some() { return read_some(Clock::now() + timeout_); }
 
 std::string Exchange::read_some(Clock::time_point deadline) {
   while (true) {
@@ -47,7 +47,7 @@ std::string Exchange::read_some(Clock::time_point deadline) {
 }
 
 std::string Exchange::read_all(std::size_t limit) {
-  const auto deadline = Clock::now() + patience_;
+  const auto deadline = Clock::now() + timeout_;
   std::string body;
   while (std::max<std::uint64_t>(head().length.value_or(0), body.size()) <= limit) {
     const auto piece = read_some(deadline);
@@ -70,7 +70,7 @@ bool Exchange::write_raw(std::string_view data) {
     const auto count = retry_interrupted([&] { return ::send(wire_.socket, data.data(), data.size(), MSG_NOSIGNAL); });
     if (count >= 0) {
       data.remove_prefix(static_cast<std::size_t>(count));
-    } else if (errno != EAGAIN || wait(POLLOUT, -1, Clock::now() + patience_) != Woken::kHungUp) {
+    } else if (errno != EAGAIN || wait(POLLOUT, -1, Clock::now() + timeout_) != Woken::kHungUp) {
       cut();
     }
   }

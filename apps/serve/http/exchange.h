@@ -27,19 +27,19 @@ struct Wire {
 // One thread reads. Once the response has begun, any may write and wait.
 class Exchange {
  public:
-  // `patience` is how long the client may send or take nothing.
-  Exchange(Wire& wire, Clock::duration patience) : wire_{wire}, patience_{patience} {}
+  // `timeout` is how long the client may send or take nothing.
+  Exchange(Wire& wire, Clock::duration timeout) : wire_{wire}, timeout_{timeout} {}
 
   const Head& head() const { return wire_.parser.head(); }
 
   // Once this is raised, whatever would wait for the client fails instead.
   void stop_with(std::shared_ptr<const Event> event) { stop_ = std::move(event); }
   // For streams that a client may leave alone for long. They then last until that event.
-  void wait_for_ever() { patience_ = kNoLimit; }
+  void wait_for_ever() { timeout_ = kNoLimit; }
 
   // These throw HttpError. An empty piece is the body's end.
   std::string read_some();
-  std::string read_all(std::size_t limit);  // All of it has to come within the patience.
+  std::string read_all(std::size_t limit);  // All of it has to come within the timeout.
 
   // A write that fails cuts the connection, so that `await` tells of it.
   void reply(int status, std::string_view type = {}, std::string_view body = {}, Pairs headers = {});
@@ -70,7 +70,7 @@ class Exchange {
   std::string framed(std::string_view data) const;
 
   Wire& wire_;
-  Clock::duration patience_;
+  Clock::duration timeout_;
   std::shared_ptr<const Event> stop_;
   std::mutex writing_;
   std::atomic<int> status_ = 0;

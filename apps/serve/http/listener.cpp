@@ -21,7 +21,7 @@ using asio::ip::tcp;
 constexpr auto kTick = 200ms;
 // Closing a socket with unread input resets it, which can cost the client the response. So the input is drained first.
 constexpr auto kLinger = 5s;
-constexpr auto kLastWords = 1s;  // For streams to say that their sandboxes have ended.
+constexpr auto kCloseTimeout = 1s;  // For streams to say that their sandboxes have ended.
 
 tcp::endpoint parse_endpoint(const std::string& text) {
   const auto colon = text.rfind(':');
@@ -96,7 +96,7 @@ class Listener::Loop {
   }
 
   // If descriptors have run out, the next tick tries again. The port stays taken to the end, so that a successor cannot
-  // start while this server still holds its shelf.
+  // start while this server still holds its records.
   void accept() {
     is_accepting_ = false;
     while (phase_ != Phase::kClosed) {
@@ -117,7 +117,7 @@ class Listener::Loop {
       return send_refusal(*client, {503, "the server has ", limits_.connections, " connections, which is its limit"});
     }
     clients_.insert(client);
-    expect(*client, kSending, limits_.patience);
+    expect(*client, kSending, limits_.stall_timeout);
     listen_to(client);
   }
 
@@ -136,7 +136,7 @@ class Listener::Loop {
 
   void advance(const ClientPtr& client) {
     auto& wire = client->wire;
-    if (client->state == kIdle && !wire.input.empty()) expect(*client, kSending, limits_.patience);
+    if (client->state == kIdle && !wire.input.empty()) expect(*client, kSending, limits_.stall_timeout);
     try {
       if (client->state == kSending && wire.parser.read_head(wire.input)) return serve(client);
     } catch (const HttpError& error) {
@@ -151,7 +151,7 @@ class Listener::Loop {
     if (phase_ != Phase::kOpen && !responder_->is_awaited(client->wire.parser.head()))
       throw HttpError{503, "the server is stopping"};
     const bool started = workers_->try_run([this, held = client]() mutable {
-      Exchange exchange{held->wire, limits_.patience};
+      Exchange exchange{held->wire, limits_.stall_timeout};
       responder_->respond(exchange);
       asio::post(context_,
                  [this, served = std::move(held), again = exchange.is_reusable()] { take_back(served, again); });
@@ -211,7 +211,7 @@ class Listener::Loop {
     if (!is_accepting_) accept();
     if (phase_ == Phase::kDraining && (clients_.empty() || Clock::now() >= phase_ends_)) {
       responder_->close();
-      enter(Phase::kClosed, kLastWords);
+      enter(Phase::kClosed, kCloseTimeout);
     }
     if (phase_ != Phase::kClosed) responder_->tick();
     if (phase_ == Phase::kClosed && clients_.empty()) return acceptor_.cancel();

@@ -14,7 +14,7 @@ struct ListenerLimits {
   std::size_t connections = 4096;
   std::size_t requests = 1024;  // At once. Each has a thread.
   // For a request's head as a whole, and for any silence in a body or any stall of a response.
-  std::chrono::milliseconds patience = std::chrono::seconds{30};
+  std::chrono::milliseconds stall_timeout = std::chrono::seconds{30};
   std::chrono::milliseconds idle = std::chrono::minutes{10};   // Between requests. Longer than the clients' own.
   std::chrono::milliseconds grace = std::chrono::seconds{10};  // For the requests under way at a stop.
 };

@@ -6,18 +6,18 @@ void Call::reply(int status, const Json& body, Pairs headers) const {
   exchange.reply(status, "application/json", dump(body), std::move(headers));
 }
 
-Hosted& Call::find_subject() {
-  sandbox = services.fleet.find(subject);
+SandboxEntry& Call::find_subject() {
+  sandbox = services.registry.find(subject);
   if (!sandbox) throw no_such_sandbox(subject);
   return *sandbox;
 }
 
-void Call::enter(std::shared_ptr<Machine> running) {
+void Call::enter(std::shared_ptr<RunningSandbox> running) {
   machine = std::move(running);
   exchange.stop_with(machine->ended());
-  places = {machine->requests.take(), services.guest_requests.take()};
-  if (!places.first) throw HttpError{429, "the sandbox has ", Machine::kMaxRequests, " requests under way"};
-  if (!places.second) throw HttpError{429, "the sandboxes have ", Services::kMaxGuestRequests, " requests under way"};
+  slots = {machine->requests.take(), services.guest_requests.take()};
+  if (!slots.first) throw HttpError{429, "the sandbox has ", RunningSandbox::kMaxRequests, " requests under way"};
+  if (!slots.second) throw HttpError{429, "the sandboxes have ", Services::kMaxGuestRequests, " requests under way"};
 }
 
 bool Call::signal_as_root(int pid, int number) const {
@@ -28,7 +28,7 @@ bool Call::signal_as_root(int pid, int number) const {
 
 void Call::in_background(std::function<void()> task) const {
   const auto held =
-      std::make_shared<std::pair<std::shared_ptr<Machine>, Quota::Place>>(machine, machine->take_stream());
+      std::make_shared<std::pair<std::shared_ptr<RunningSandbox>, Quota::Slot>>(machine, machine->take_stream());
   if (services.background.try_run([held, task = std::move(task)] { task(); })) return;
   throw HttpError{429, "the server has ", Services::kMaxBackground, " commands and watches, which is the limit"};
 }

@@ -33,8 +33,8 @@ struct Services {
 
   const std::string domain;
   Launcher launcher;
-  Shelf shelf{launcher.locations()};
-  Fleet fleet{launcher, shelf};
+  RecordStore records{launcher.locations()};
+  Registry registry{launcher, records};
   Table<std::string, PendingCall> tool_calls;
   Quota guest_requests{kMaxGuestRequests};
   std::mutex idempotent_creates, snapshot_names;
@@ -47,17 +47,17 @@ struct Call {
   Services& services;
   std::string subject;  // What stood for the pattern's `{}`.
   // These two are set before a route of a guest's is called.
-  std::shared_ptr<Hosted> sandbox;
-  std::shared_ptr<Machine> machine;
-  std::pair<Quota::Place, Quota::Place> places;
+  std::shared_ptr<SandboxEntry> sandbox;
+  std::shared_ptr<RunningSandbox> machine;
+  std::pair<Quota::Slot, Quota::Slot> slots;
 
   const Head& head() const { return exchange.head(); }
   Fields fields(std::size_t limit = kMaxJsonBody) const { return Fields::parse(exchange.read_all(limit)); }
   void reply(int status, const Json& body, Pairs headers = {}) const;
 
-  Hosted& find_subject();                          // Throws 404.
-  void enter(std::shared_ptr<Machine> running);    // Throws 429.
-  bool signal_as_root(int pid, int number) const;  // As kill(2), in the guest.
+  SandboxEntry& find_subject();                         // Throws 404.
+  void enter(std::shared_ptr<RunningSandbox> running);  // Throws 429.
+  bool signal_as_root(int pid, int number) const;       // As kill(2), in the guest.
 
   // Runs a task that may outlast this request, and counts it among the machine's streams.
   void in_background(std::function<void()> task) const;
@@ -95,6 +95,6 @@ Routes context_routes();
 void relay_to_port(Call& call, std::uint16_t port, const std::function<bool(std::string_view)>& is_credential);
 
 // The sandbox whose token has signed this request for a file, if any.
-std::shared_ptr<Hosted> signer_of(const Head& head, const std::vector<std::shared_ptr<Hosted>>& candidates);
+std::shared_ptr<SandboxEntry> signer_of(const Head& head, const std::vector<std::shared_ptr<SandboxEntry>>& candidates);
 
 }  // namespace thaw::serve

@@ -72,19 +72,19 @@ Json event_of(const FileEvent& event) {
 }
 
 // An empty string is left out of a message.
-std::string path_in(Fields& request, const Visitor& visitor, const char* name = "path") {
-  return visitor.path(request.text(name).value_or(""));
+std::string path_in(Fields& request, const GuestUser& user, const char* name = "path") {
+  return user.path(request.text(name).value_or(""));
 }
 
-void reply_with_entry(const Call& call, const Visitor& visitor, const std::string& path) {
-  call.reply(200, {{"entry", entry_of(visitor.guest().file_info(path))}});
+void reply_with_entry(const Call& call, const GuestUser& user, const std::string& path) {
+  call.reply(200, {{"entry", entry_of(user.guest().file_info(path))}});
 }
 
 void stat(Call& call) {
   auto request = read_unary(call);
-  const Visitor visitor{call};
+  const GuestUser user{call};
   try {
-    reply_with_entry(call, visitor, path_in(request, visitor));
+    reply_with_entry(call, user, path_in(request, user));
   } catch (const std::system_error& error) {
     if (error.code().value() == ENOTDIR) throw HttpError{404, error.what()};
     throw;
@@ -93,10 +93,10 @@ void stat(Call& call) {
 
 void list(Call& call) {
   auto request = read_unary(call);
-  const Visitor visitor{call};
-  const auto path = path_in(request, visitor);
+  const GuestUser user{call};
+  const auto path = path_in(request, user);
   const auto depth = std::max(static_cast<unsigned>(request.number("depth", UINT32_MAX).value_or(1)), 1U);
-  const auto files = visitor.guest().list(path, depth);
+  const auto files = user.guest().list(path, depth);
   auto entries = Json::array();
   for (const auto& file : files) entries.push_back(entry_of(file));
   call.reply(200, {{"entries", std::move(entries)}});
@@ -104,38 +104,37 @@ void list(Call& call) {
 
 void make_folder(Call& call) {
   auto request = read_unary(call);
-  const Visitor visitor{call};
-  const auto path = path_in(request, visitor);
-  if (visitor.guest().is_folder(path + '/')) throw HttpError{409, "the folder ", quote(path), " is there already"};
+  const GuestUser user{call};
+  const auto path = path_in(request, user);
+  if (user.guest().is_folder(path + '/')) throw HttpError{409, "the folder ", quote(path), " is there already"};
   try {
-    visitor.guest().make_folder(path);
+    user.guest().make_folder(path);
   } catch (const std::system_error& error) {  // The clients would take "already exists" for a folder.
     if (error.code().value() == EEXIST) throw HttpError{400, error.what()};
     throw;
   }
-  reply_with_entry(call, visitor, path);
+  reply_with_entry(call, user, path);
 }
 
 void move(Call& call) {
   auto request = read_unary(call);
-  const Visitor visitor{call};
-  const auto from = visitor.path(request.required_text("source")),
-             to = visitor.path(request.required_text("destination"));
-  visitor.guest().file_info(from);
+  const GuestUser user{call};
+  const auto from = user.path(request.required_text("source")), to = user.path(request.required_text("destination"));
+  user.guest().file_info(from);
   const auto folder = to.substr(0, to.rfind('/') + 1);
-  if (!visitor.guest().is_folder(folder)) visitor.guest().make_folder(visitor.path(folder));
-  visitor.guest().rename(from, to);
-  reply_with_entry(call, visitor, to);
+  if (!user.guest().is_folder(folder)) user.guest().make_folder(user.path(folder));
+  user.guest().rename(from, to);
+  reply_with_entry(call, user, to);
 }
 
 // What is not there counts as removed. The path has to be given, or a slip would empty the home.
 void remove(Call& call) {
   auto request = read_unary(call);
-  const Visitor visitor{call};
+  const GuestUser user{call};
   const auto path = request.text("path").value_or("");
   if (path.empty()) throw HttpError{400, "path is missing"};
   try {
-    visitor.guest().remove(visitor.path(path));
+    user.guest().remove(user.path(path));
   } catch (const std::system_error& error) {
     if (error.code().value() != ENOENT) throw;
   }
@@ -143,32 +142,32 @@ void remove(Call& call) {
 }
 
 Watch begin_watch(const Call& call, Fields request) {
-  const Visitor visitor{call};
-  const auto path = path_in(request, visitor);
+  const GuestUser user{call};
+  const auto path = path_in(request, user);
   const bool recursive = request.flag("recursive").value_or(false);
   request.finish();
-  return visitor.guest().watch(path, recursive);
+  return user.guest().watch(path, recursive);
 }
 
 void watch(Call& call) {
   auto& exchange = call.exchange;
-  const auto place = call.machine->take_stream();
+  const auto slot = call.machine->take_stream();
   auto changes = begin_watch(call, connect::Reader{exchange}.only());
   const auto timeout = connect::timeout_of(call.head()).value_or(kForever);
   const auto deadline = Clock::now() + timeout;
   connect::send(exchange, {{"start", Json::object()}});
   const auto interval = std::min<Clock::duration>(timeout, connect::keepalive_of(call.head()));
-  const Attendant attendant{exchange, interval, [&](bool is_over) {
-                              if (is_over || Clock::now() >= deadline) return changes.stop();
-                              connect::send(exchange, {{"keepalive", Json::object()}});
-                            }};
+  const DisconnectWatcher watcher{exchange, interval, [&](bool is_over) {
+                                    if (is_over || Clock::now() >= deadline) return changes.stop();
+                                    connect::send(exchange, {{"keepalive", Json::object()}});
+                                  }};
   while (const auto event = changes.next()) connect::send(exchange, {{"filesystem", event_of(*event)}});
   throw connect::deadline_exceeded();
 }
 
 void create_watcher(Call& call) {
-  if (call.machine->watchers.all().size() >= Machine::kMaxStreams)
-    throw HttpError{429, "the sandbox has ", Machine::kMaxStreams, " watchers; remove some"};
+  if (call.machine->watchers.all().size() >= RunningSandbox::kMaxStreams)
+    throw HttpError{429, "the sandbox has ", RunningSandbox::kMaxStreams, " watchers; remove some"};
   const auto watcher = std::make_shared<Watcher>(begin_watch(call, read_unary(call)));
   call.in_background([watcher] { watcher->gather(); });
   const auto id = new_id();

@@ -33,7 +33,7 @@ Json context_json(const ContextInfo& context) {
 
 // `use` gets the sandbox's contexts, which always have Python's default one, under a lock.
 auto with_contexts(const Call& call, const auto& use) {
-  const ContextInfo usual{.id = "python", .workdir = Visitor{call}.path("")};
+  const ContextInfo usual{.id = "python", .workdir = GuestUser{call}.path("")};
   return call.sandbox->with_description([&](Description& own) {
     auto& contexts = own.contents.contexts;
     if (std::ranges::count(contexts, usual.id, &ContextInfo::id) == 0) contexts.insert(contexts.begin(), usual);
@@ -70,8 +70,8 @@ Process start_cell(const Call& call, const ContextInfo& context, std::string sou
 }
 
 // A cell of our own, which ends with its request.
-Outcome attend(const Call& call, Process& cell) {
-  const Attendant attendant{call.exchange, 1s, [&](bool is_over) { is_over ? cell.stop() : void(); }};
+Outcome wait_for(const Call& call, Process& cell) {
+  const DisconnectWatcher watcher{call.exchange, 1s, [&](bool is_over) { is_over ? cell.stop() : void(); }};
   return cell.wait();
 }
 
@@ -86,11 +86,11 @@ Result stream_cell(Exchange& exchange, Process cell, const Interpreter& interpre
     const std::lock_guard lock{mutex};
     exchange.write(make());
   };
-  const Attendant attendant{exchange, 100ms, [&](bool is_over) {
-                              if (interpreter.waiting_to_end != 0) return cell.signal(SIGKILL);
-                              if (is_over) return cell.stop();
-                              send([&] { return streams[0].tick() + streams[1].tick(); });
-                            }};
+  const DisconnectWatcher watcher{exchange, 100ms, [&](bool is_over) {
+                                    if (interpreter.waiting_to_end != 0) return cell.signal(SIGKILL);
+                                    if (is_over) return cell.stop();
+                                    send([&] { return streams[0].tick() + streams[1].tick(); });
+                                  }};
   auto result = cell.stream([&](const Output& output) {
     send([&] { return streams.at(static_cast<std::size_t>(output.stream)).add(output.data); });
   });
@@ -108,10 +108,10 @@ void execute(Call& call) {
   if (id && language_given) throw HttpError{400, "there are both context_id and language; give one of them"};
   const auto language = read_language(language_given);
   const auto context =
-      id ? find_context(call, *id) : add_context(call, {name_of(language), language, Visitor{call}.path("")});
+      id ? find_context(call, *id) : add_context(call, {name_of(language), language, GuestUser{call}.path("")});
   const auto setting = variables.empty() ? "" : source_to_set(context.language, variables);
 
-  const auto place = call.machine->take_stream();
+  const auto slot = call.machine->take_stream();
   const auto interpreter = interpreter_of(call, context);
   std::unique_lock turn{interpreter->turn, std::try_to_lock};
   if (!turn) {
@@ -122,7 +122,7 @@ void execute(Call& call) {
   const auto count = with_contexts(call, [&](auto& contexts) { return ++find_in(contexts, context.id).cells; });
   if (!setting.empty()) {
     auto setter = start_cell(call, context, setting);
-    if (attend(call, setter).shell_code() != 0) throw HttpError{400, "env_vars: the interpreter would not take them"};
+    if (wait_for(call, setter).shell_code() != 0) throw HttpError{400, "env_vars: the interpreter would not take them"};
   }
   auto cell = start_cell(call, context, std::move(source));
   if (exchange.status() == 0) exchange.begin(kJsonLines);
@@ -136,11 +136,11 @@ void execute(Call& call) {
 
 void create_context(Call& call) {
   auto fields = call.fields();
-  const Visitor visitor{call};
+  const GuestUser user{call};
   const ContextInfo context{new_id(), read_language(fields.text("language")),
-                            visitor.path(fields.text("cwd").value_or(""))};
+                            user.path(fields.text("cwd").value_or(""))};
   fields.finish();
-  if (!visitor.guest().is_folder(context.workdir + '/'))
+  if (!user.guest().is_folder(context.workdir + '/'))
     throw HttpError{400, "cwd: there is no folder ", quote(context.workdir)};
   call.reply(200, context_json(add_context(call, context)));
 }
@@ -160,11 +160,11 @@ void end_interpreter(const Call& call, const auto& then) {
   const std::lock_guard turn{interpreter->turn};
   --interpreter->waiting_to_end;
   auto cell = start_cell(call, context, source_to_exit(context.language), 3s);
-  if (!attend(call, cell).context_lost) {
+  if (!wait_for(call, cell).context_lost) {
     // A cell from before a pause or a fork has its turn, and no request that could end it.
     if (const int pid = cell.pid(); pid > 1) call.signal_as_root(pid, SIGKILL);
     auto again = start_cell(call, context, source_to_exit(context.language), 1min);
-    if (!attend(call, again).context_lost) throw HttpError{409, "the interpreter would not end"};
+    if (!wait_for(call, again).context_lost) throw HttpError{409, "the interpreter would not end"};
   }
   with_contexts(call, then);
 }

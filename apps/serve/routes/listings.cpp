@@ -55,14 +55,15 @@ class Filter {
 
   void add_state(const std::string& name) {
     if (name != "running" && name != "paused") throw HttpError{400, "state: give running or paused"};
-    states_.push_back(name == "running" ? Hosted::State::kRunning : Hosted::State::kPaused);
+    states_.push_back(name == "running" ? SandboxEntry::State::kRunning : SandboxEntry::State::kPaused);
   }
 
-  Entries apply(const Fleet& fleet) const {
+  Entries apply(const Registry& registry) const {
     Entries entries;
-    for (const auto& sandbox : fleet.all()) {
+    for (const auto& sandbox : registry.all()) {
       const auto state = sandbox->state();
-      if (state == Hosted::State::kOver || (!states_.empty() && std::ranges::count(states_, state) == 0)) continue;
+      if (state == SandboxEntry::State::kOver || (!states_.empty() && std::ranges::count(states_, state) == 0))
+        continue;
       const auto own = sandbox->describe();
       if (!std::ranges::includes(own.metadata, metadata_) || own.started < after_) continue;
       if (template_.value_or(own.template_id) != own.template_id) continue;
@@ -74,16 +75,16 @@ class Filter {
  private:
   std::optional<std::string> template_;
   Variables metadata_;
-  std::vector<Hosted::State> states_;
+  std::vector<SandboxEntry::State> states_;
   std::optional<Moment> after_;
 };
 
-void list_sandboxes(Call& call) { reply_with_page(call, Filter{call.head()}.apply(call.services.fleet), 100); }
+void list_sandboxes(Call& call) { reply_with_page(call, Filter{call.head()}.apply(call.services.registry), 100); }
 
 void list_running(Call& call) {
   Filter filter{call.head()};
   filter.add_state("running");
-  reply_with_page(call, filter.apply(call.services.fleet), UINT64_MAX);
+  reply_with_page(call, filter.apply(call.services.registry), UINT64_MAX);
 }
 
 Json snapshot_json(const std::string& name) { return {{"snapshotID", name}, {"names", Json::array({name})}}; }
@@ -97,8 +98,8 @@ void take_snapshot(Call& call) {
   fields.finish();
   auto& sandbox = call.find_subject();
   const std::lock_guard lock{services.snapshot_names};
-  if (name.starts_with(Shelf::kPausedPrefix) || Launcher::is_default_template(name) ||
-      services.launcher.is_image(name) || (!services.shelf.find(name) && services.shelf.is_saved(name))) {
+  if (name.starts_with(RecordStore::kPausedPrefix) || Launcher::is_default_template(name) ||
+      services.launcher.is_image(name) || (!services.records.find(name) && services.records.is_saved(name))) {
     throw HttpError{409, "the name ", quote(name), " is reserved, or is an image's or another saved sandbox's"};
   }
   sandbox.snapshot(name);
@@ -108,8 +109,8 @@ void take_snapshot(Call& call) {
 void list_snapshots(Call& call) {
   const auto origin = call.head().parameter("sandboxID"), wanted = call.head().parameter("name");
   Entries entries;
-  for (const auto& [name, snapshot] : call.services.shelf.all()) {
-    if (name.starts_with(Shelf::kPausedPrefix) || origin.value_or(snapshot.id) != snapshot.id) continue;
+  for (const auto& [name, snapshot] : call.services.records.all()) {
+    if (name.starts_with(RecordStore::kPausedPrefix) || origin.value_or(snapshot.id) != snapshot.id) continue;
     if (wanted.value_or(name) == name) entries[key_for(snapshot.started, name)] = snapshot_json(name);
   }
   reply_with_page(call, entries, 100);
@@ -119,8 +120,8 @@ void remove_snapshot(Call& call) {
   auto& services = call.services;
   const auto& name = call.subject;
   const std::lock_guard lock{services.snapshot_names};
-  if (name.starts_with(Shelf::kPausedPrefix) || !services.shelf.remove(name)) {
-    if (Launcher::is_default_template(name) || services.launcher.is_image(name) || services.shelf.is_saved(name)) {
+  if (name.starts_with(RecordStore::kPausedPrefix) || !services.records.remove(name)) {
+    if (Launcher::is_default_template(name) || services.launcher.is_image(name) || services.records.is_saved(name)) {
       throw HttpError{403, quote(name), " is no snapshot of this server's; its operator can remove it"};
     }
     throw HttpError{404, "the snapshot ", quote(name), " was not found"};

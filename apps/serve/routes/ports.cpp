@@ -105,7 +105,7 @@ class Relay {
 }  // namespace
 
 void relay_to_port(Call& call, std::uint16_t port, const std::function<bool(std::string_view)>& is_credential) {
-  const auto place = call.machine->take_stream();
+  const auto slot = call.machine->take_stream();
   UniqueFd guest;
   try {
     guest.reset(call.machine->handle().connect(port));

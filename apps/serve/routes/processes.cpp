@@ -21,7 +21,7 @@ struct Selector {
     fields.finish();
   }
 
-  bool operator()(const JobInfo& job) const { return tag.empty() ? job.pid == pid : job.tag == tag; }
+  bool operator()(const CommandInfo& job) const { return tag.empty() ? job.pid == pid : job.tag == tag; }
   HttpError not_found() const { return {404, "there is no running command ", tag.empty() ? concat(pid) : quote(tag)}; }
 
   int pid = 0;
@@ -29,21 +29,22 @@ struct Selector {
 };
 
 // Those that still run. The others are forgotten, before their ids can be reused.
-std::vector<JobInfo> inherited_jobs(const Call& call) {
+std::vector<CommandInfo> inherited_jobs(const Call& call) {
   auto jobs = call.sandbox->with_description([](const Description& own) { return own.contents.inherited; });
-  std::erase_if(jobs, [&](const JobInfo& job) { return !call.machine->handle().is_folder(concat("/proc/", job.pid)); });
+  std::erase_if(jobs,
+                [&](const CommandInfo& job) { return !call.machine->handle().is_folder(concat("/proc/", job.pid)); });
   call.sandbox->with_description([&](Description& own) { own.contents.inherited = jobs; });
   return jobs;
 }
 
-std::shared_ptr<Job> own_job(const Call& call, const Selector& selector) {
+std::shared_ptr<BackgroundCommand> own_job(const Call& call, const Selector& selector) {
   for (auto& job : call.machine->jobs.all()) {
     if (selector(job->info())) return job;
   }
   return nullptr;
 }
 
-std::shared_ptr<Job> find_job(const Call& call, const Selector& selector) {
+std::shared_ptr<BackgroundCommand> find_job(const Call& call, const Selector& selector) {
   if (auto job = own_job(call, selector)) return job;
   if (std::ranges::none_of(inherited_jobs(call), selector)) throw selector.not_found();
   throw HttpError{412, "the command runs, but thaw does not keep its streams across a pause, a fork or a snapshot"};
@@ -61,13 +62,14 @@ Json ending_of(const Result& result) {
   return ending;
 }
 
-void send_output(Exchange& exchange, const Job& job, const Output& output) {
+void send_output(Exchange& exchange, const BackgroundCommand& job, const Output& output) {
   const char* stream = job.has_terminal() ? "pty" : output.stream == Output::Stream::kStdout ? "stdout" : "stderr";
   connect::send(exchange, event("data", {{stream, base64(output.data)}}));
 }
 
 // A client may hold a background command's stream without reading it. The command then waits, and loses nothing.
-void follow(const Call& call, Job& job, Clock::time_point deadline, const std::function<void()>& once_listening = {}) {
+void follow(const Call& call, BackgroundCommand& job, Clock::time_point deadline,
+            const std::function<void()>& once_listening = {}) {
   using enum Exchange::Woken;
   auto& exchange = call.exchange;
   exchange.wait_for_ever();
@@ -75,10 +77,10 @@ void follow(const Call& call, Job& job, Clock::time_point deadline, const std::f
   {
     std::mutex first;
     std::unique_lock announcing{first};
-    const Job::Listener listener{job, [&](const Output& output) {
-                                   const std::lock_guard after_the_start{first};
-                                   send_output(exchange, job, output);
-                                 }};
+    const BackgroundCommand::Listener listener{job, [&](const Output& output) {
+                                                 const std::lock_guard after_the_start{first};
+                                                 send_output(exchange, job, output);
+                                               }};
     {
       const auto announced = std::move(announcing);
       if (once_listening) once_listening();
@@ -109,29 +111,30 @@ TerminalSize read_size(Fields terminal) {
 void start(Call& call) {
   auto request = connect::Reader{call.exchange}.only();
   auto config = request.object("process");
-  const Visitor visitor{call};
-  auto command = visitor.settings();
+  const GuestUser user{call};
+  auto command = user.settings();
   command.argv = config.words("args").value_or(command.argv);
   command.argv.insert(command.argv.begin(), config.required_text("cmd"));
   command.env = config.variables("envs");
   const auto folder = config.text("cwd").value_or("");
-  command.workdir = visitor.path(folder);
+  command.workdir = user.path(folder);
   if (request.has("pty")) command.terminal = read_size(request.object("pty"));
   command.has_input = request.flag("stdin").value_or(true) || command.terminal;
   // As at E2B, the stream's deadline is the command's, even if its client has let go of it.
   command.timeout = std::min(connect::timeout_of(call.head()).value_or(kForever),
                              call.machine->options().defaults.timeout.value_or(kForever));
-  JobInfo info{.tag = request.text("tag").value_or(""), .argv = command.argv, .env = command.env, .workdir = folder};
+  CommandInfo info{
+      .tag = request.text("tag").value_or(""), .argv = command.argv, .env = command.env, .workdir = folder};
   config.finish();
   request.finish();
-  if (!folder.empty() && !visitor.guest().is_folder(*command.workdir + '/')) {
+  if (!folder.empty() && !user.guest().is_folder(*command.workdir + '/')) {
     throw HttpError{400, "cwd: there is no folder ", quote(*command.workdir)};
   }
 
   call.machine->take_stream();  // A refusal has to come before the command.
   auto process = call.machine->handle().start(command);
-  const auto job =
-      std::make_shared<Job>(std::move(process), std::move(info), command.has_input, command.terminal.has_value());
+  const auto job = std::make_shared<BackgroundCommand>(std::move(process), std::move(info), command.has_input,
+                                                       command.terminal.has_value());
   follow(call, *job, Clock::time_point::max(), [&] {
     const auto forget = [machine = call.machine, pid = job->info().pid] { machine->jobs.remove(pid); };
     call.machine->jobs.add(job->info().pid, job);
@@ -164,7 +167,7 @@ void list_processes(Call& call) {
   call.reply(200, {{"processes", std::move(listed)}});
 }
 
-void write_input(Job& job, Fields input) {
+void write_input(BackgroundCommand& job, Fields input) {
   const auto data = input.text(job.has_terminal() && input.has("pty") ? "pty" : "stdin");
   if (input.has("pty")) throw HttpError{412, "the command has no terminal"};
   job.write(from_base64(data.value_or("")));
@@ -179,7 +182,7 @@ void send_input(Call& call) {
 void stream_input(Call& call) {
   connect::Reader reader{call.exchange};
   call.exchange.wait_for_ever();
-  std::shared_ptr<Job> job;
+  std::shared_ptr<BackgroundCommand> job;
   while (auto message = reader.next()) {
     if (message->has("start")) {
       auto opening = message->object("start");

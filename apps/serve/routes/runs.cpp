@@ -88,7 +88,7 @@ Request read_request(const Launcher& launcher, Fields fields, Request base) {
 }
 
 // An artifact that cannot be read, or that there is no more room for, is marked as skipped.
-Json result_json(const Machine& machine, const Command& command, Result result) {
+Json result_json(const RunningSandbox& machine, const Command& command, Result result) {
   std::vector<std::string> contents;
   std::uint64_t room = kMaxPayloadBody;
   for (auto& artifact : result.artifacts) {
@@ -107,11 +107,11 @@ Json result_json(const Machine& machine, const Command& command, Result result) 
   return {{"result", std::move(json)}};
 }
 
-Result attend(const Call& call, Process& process, const Request& request) {
+Result wait_for(const Call& call, Process& process, const Request& request) {
   auto& exchange = call.exchange;
-  const Attendant attendant{exchange, 1s, [&](bool is_over) {
-                              if (is_over) call.sandbox ? process.stop() : call.machine->end();
-                            }};
+  const DisconnectWatcher watcher{exchange, 1s, [&](bool is_over) {
+                                    if (is_over) call.sandbox ? process.stop() : call.machine->end();
+                                  }};
   std::jthread feeder;
   if (request.command.has_input) {
     feeder = std::jthread{[&] {
@@ -133,7 +133,7 @@ Result attend(const Call& call, Process& process, const Request& request) {
 // Returns the last line.
 std::string run(const Call& call, Request request) {
   auto& command = request.command;
-  const auto place = call.machine->take_stream();
+  const auto slot = call.machine->take_stream();
   try {
     if (!request.files.empty()) copy_inputs(call.machine->handle(), request);
   } catch (const std::system_error& error) {
@@ -149,7 +149,7 @@ std::string run(const Call& call, Request request) {
   }
   auto process = call.machine->handle().start(command);
   call.exchange.begin(kJsonLines);
-  auto result = attend(call, process, request);
+  auto result = wait_for(call, process, request);
   if (call.machine->has_ended()) throw sandbox_gone();
   return dump(result_json(*call.machine, command, std::move(result))) + '\n';
 }
@@ -157,13 +157,13 @@ std::string run(const Call& call, Request request) {
 void run_in_fresh(Call& call) {
   auto& launcher = call.services.launcher;
   auto fields = call.fields(kMaxPayloadBody);
-  const Narrowing narrowing{.only = fields.words("allow")};
+  const NetworkRestriction restriction{.only = fields.words("allow")};
   auto request = read_request(launcher, std::move(fields), launcher.base());
   launcher.check_shape(request.sandbox);
   request.sandbox.workload = workload_of(request.command);
-  call.enter(launcher.start(request.sandbox, narrowing));
+  call.enter(launcher.start(request.sandbox, restriction));
   const auto last_line = run(call, std::move(request));
-  call.machine->end();  // First, so that the client finds its place free.
+  call.machine->end();  // First, so that the client finds its slot free.
   call.exchange.end(last_line);
 }
 
@@ -176,7 +176,7 @@ void run_in_live(Call& call) {
   auto request = read_request(call.services.launcher, std::move(fields), {});
   request.command.context = context;
   auto& sandbox = call.find_subject();
-  if (sandbox.state() == Hosted::State::kPaused && !sandbox.describe().resumes_on_traffic) throw sandbox_paused();
+  if (sandbox.state() == SandboxEntry::State::kPaused && !sandbox.describe().resumes_on_traffic) throw sandbox_paused();
   call.enter(sandbox.machine());
   call.exchange.end(run(call, std::move(request)));
 }

@@ -25,18 +25,18 @@ Json access_json(const Services& services, const Description& sandbox) {
   return json;
 }
 
-Json listed_json(const Description& sandbox, Hosted::State state) {
+Json listed_json(const Description& sandbox, SandboxEntry::State state) {
   auto json = identity_json(sandbox);
   json["startedAt"] = format_moment(sandbox.started);
   json["endAt"] = format_moment(sandbox.ends);
   json["diskSizeMB"] = sandbox.disk_bytes / kMiB;
-  json["state"] = state == Hosted::State::kPaused ? "paused" : "running";
+  json["state"] = state == SandboxEntry::State::kPaused ? "paused" : "running";
   json["metadata"] = sandbox.metadata;
   json["pausedRetentionSeconds"] = json["expiresAt"] = nullptr;
   return json;
 }
 
-Json detail_json(const Services& services, const Description& sandbox, Hosted::State state) {
+Json detail_json(const Services& services, const Description& sandbox, SandboxEntry::State state) {
   auto json = listed_json(sandbox, state);
   json["envdAccessToken"] = sandbox.access_token;
   json["domain"] = services.domain;
@@ -52,14 +52,14 @@ Json detail_json(const Services& services, const Description& sandbox, Hosted::S
 }
 
 // At E2B, a list of what is allowed goes with a denial of all traffic, and wins over it. Here the list alone says that.
-Narrowing read_narrowing(Fields& network, std::optional<bool> allows_internet) {
+NetworkRestriction read_restriction(Fields& network, std::optional<bool> allows_internet) {
   const auto is_everything = [](const std::string& rule) { return rule == kAllTraffic || rule == "::/0"; };
-  Narrowing narrowing{.only = network.words("allowOut"),
-                      .deny = network.words("denyOut").value_or(std::vector<std::string>{})};
-  const bool denies_all = std::erase_if(narrowing.deny, is_everything) != 0 || allows_internet == false;
-  narrowing.is_off = denies_all && !narrowing.only;
-  if (narrowing.only && std::ranges::any_of(*narrowing.only, is_everything)) narrowing.only.reset();
-  return narrowing;
+  NetworkRestriction restriction{.only = network.words("allowOut"),
+                                 .deny = network.words("denyOut").value_or(std::vector<std::string>{})};
+  const bool denies_all = std::erase_if(restriction.deny, is_everything) != 0 || allows_internet == false;
+  restriction.is_off = denies_all && !restriction.only;
+  if (restriction.only && std::ranges::any_of(*restriction.only, is_everything)) restriction.only.reset();
+  return restriction;
 }
 
 }  // namespace thaw::serve

@@ -6,10 +6,10 @@
 namespace thaw::serve {
 
 Json access_json(const Services& services, const Description& sandbox);  // With its tokens.
-Json listed_json(const Description& sandbox, Hosted::State state);
-Json detail_json(const Services& services, const Description& sandbox, Hosted::State state);
+Json listed_json(const Description& sandbox, SandboxEntry::State state);
+Json detail_json(const Services& services, const Description& sandbox, SandboxEntry::State state);
 
 // Takes the rules from `network`, and leaves its other fields.
-Narrowing read_narrowing(Fields& network, std::optional<bool> allows_internet);
+NetworkRestriction read_restriction(Fields& network, std::optional<bool> allows_internet);
 
 }  // namespace thaw::serve

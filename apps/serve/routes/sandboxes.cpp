@@ -11,7 +11,7 @@ constexpr std::uint64_t kMaxTimeout = 24 * 60 * 60, kMaxForks = 20;
 constexpr std::string_view kKeepsMemory = "thaw keeps memory and files together";
 
 std::chrono::seconds read_timeout(Fields& request) {
-  return std::chrono::seconds{request.number("timeout", kMaxTimeout).value_or(Hosted::kUsualTimeout.count())};
+  return std::chrono::seconds{request.number("timeout", kMaxTimeout).value_or(SandboxEntry::kUsualTimeout.count())};
 }
 
 // The operator's options for a template's name.
@@ -19,7 +19,8 @@ Request resolve_template(const Services& services, const std::string& name, bool
   const auto& launcher = services.launcher;
   if (!is_saved && Launcher::is_default_template(name)) return launcher.base();
   if (!is_saved && launcher.is_image(name)) return launcher.from_image(name);
-  if (!name.starts_with(Shelf::kPausedPrefix) && services.shelf.is_saved(name)) return launcher.from_saved(name);
+  if (!name.starts_with(RecordStore::kPausedPrefix) && services.records.is_saved(name))
+    return launcher.from_saved(name);
   throw HttpError{404, "the template ", quote(name), " was not found; give an image or a saved sandbox of thaw's"};
 }
 
@@ -42,7 +43,7 @@ Description read_description(Fields& fields) {
                           .pauses_at_end = fields.flag("autoPause").value_or(false),
                           .resumes_on_traffic = resumption.flag("enabled").value_or(false),
                           .has_public_ports = network.flag("allowPublicTraffic").value_or(true),
-                          .network = read_narrowing(network, fields.flag("allow_internet_access"))};
+                          .network = read_restriction(network, fields.flag("allow_internet_access"))};
   fields.flag("secure");  // Every sandbox has tokens.
   fields.refuse_flag("autoPauseMemory", false, kKeepsMemory);
   network.refuse_flag("exposeLocalhostPorts", false, "thaw reaches every port through the guest's loopback");
@@ -51,8 +52,8 @@ Description read_description(Fields& fields) {
   return description;
 }
 
-std::shared_ptr<Hosted> made_before(const Fleet& fleet, const std::string& key) {
-  for (auto& sandbox : fleet.all()) {
+std::shared_ptr<SandboxEntry> made_before(const Registry& registry, const std::string& key) {
+  for (auto& sandbox : registry.all()) {
     if (sandbox->with_description([&](const Description& own) { return own.idempotency_key == key; })) return sandbox;
   }
   return nullptr;
@@ -74,15 +75,15 @@ void create(Call& call) {
   description.idempotency_key = call.head().header("Idempotency-Key");
   if (!description.idempotency_key.empty()) {
     one_at_a_time.lock();
-    call.sandbox = made_before(services.fleet, description.idempotency_key);
+    call.sandbox = made_before(services.registry, description.idempotency_key);
   }
   if (!call.sandbox) {
-    if (const auto snapshot = services.shelf.find(request.sandbox.from)) description.contents = snapshot->contents;
+    if (const auto snapshot = services.records.find(request.sandbox.from)) description.contents = snapshot->contents;
     if (description.template_id.starts_with("code-interpreter")) request.sandbox.workload = Workload::kPython;
     request.sandbox.defaults = request.command;
     auto machine = services.launcher.start(request.sandbox, description.network);
     if (!request.files.empty()) copy_inputs(machine->handle(), request);
-    call.sandbox = services.fleet.add(std::move(description), std::move(machine), timeout);
+    call.sandbox = services.registry.add(std::move(description), std::move(machine), timeout);
   }
   call.reply(201, access_json(services, call.sandbox->describe()));
 }
@@ -93,7 +94,7 @@ void describe(Call& call) {
 }
 
 void kill(Call& call) {
-  if (!call.services.fleet.kill(call.find_subject().id())) throw no_such_sandbox(call.subject);
+  if (!call.services.registry.kill(call.find_subject().id())) throw no_such_sandbox(call.subject);
   call.exchange.reply(204);
 }
 
@@ -108,9 +109,9 @@ void set_timeout(Call& call) {
 
 void set_network(Call& call) {
   auto fields = call.fields();
-  const auto narrowing = read_narrowing(fields, fields.flag("allow_internet_access"));
+  const auto restriction = read_restriction(fields, fields.flag("allow_internet_access"));
   fields.finish();
-  call.find_subject().set_network(narrowing);
+  call.find_subject().set_network(restriction);
   call.exchange.reply(204);
 }
 
@@ -152,7 +153,7 @@ void fork(Call& call) {
   description.idempotency_key.clear();
   auto copies = Json::array();
   for (auto& machine : machines) {
-    const auto copy = call.services.fleet.add(description, std::move(machine), timeout);
+    const auto copy = call.services.registry.add(description, std::move(machine), timeout);
     copies.push_back({{"sandbox", access_json(call.services, copy->describe())}});
   }
   call.reply(201, copies);

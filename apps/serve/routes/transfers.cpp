@@ -15,13 +15,13 @@ constexpr std::string_view kBytes = "application/octet-stream";
 void download(Call& call) {
   constexpr std::size_t kHeldBack = 256 * kKiB;
   auto& exchange = call.exchange;
-  const Visitor visitor{call};
+  const GuestUser user{call};
   const auto path = call.head().parameter("path");
   if (!path) throw HttpError{400, "the parameter path is missing"};
   const Pairs headers{{"Content-Disposition", "attachment"}};
   std::string start;
   bool is_whole = true;
-  visitor.guest().download(visitor.path(*path), [&](std::string_view data) {
+  user.guest().download(user.path(*path), [&](std::string_view data) {
     if (exchange.status() != 0) return is_whole = exchange.write(data) && call.machine->is_running();
     start += data;
     if (start.size() > kHeldBack) exchange.begin(kBytes, start, headers);
@@ -32,21 +32,21 @@ void download(Call& call) {
 }
 
 // A script that is edited stays executable.
-std::uint32_t mode_for(const Visitor& visitor, const std::string& path) {
+std::uint32_t mode_for(const GuestUser& user, const std::string& path) {
   constexpr std::uint32_t kUsual = 0644;
   try {
-    const auto file = visitor.guest().file_info(path);
+    const auto file = user.guest().file_info(path);
     return file.kind == FileInfo::Kind::kFile ? file.mode & 0777 : kUsual;
   } catch (const std::system_error&) {
     return kUsual;
   }
 }
 
-Json store(const Visitor& visitor, const std::string& name, const Source& source) {
+Json store(const GuestUser& user, const std::string& name, const Source& source) {
   if (name.empty()) throw HttpError{400, "the parameter path is missing"};
-  const auto path = visitor.path(name);
+  const auto path = user.path(name);
   auto piece = source();  // A body that is wrong from its start then costs no file its contents.
-  auto file = visitor.guest().upload(path, mode_for(visitor, path));
+  auto file = user.guest().upload(path, mode_for(user, path));
   for (; !piece.empty(); piece = source()) file.write(piece);
   file.finish();
   return {{"name", name_in(path)}, {"type", "file"}, {"path", path}};
@@ -54,7 +54,7 @@ Json store(const Visitor& visitor, const std::string& name, const Source& source
 
 void upload(Call& call) {
   const auto& head = call.head();
-  const Visitor visitor{call};
+  const GuestUser user{call};
   Source body = [&] { return call.exchange.read_some(); };
   if (const auto coding = lower_case(head.header("Content-Encoding")); coding == "gzip") {
     body = gunzipped(std::move(body));
@@ -65,14 +65,14 @@ void upload(Call& call) {
   const auto path = head.parameter("path");
   auto written = Json::array();
   if (head.media_type() != "multipart/form-data") {
-    written.push_back(store(visitor, path.value_or(""), body));
+    written.push_back(store(user, path.value_or(""), body));
     return call.reply(200, written);
   }
   Multipart parts{head.header("Content-Type"), body};
   while (const auto part = parts.next()) {
     if (part->name != "file") continue;
     if (path && !written.empty()) throw HttpError{400, "the parameter path names one file, but the body has more"};
-    written.push_back(store(visitor, path.value_or(part->file_name), [&] { return parts.read_some(); }));
+    written.push_back(store(user, path.value_or(part->file_name), [&] { return parts.read_some(); }));
   }
   if (written.empty()) throw HttpError{400, "the body has no part with the name 'file'"};
   while (!body().empty()) {
@@ -93,7 +93,8 @@ constexpr auto kTransferRoutes = std::to_array<Route>({
 Routes transfer_routes() { return kTransferRoutes; }
 
 // The URL does not name its sandbox, so each one's token is tried.
-std::shared_ptr<Hosted> signer_of(const Head& head, const std::vector<std::shared_ptr<Hosted>>& candidates) {
+std::shared_ptr<SandboxEntry> signer_of(const Head& head,
+                                        const std::vector<std::shared_ptr<SandboxEntry>>& candidates) {
   const auto signature = head.parameter("signature"), expiration = head.parameter("signature_expiration");
   if (!signature || head.path() != "/files") return nullptr;
   const auto now = std::chrono::floor<std::chrono::seconds>(wall_clock()).time_since_epoch().count();

@@ -19,7 +19,7 @@ std::optional<std::string> named_user(const Head& head) {
 
 }  // namespace
 
-Visitor::Visitor(const Call& call) : machine_{*call.machine} {
+GuestUser::GuestUser(const Call& call) : machine_{*call.machine} {
   const auto& defaults = machine_.options().defaults;
   settings_.user = named_user(call.head());
   const auto user = settings_.user.value_or(defaults.user.value_or("user"));
@@ -31,7 +31,7 @@ Visitor::Visitor(const Call& call) : machine_{*call.machine} {
   workdir_ = defaults.workdir ? (std::filesystem::path{"/home/user"} / *defaults.workdir).string() : home_;
 }
 
-std::string Visitor::path(std::string_view text) const {
+std::string GuestUser::path(std::string_view text) const {
   const bool is_home = text == "~" || text.starts_with("~/");
   const auto joined = is_home ? concat(home_, text.substr(1)) : (std::filesystem::path{workdir_} / text).string();
   auto normal = std::filesystem::path{joined}.lexically_normal().string();

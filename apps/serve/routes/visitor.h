@@ -7,9 +7,9 @@
 namespace thaw::serve {
 
 // The guest's user that a request names, and what paths mean to that one.
-class Visitor {
+class GuestUser {
  public:
-  explicit Visitor(const Call& call);
+  explicit GuestUser(const Call& call);
 
   Sandbox guest() const { return machine_.handle(settings_); }  // With this user's rights.
   const Command& settings() const { return settings_; }
@@ -18,7 +18,7 @@ class Visitor {
   std::string path(std::string_view text) const;
 
  private:
-  const Machine& machine_;
+  const RunningSandbox& machine_;
   std::string home_, workdir_;
   Command settings_;
 };

@@ -46,7 +46,7 @@ Asset open_base(const Installation& installation, const std::string& reference, 
 
 std::string digest_of_all(std::span<const Step> steps) {
   std::string digests;
-  for (const auto& step : steps) failing_as(step.instruction.place, [&] { digests += step.digest(); });
+  for (const auto& step : steps) with_context(step.instruction.place, [&] { digests += step.digest(); });
   return digests;
 }
 
@@ -69,7 +69,7 @@ class Builder {
       advance(rest.first(count));
       rest = rest.subspan(count);
     }
-    return flatten(Job::Kind::kBuild, plan.settings, draft_.image());
+    return flatten(PackRequest::Kind::kBuild, plan.settings, draft_.image());
   }
 
  private:
@@ -103,17 +103,17 @@ class Builder {
   }
 
   UniqueFd carry_out(std::span<const Step> steps, const std::string& digest) {
-    Workshop workshop{options_, installation_.locations(), image_so_far()};
+    BuildSandbox sandbox{options_, installation_.locations(), image_so_far()};
     for (const auto& step : steps) {
       announce(step, "");
-      failing_as(step.instruction.place, [&] { workshop.carry_out(step); });
+      with_context(step.instruction.place, [&] { sandbox.carry_out(step); });
     }
     const auto path = draft_.folder() + "/step";
     auto layer = begin_file(path);
-    failing_as(steps.back().instruction.place, [&] { workshop.export_to(layer.get()); });
+    with_context(steps.back().instruction.place, [&] { sandbox.export_to(layer.get()); });
     // No key stands for what was copied from a file that has changed meanwhile.
     if (digest_of_all(steps) == digest)
-      cache_.keep(workshop.has_used_network() ? key_with_rules() : key_, path, layer.get());
+      cache_.keep(sandbox.has_used_network() ? key_with_rules() : key_, path, layer.get());
     ::unlink(path.c_str());
     return layer;
   }
@@ -121,16 +121,16 @@ class Builder {
   Asset image_so_far() const {
     if (layers_.empty() && file_size(base_.file.get()) != 0) return {.file = duplicate(base_.file.get())};
     Asset image{.file = nameless_file(installation_.scratch_folder())};
-    flatten(Job::Kind::kInterim, {}, image.file.get());
+    flatten(PackRequest::Kind::kInterim, {}, image.file.get());
     return image;
   }
 
-  std::string flatten(Job::Kind kind, const ImageSettings& settings, int image) const {
+  std::string flatten(PackRequest::Kind kind, const ImageSettings& settings, int image) const {
     std::vector sources{base_.file.get()};
     for (const auto& layer : layers_) sources.push_back(layer.get());
-    const Job job{
+    const PackRequest request{
         .kind = kind, .size_limit = options_.import.size_limit, .work_folder = draft_.folder(), .settings = settings};
-    return run_packer(installation_, job, sources, options_.import.progress, image);
+    return run_packer(installation_, request, sources, options_.import.progress, image);
   }
 
   const Installation& installation_;

@@ -60,7 +60,7 @@ Variables outer_arguments(const std::vector<Instruction>& instructions, const Va
                   {"BUILDPLATFORM", "linux/amd64"}};
   for (const auto& instruction : instructions) {
     if (instruction.kind == Kind::kFrom) break;
-    failing_as(instruction.place, [&] { outer.declare(instruction, outer.values); });
+    with_context(instruction.place, [&] { outer.declare(instruction, outer.values); });
   }
   return outer.values;
 }
@@ -182,7 +182,7 @@ std::string base_of(const std::vector<Instruction>& instructions, const Variable
   const auto& from = *std::ranges::find(instructions, Kind::kFrom, &Instruction::kind);
   const auto variables = outer_arguments(instructions, arguments);
   std::vector<std::string> words;
-  failing_as(from.place, [&] {
+  with_context(from.place, [&] {
     words = expand_words(from.rest, variables);
     const bool has_one_name = words.size() == 1 || (words.size() == 3 && lower_case(words[1]) == "as");
     if (!has_one_name || words.front().empty()) throw BadInput{"FROM needs one image's name"};
@@ -199,7 +199,7 @@ Plan make_plan(const std::vector<Instruction>& instructions, const Variables& ar
   Planner planner{{arguments, outer}, std::move(base), context};
   for (const auto& instruction :
        std::span{std::ranges::find(instructions, Kind::kFrom, &Instruction::kind), instructions.end()}) {
-    failing_as(instruction.place, [&] { planner.follow(instruction); });
+    with_context(instruction.place, [&] { planner.follow(instruction); });
   }
   for (const auto& [name, value] : arguments) {
     if (!outer.contains(name) && !planner.arguments.values.contains(name))

@@ -56,10 +56,10 @@ std::optional<FileInfo::Kind> kind_at(const GuestFiles& files, const std::string
 
 }  // namespace
 
-Workshop::Workshop(const BuildOptions& options, const Locations& locations, Asset image)
-    : Workshop{options, std::make_unique<OwnBackend>(shape_of(options, locations), std::move(image))} {}
+BuildSandbox::BuildSandbox(const BuildOptions& options, const Locations& locations, Asset image)
+    : BuildSandbox{options, std::make_unique<LocalBackend>(shape_of(options, locations), std::move(image))} {}
 
-Workshop::Workshop(const BuildOptions& options, std::unique_ptr<Backend> backend)
+BuildSandbox::BuildSandbox(const BuildOptions& options, std::unique_ptr<Backend> backend)
     : options_{options}, init_{backend->init()}, files_{init_.files({.user = "root"})}, sandbox_{std::move(backend)} {
   for (const char* table : {"/etc/passwd", "/etc/group"}) {
     auto text = files_.read_whole(table, 16 * kMiB);
@@ -70,14 +70,14 @@ Workshop::Workshop(const BuildOptions& options, std::unique_ptr<Backend> backend
   }
 }
 
-void Workshop::carry_out(const Step& step) {
+void BuildSandbox::carry_out(const Step& step) {
   const auto& settings = step.settings;
   if (step.instruction.kind == Instruction::Kind::kCopy) return copy(step);
   if (!settings.workdir.empty()) make_folder(settings.workdir, Account{init_, settings.user}.ids, 0755);
   if (step.instruction.kind == Instruction::Kind::kRun) run(step);
 }
 
-void Workshop::run(const Step& step) {
+void BuildSandbox::run(const Step& step) {
   const auto command = command_of_image(init_, step.settings, step.argv);
   const auto result = sandbox_.start(command).stream(options_.on_output);
   has_used_network_ =
@@ -89,14 +89,14 @@ void Workshop::run(const Step& step) {
 }
 
 // One that is there stays as it is.
-void Workshop::make_folder(const std::string& path, exec::User owner, std::uint32_t mode) {
+void BuildSandbox::make_folder(const std::string& path, exec::User owner, std::uint32_t mode) {
   if (files_.is_folder(path)) return;
   if (const auto end = path.rfind('/', path.size() - 2); end != 0) make_folder(path.substr(0, end), owner, 0755);
   files_.write({.path = path, .kind = exec::Entry::Kind::kFolder});
   init_.ask(exec::Give{path, owner, mode})->finish(cannot("write", path));
 }
 
-void Workshop::copy(const Step& step) {
+void BuildSandbox::copy(const Step& step) {
   auto owner = step.owner.empty() ? exec::User{} : Account{init_, step.owner}.ids;
   if (parse_number(step.owner)) owner.gid = owner.uid;
   const bool is_into_folder = step.target.ends_with('/') || files_.is_folder(step.target);
@@ -109,8 +109,8 @@ void Workshop::copy(const Step& step) {
   }
 }
 
-void Workshop::put(const ContextFile& file, const std::string& path, exec::User owner,
-                   std::optional<std::uint32_t> mode) {
+void BuildSandbox::put(const ContextFile& file, const std::string& path, exec::User owner,
+                       std::optional<std::uint32_t> mode) {
   const auto& status = file.status;
   const auto permissions = mode.value_or(status.st_mode & ALLPERMS);
   const auto there = kind_at(files_, path);
@@ -132,7 +132,7 @@ void Workshop::put(const ContextFile& file, const std::string& path, exec::User 
   init_.ask(exec::Give{path, owner, permissions})->finish(cannot("write", path));
 }
 
-void Workshop::export_to(int file) {
+void BuildSandbox::export_to(int file) {
   write_all(file, kStepHeader);
   const auto operation = init_.ask(exec::Export{});
   for (std::uint64_t size = 0; const auto piece = operation->read();) {

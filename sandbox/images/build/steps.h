@@ -6,9 +6,9 @@
 namespace thaw::images {
 
 // A sandbox in which a build's steps are carried out.
-class Workshop {
+class BuildSandbox {
  public:
-  Workshop(const BuildOptions& options, const Locations& locations, Asset image);
+  BuildSandbox(const BuildOptions& options, const Locations& locations, Asset image);
 
   // Throws if the step fails.
   void carry_out(const Step& step);
@@ -18,7 +18,7 @@ class Workshop {
   void export_to(int file);
 
  private:
-  Workshop(const BuildOptions& options, std::unique_ptr<Backend> backend);
+  BuildSandbox(const BuildOptions& options, std::unique_ptr<Backend> backend);
 
   void run(const Step& step);
   void copy(const Step& step);

@@ -97,7 +97,7 @@ void check_architecture(Tree& tree) {
   if (foreign) throw BadInput{"its programs are for the architecture ", machine_name(*foreign), ", not for amd64"};
 }
 
-void add_fittings(Tree& tree) {
+void add_root_defaults(Tree& tree) {
   // A folder from mktemp, or its tar file, would be closed to all but its owner.
   tree.root().attributes = {};
   // The init mounts on some of these before it has changed its root, when a link would lead out of the image.

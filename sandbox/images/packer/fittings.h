@@ -11,6 +11,6 @@ constexpr std::uint32_t kGuestUser = 1000;
 void check_architecture(Tree& tree);
 
 // The folders that the init mounts on, and homes and accounts for root and for uid 1000.
-void add_fittings(Tree& tree);
+void add_root_defaults(Tree& tree);
 
 }  // namespace thaw::images

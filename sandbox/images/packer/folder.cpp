@@ -31,8 +31,8 @@ struct Held {
 
 class Copier {
  public:
-  Copier(Tree& tree, dev_t device, const Job& job, Progress& progress)
-      : tree_{tree}, device_{device}, job_{job}, progress_{progress} {}
+  Copier(Tree& tree, dev_t device, const PackRequest& request, Progress& progress)
+      : tree_{tree}, device_{device}, request_{request}, progress_{progress} {}
 
   void add(const Held& file) {
     const auto& status = file.status;
@@ -61,8 +61,9 @@ class Copier {
 
  private:
   bool is_entered(const Held& folder) const {
-    if (std::pair{folder.status.st_dev, folder.status.st_ino} == job_.left_out) return false;
-    return folder.status.st_dev == device_ || (job_.kind == Job::Kind::kMount && !shows_kernel_state(folder.alias()));
+    if (std::pair{folder.status.st_dev, folder.status.st_ino} == request_.left_out) return false;
+    return folder.status.st_dev == device_ ||
+           (request_.kind == PackRequest::Kind::kMount && !shows_kernel_state(folder.alias()));
   }
 
   void add_children(const Held& folder) {
@@ -82,17 +83,17 @@ class Copier {
 
   Tree& tree_;
   dev_t device_;
-  const Job& job_;
+  const PackRequest& request_;
   Progress& progress_;
   std::map<std::pair<dev_t, ino_t>, std::string> first_names_;
 };
 
 }  // namespace
 
-void add_folder(Tree& tree, int folder, const Job& job, Progress& progress) {
+void add_folder(Tree& tree, int folder, const PackRequest& request, Progress& progress) {
   const Held top{folder, ".", "."};
   if (!top.fd) throw BadInput{"the folder has been removed"};
-  Copier{tree, top.status.st_dev, job, progress}.add(top);
+  Copier{tree, top.status.st_dev, request, progress}.add(top);
 }
 
 UniqueFd open_beneath(int folder, std::string_view path) {

@@ -22,54 +22,56 @@
 namespace thaw::images {
 namespace {
 
-constexpr std::size_t kMaxJob = 64 * kMiB;
+constexpr std::size_t kMaxRequestBytes = 64 * kMiB;
 
 struct Contents {
   std::unique_ptr<Tree> tree;
   ImageSettings settings;
 };
 
-Contents from_container(const Job& job, const Container& container, const std::string& tag, Progress& progress) {
-  auto tree = std::make_unique<Tree>(job.scratch_folder, job.size_limit);
-  Allowance allowance{job.size_limit};
-  auto settings = add_image(*tree, container, tag, allowance, progress);
+Contents from_container(const PackRequest& request, const Container& container, const std::string& tag,
+                        Progress& progress) {
+  auto tree = std::make_unique<Tree>(request.scratch_folder, request.size_limit);
+  ByteBudget budget{request.size_limit};
+  auto settings = add_image(*tree, container, tag, budget, progress);
   return {std::move(tree), std::move(settings)};
 }
 
 // Without a source on this host, it is skopeo's to fetch.
 // An archive is read whole before it is known what it holds, so that a pipe will do.
-Contents read_source(const Job& job, int source, Progress& progress) {
-  if (source < 0) return from_container(job, container_in(download(job, progress).get()), "", progress);
+Contents read_source(const PackRequest& request, int source, Progress& progress) {
+  if (source < 0) return from_container(request, container_in(download(request, progress).get()), "", progress);
   const auto status = stat_of(source);
   const bool is_folder = S_ISDIR(status.st_mode);
-  auto files = std::make_unique<Tree>(job.scratch_folder, job.size_limit);
+  auto files = std::make_unique<Tree>(request.scratch_folder, request.size_limit);
   if (!is_folder) {
     progress.begin("reading the archive", static_cast<std::uint64_t>(status.st_size));
-    Allowance allowance{job.size_limit};
+    ByteBudget budget{request.size_limit};
     add_tar(*files, watched(stream_of(source), [&](std::string_view part) { progress.advance(part.size()); }),
-            TarKind::kPlain, allowance);
+            TarKind::kPlain, budget);
   }
   const auto container = is_folder ? container_in(source) : container_in(*files);
   if (job.has_layers || holds_images(container)) {
-    return from_container(job, container, job.reference, progress);
+    return from_container(request, container, request.reference, progress);
   }
   if (is_folder) {
     progress.begin("reading the folder");
-    add_folder(*files, source, job, progress);
+    add_folder(*files, source, request, progress);
   }
   return {std::move(files), {}};
 }
 
-Contents read_steps(const Job& job, std::span<const int> sources) {
-  auto tree = std::make_unique<Tree>(job.scratch_folder, job.size_limit);
+Contents read_steps(const PackRequest& request, std::span<const int> sources) {
+  auto tree = std::make_unique<Tree>(request.scratch_folder, request.size_limit);
   if (file_size(sources.front()) != 0) add_erofs(*tree, sources.front());
   for (const int step : sources.subspan(1)) add_step(*tree, step);
-  return {std::move(tree), job.settings};
+  return {std::move(tree), request.settings};
 }
 
-// Returns the digest, if the job wants one.
-std::string write_image(const Job& job, const Tree& tree, std::string_view trailer, int image, Progress& progress) {
-  const bool wants_digest = job.kind == Job::Kind::kImport || job.kind == Job::Kind::kBuild;
+// Returns the digest, if the request wants one.
+std::string write_image(const PackRequest& request, const Tree& tree, std::string_view trailer, int image,
+                        Progress& progress) {
+  const bool wants_digest = request.kind == PackRequest::Kind::kImport || request.kind == PackRequest::Kind::kBuild;
   const Erofs file_system{tree};
   progress.begin("writing the image", file_system.size());
   Digest digest;
@@ -85,36 +87,36 @@ std::string write_image(const Job& job, const Tree& tree, std::string_view trail
   return wants_digest ? digest.finish() : "";
 }
 
-std::string make_mount(const Job& job, int folder, int image, Progress& progress) {
-  Tree tree{job.scratch_folder, job.size_limit};
+std::string make_mount(const PackRequest& request, int folder, int image, Progress& progress) {
+  Tree tree{request.scratch_folder, request.size_limit};
   progress.begin("reading the folder");
-  add_folder(tree, folder, job, progress);
+  add_folder(tree, folder, request, progress);
   tree.give_all_to(kGuestUser);
-  return write_image(job, tree, {}, image, progress);
+  return write_image(request, tree, {}, image, progress);
 }
 
-std::string make_image(const Job& job, std::span<const int> sources, int image, Progress& progress) {
-  if (job.kind == Job::Kind::kMount) return make_mount(job, sources.front(), image, progress);
-  const bool is_import = job.kind == Job::Kind::kImport;
+std::string make_image(const PackRequest& request, std::span<const int> sources, int image, Progress& progress) {
+  if (request.kind == PackRequest::Kind::kMount) return make_mount(request, sources.front(), image, progress);
+  const bool is_import = request.kind == PackRequest::Kind::kImport;
   auto [tree, settings] =
-      is_import ? read_source(job, sources.empty() ? -1 : sources.front(), progress) : read_steps(job, sources);
+      is_import ? read_source(request, sources.empty() ? -1 : sources.front(), progress) : read_steps(request, sources);
   if (is_import && tree->root().children.empty()) throw BadInput{"it holds no files"};
   check_architecture(*tree);
-  add_fittings(*tree);
-  settings.warm_up = job.settings.warm_up;
-  return write_image(job, *tree, trailer_for(settings), image, progress);
+  add_root_defaults(*tree);
+  settings.warm_up = request.settings.warm_up;
+  return write_image(request, *tree, trailer_for(settings), image, progress);
 }
 
 int serve(const std::vector<int>& fds) {
-  const auto job = decode<Job>(read_to_end(fds[0], kMaxJob));
+  const auto request = decode<PackRequest>(read_to_end(fds[0], kMaxRequestBytes));
   Progress progress{fds[2]};
   try {
-    progress.report(kDigest, make_image(job, std::span{fds}.subspan(3), fds[1], progress));
+    progress.report(kDigest, make_image(request, std::span{fds}.subspan(3), fds[1], progress));
     return 0;
   } catch (const std::exception& error) {
     // The failure may be that our caller has gone, and nobody else is left to do this.
     std::error_code ignored;
-    std::filesystem::remove_all(job.work_folder, ignored);
+    std::filesystem::remove_all(request.work_folder, ignored);
     progress.report(kFailure, error.what());
     return 1;
   }

@@ -184,12 +184,12 @@ ImageSettings settings_of(const Json& config) {
   return settings;
 }
 
-void add_layer(Tree& tree, const Layer& layer, Stream stream, Allowance& allowance) {
+void add_layer(Tree& tree, const Layer& layer, Stream stream, ByteBudget& budget) {
   Digest digest;
   if (layer.digest_is_of_tar) stream = decompressed(std::move(stream));
   stream = watched(std::move(stream), [&](std::string_view part) { digest.add(part); });
-  add_tar(tree, stream, TarKind::kLayer, allowance);
-  drain(watched(stream, [&](std::string_view part) { allowance.spend(part.size()); }));
+  add_tar(tree, stream, TarKind::kLayer, budget);
+  drain(watched(stream, [&](std::string_view part) { budget.spend(part.size()); }));
   if (digest.finish() != layer.digest) throw BadInput{"it is damaged: its digest is wrong"};
 }
 
@@ -227,7 +227,7 @@ bool holds_images(const Container& container) {
   }
 }
 
-ImageSettings add_image(Tree& tree, const Container& container, const std::string& tag, Allowance& allowance,
+ImageSettings add_image(Tree& tree, const Container& container, const std::string& tag, ByteBudget& budget,
                         Progress& progress) {
   ImageSettings settings;
   std::vector<Layer> layers;
@@ -247,7 +247,7 @@ ImageSettings add_image(Tree& tree, const Container& container, const std::strin
       auto [stream, size] = open(container, layers[i].path);
       progress.begin("reading " + name, size);
       add_layer(tree, layers[i], watched(stream, [&](std::string_view part) { progress.advance(part.size()); }),
-                allowance);
+                budget);
     } catch (const BadInput& error) {
       throw BadInput{name, ": ", error.what()};
     }

@@ -24,7 +24,7 @@ Container container_in(Tree& archive);
 bool holds_images(const Container& container);
 
 // Adds the layers of the image for linux/amd64 that has the tag, or of the only one, and checks their digests.
-ImageSettings add_image(Tree& tree, const Container& container, const std::string& tag, Allowance& allowance,
+ImageSettings add_image(Tree& tree, const Container& container, const std::string& tag, ByteBudget& budget,
                         Progress& progress);
 
 }  // namespace thaw::images

@@ -37,7 +37,7 @@ bool is_on_loopback(std::string_view reference) {
 }
 
 // The folder goes by its descriptor, since skopeo would end its path at a colon.
-std::vector<std::string> command_for(const Job& job, int folder) {
+std::vector<std::string> command_for(const PackRequest& request, int folder) {
   const auto work = concat("/proc/self/fd/", folder);
   std::vector<std::string> words{"skopeo",
                                  "--override-os=linux",
@@ -47,18 +47,18 @@ std::vector<std::string> command_for(const Job& job, int folder) {
                                  "--quiet",
                                  "--remove-signatures",
                                  "--dest-oci-accept-uncompressed-layers"};
-  if (job.insecure || is_on_loopback(job.reference)) words.emplace_back("--src-tls-verify=false");
-  words.insert(words.end(), {"--", job.reference, concat("oci:", work, "/layout:image")});
+  if (request.insecure || is_on_loopback(request.reference)) words.emplace_back("--src-tls-verify=false");
+  words.insert(words.end(), {"--", request.reference, concat("oci:", work, "/layout:image")});
   return words;
 }
 
 // It ends with this object, or with this process.
 class Skopeo {
  public:
-  Skopeo(const Job& job, int folder) {
-    const auto words = command_for(job, folder);
+  Skopeo(const PackRequest& request, int folder) {
+    const auto words = command_for(request, folder);
     const auto argv = pointers_to(words);
-    auto environment = pointers_to(job.environment);
+    auto environment = pointers_to(request.environment);
     const pid_t parent = ::getpid();
     pid_ = check(::fork(), "cannot start skopeo");
     if (pid_ == 0) {
@@ -125,25 +125,25 @@ std::uint64_t bytes_in(const std::string& folder) {
 
 }  // namespace
 
-UniqueFd download(const Job& job, Progress& progress) {
+UniqueFd download(const PackRequest& request, Progress& progress) {
   progress.begin("downloading");
-  const auto folder = open_file(job.work_folder, O_RDONLY | O_DIRECTORY);
-  Skopeo skopeo{job, folder.get()};
+  const auto folder = open_file(request.work_folder, O_RDONLY | O_DIRECTORY);
+  Skopeo skopeo{request, folder.get()};
   std::uint64_t before = 0;
   auto changed = Clock::now();
   for (bool finished = false; !finished;) {
     finished = skopeo.has_finished();
-    const auto bytes = bytes_in(job.work_folder);
-    if (bytes > job.size_limit) {
-      throw BadInput{"its download is past the limit of ", format_size(job.size_limit), "; see --size-limit"};
+    const auto bytes = bytes_in(request.work_folder);
+    if (bytes > request.size_limit) {
+      throw BadInput{"its download is past the limit of ", format_size(request.size_limit), "; see --size-limit"};
     }
     if (std::exchange(before, bytes) != bytes) changed = Clock::now();
-    if (!finished && std::chrono::floor<std::chrono::milliseconds>(Clock::now() - changed) > job.patience) {
+    if (!finished && std::chrono::floor<std::chrono::milliseconds>(Clock::now() - changed) > request.patience) {
       throw BadInput{"the registry has stopped answering; see --patience"};
     }
     progress.reach(bytes);
   }
-  return open_file(job.work_folder + "/layout", O_RDONLY | O_DIRECTORY);
+  return open_file(request.work_folder + "/layout", O_RDONLY | O_DIRECTORY);
 }
 
 }  // namespace thaw::images

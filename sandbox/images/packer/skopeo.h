@@ -6,7 +6,7 @@
 
 namespace thaw::images {
 
-// Has skopeo copy the job's image into the work folder, still packed. Returns the folder of that OCI layout.
-UniqueFd download(const Job& job, Progress& progress);
+// Has skopeo copy the request's image into the work folder, still packed. Returns the folder of that OCI layout.
+UniqueFd download(const PackRequest& request, Progress& progress);
 
 }  // namespace thaw::images

@@ -135,7 +135,7 @@ std::string read_all(const Stream& stream, std::size_t limit, std::string_view w
   return text;
 }
 
-void Allowance::spend(std::uint64_t bytes) {
+void ByteBudget::spend(std::uint64_t bytes) {
   if (bytes > left_) throw BadInput{"it expands past the limit of ", format_size(limit_), "; see --size-limit"};
   left_ -= bytes;
 }

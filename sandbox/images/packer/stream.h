@@ -36,9 +36,9 @@ void drain(const Stream& stream);
 std::string read_all(const Stream& stream, std::size_t limit, std::string_view what);
 
 // The bytes that an import may still take in.
-class Allowance {
+class ByteBudget {
  public:
-  explicit Allowance(std::uint64_t limit) : limit_{limit}, left_{limit} {}
+  explicit ByteBudget(std::uint64_t limit) : limit_{limit}, left_{limit} {}
   void spend(std::uint64_t bytes);  // Throws BadInput.
 
  private:

@@ -58,9 +58,9 @@ void add_entry(Tree& tree, const ArchiveReader& reader, archive_entry* entry, st
 
 }  // namespace
 
-void add_tar(Tree& tree, Stream stream, TarKind kind, Allowance& allowance) {
+void add_tar(Tree& tree, Stream stream, TarKind kind, ByteBudget& budget) {
   const auto plain =
-      watched(decompressed(std::move(stream)), [&](std::string_view part) { allowance.spend(part.size()); });
+      watched(decompressed(std::move(stream)), [&](std::string_view part) { budget.spend(part.size()); });
   const ArchiveReader reader{plain, [](archive* handle) {
                                ::archive_read_support_format_tar(handle);
                                ::archive_read_support_format_empty(handle);

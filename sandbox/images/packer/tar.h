@@ -9,6 +9,6 @@ namespace thaw::images {
 enum class TarKind { kPlain, kLayer };
 
 // Adds a tar stream, compressed or not, and reads it to its end. It pays for every byte after decompression.
-void add_tar(Tree& tree, Stream stream, TarKind kind, Allowance& allowance);
+void add_tar(Tree& tree, Stream stream, TarKind kind, ByteBudget& budget);
 
 }  // namespace thaw::images

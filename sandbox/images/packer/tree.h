@@ -84,7 +84,7 @@ class Tree {
 
   UniqueFd spool_;
   std::uint64_t spool_size_ = 0;
-  Allowance allowance_;
+  ByteBudget allowance_;
   std::vector<char> buffer_ = std::vector<char>(kChunk);
   std::deque<Node> nodes_{1};
   std::size_t names_ = 0;

@@ -13,7 +13,7 @@ namespace thaw::net {
 namespace {
 
 constexpr int kBadRequest = 400, kForbidden = 403, kTooMany = 429, kBadGateway = 502;
-constexpr std::chrono::seconds kConnectPatience{10}, kPartingPatience{2};
+constexpr std::chrono::seconds kConnectTimeout{10}, kLingerTimeout{2};
 constexpr std::size_t kMostAddresses = 4;
 
 struct Failure {
@@ -51,8 +51,8 @@ std::pair<UniqueFd, Address> connect_to(std::span<const Address> addresses, std:
   for (const auto& address : addresses.first(std::min(addresses.size(), kMostAddresses))) {
     const SocketAddress where{address, port};
     UniqueFd socket{::socket(where.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0)};
-    const timeval patience{.tv_sec = kConnectPatience.count(), .tv_usec = 0};
-    if (socket && ::setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience) == 0 &&
+    const timeval timeout{.tv_sec = kConnectTimeout.count(), .tv_usec = 0};
+    if (socket && ::setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout) == 0 &&
         ::connect(socket.get(), where.get(), where.size) == 0) {
       return {std::move(socket), address};
     }
@@ -72,7 +72,7 @@ void answer(int guest, int status, const std::string& text) {
 void part(int guest) {
   ::shutdown(guest, SHUT_WR);
   std::array<char, 4096> buffer{};
-  for (const auto end = Clock::now() + kPartingPatience; Clock::now() < end;) {
+  for (const auto end = Clock::now() + kLingerTimeout; Clock::now() < end;) {
     if (becomes_readable(guest, end) && ::recv(guest, buffer.data(), buffer.size(), 0) <= 0) return;
   }
 }
@@ -80,8 +80,8 @@ void part(int guest) {
 // One request, from its checks to its last byte.
 class Exchange {
  public:
-  Exchange(int guest, Request request, Ledger& ledger)
-      : guest_{guest}, request_{std::move(request)}, entry_{ledger, request_.target.host, request_.target.port} {}
+  Exchange(int guest, Request request, ConnectionLog& log)
+      : guest_{guest}, request_{std::move(request)}, entry_{log, request_.target.host, request_.target.port} {}
 
   // Returns false if the guest was answered with a failure.
   bool run(const Policy& policy, const Variables& variables) {
@@ -164,7 +164,7 @@ class Exchange {
 
   int guest_;
   Request request_;
-  Ledger::Entry entry_;
+  ConnectionLog::Entry entry_;
   std::vector<Address> addresses_;
   bool has_refused_address_ = false;
   UniqueFd outside_;
@@ -173,12 +173,12 @@ class Exchange {
 
 }  // namespace
 
-Egress::Egress(const Order& order, Ledger& ledger)
-    : policy_{order.network, own_addresses()}, upstream_{order.upstream}, ledger_{ledger} {}
+Egress::Egress(const ProxyConfig& config, ConnectionLog& log)
+    : policy_{config.network, own_addresses()}, upstream_{config.upstream}, log_{log} {}
 
 void Egress::serve(int guest) const {
   try {
-    if (Exchange{guest, read_request(guest), ledger_}.run(policy_, upstream_)) return;
+    if (Exchange{guest, read_request(guest), log_}.run(policy_, upstream_)) return;
   } catch (const BadInput& error) {
     answer(guest, kBadRequest, error.what());
   }

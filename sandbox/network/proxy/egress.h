@@ -8,14 +8,14 @@ namespace thaw::net {
 // Serves the guest's clients of the proxy, each on its caller's thread.
 class Egress {
  public:
-  Egress(const Order& order, Ledger& ledger);
+  Egress(const ProxyConfig& config, ConnectionLog& log);
 
   void serve(int guest) const;
 
  private:
   Policy policy_;
   Variables upstream_;
-  Ledger& ledger_;
+  ConnectionLog& log_;
 };
 
 }  // namespace thaw::net

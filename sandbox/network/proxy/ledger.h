@@ -10,7 +10,7 @@
 namespace thaw::net {
 
 // Counts and lists a sandbox's connections. Any thread may use it.
-class Ledger {
+class ConnectionLog {
   struct Line {
     Connection connection;
     Clock::time_point closed = Clock::time_point::max();
@@ -20,7 +20,7 @@ class Ledger {
   // An outgoing connection, for as long as it is open.
   class Entry {
    public:
-    Entry(Ledger& ledger, const std::string& host, std::uint16_t port);
+    Entry(ConnectionLog& log, const std::string& host, std::uint16_t port);
     Entry(const Entry&) = delete;
     Entry& operator=(const Entry&) = delete;
     ~Entry();
@@ -32,15 +32,15 @@ class Ledger {
     bool count(std::size_t sent, std::size_t received);
 
    private:
-    Ledger& ledger_;
+    ConnectionLog& log_;
     std::shared_ptr<Line> line_;
     std::optional<std::string> excess_;
   };
 
-  explicit Ledger(const Network& network)
+  explicit ConnectionLog(const Network& network)
       : connection_limit_{network.connection_limit}, byte_limit_{network.byte_limit} {}
 
-  void note_visit();
+  void note_incoming();
   Traffic traffic_since(Clock::time_point time);
 
  private:
@@ -50,7 +50,7 @@ class Ledger {
   const std::uint64_t byte_limit_;
   std::mutex mutex_;
   std::deque<std::shared_ptr<Line>> lines_;
-  Clock::time_point last_dropped_ = Clock::time_point::min(), last_visit_;
+  Clock::time_point last_dropped_ = Clock::time_point::min(), last_incoming_;
   std::uint32_t open_ = 0;
   std::uint64_t bytes_ = 0;
 };

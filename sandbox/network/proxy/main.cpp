@@ -56,22 +56,22 @@ class Slots {
 
 class Proxy {
  public:
-  Proxy(Order order, int dials)
-      : order_{std::move(order)},
+  Proxy(ProxyConfig config, int dials)
+      : config_{std::move(config)},
         join_{[dials](int socket) { send_datagram(dials, "D", std::array{socket}); }},
-        ledger_{order_.network},
-        egress_{order_, ledger_},
-        outgoing_{order_.network.connection_limit + kBeingRefused} {}
+        log_{config_.network},
+        egress_{config_, log_},
+        outgoing_{config_.network.connection_limit + kBeingRefused} {}
 
   [[noreturn]] void run(int queries, std::span<const int> listeners) {
-    if (order_.network.has_proxy()) std::thread{[this] { lead_out(); }}.detach();
+    if (config_.network.has_proxy()) std::thread{[this] { lead_out(); }}.detach();
     for (std::size_t i = 0; i < listeners.size(); ++i) {
       std::thread{[this, listener = listeners[i], i] {
-        lead_in(listener, order_.network.publish.at(i).guest_port);
+        lead_in(listener, config_.network.publish.at(i).guest_port);
       }}.detach();
     }
     while (const auto query = receive_datagram(queries)) {
-      const auto file = memory_file(encode(ledger_.traffic_since(decode<Clock::time_point>(query->data))));
+      const auto file = memory_file(encode(log_.traffic_since(decode<Clock::time_point>(query->data))));
       send_datagram(queries, "T", std::array{file.get()});
     }
     ::_exit(0);
@@ -87,17 +87,17 @@ class Proxy {
       becomes_readable(listener, Clock::time_point::max());
       return UniqueFd{check(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC), "accept")};
     };
-    serve_each(incoming_, accept, [this, port](int visitor) {
-      relay(open_tunnel(join_, port).get(), visitor, {}, {}, [this](std::size_t /*sent*/, std::size_t /*received*/) {
-        ledger_.note_visit();
+    serve_each(incoming_, accept, [this, port](int client) {
+      relay(open_tunnel(join_, port).get(), client, {}, {}, [this](std::size_t /*sent*/, std::size_t /*received*/) {
+        log_.note_incoming();
         return true;
       });
     });
   }
 
-  Order order_;
+  ProxyConfig config_;
   JoinToInit join_;
-  Ledger ledger_;
+  ConnectionLog log_;
   Egress egress_;
   Slots outgoing_, incoming_{kMaxIncoming};
 };
@@ -116,7 +116,7 @@ int main(int argc, char** argv) {
       throw BadInput{"a sandbox with --allow or --publish starts this program, and it cannot be run by hand"};
     grow_descriptor_table(1023);
     net::confine();
-    static net::Proxy proxy{decode<net::Order>(read_whole(fds[0], net::kMaxEncoded)), fds[1]};
+    static net::Proxy proxy{decode<net::ProxyConfig>(read_whole(fds[0], net::kMaxEncoded)), fds[1]};
     proxy.run(fds[2], std::span{fds}.subspan(3));
   } catch (const std::exception& error) {
     std::fprintf(stderr, "thaw-proxy: %s\n", error.what());

@@ -13,7 +13,7 @@ namespace {
 
 namespace http = boost::beast::http;
 
-constexpr std::chrono::seconds kPatience{30};
+constexpr std::chrono::seconds kReadTimeout{30};
 constexpr std::uint32_t kMaxHead = 64 * kKiB;
 
 std::string text_of(boost::beast::string_view text) { return {text.data(), text.size()}; }
@@ -25,7 +25,7 @@ std::string read_head(int socket, http::parser<IsRequest, http::empty_body>& par
   parser.body_limit(UINT64_MAX);
   std::string received;
   std::array<char, 16 * kKiB> buffer{};
-  for (const auto deadline = Clock::now() + kPatience; !parser.is_header_done();) {
+  for (const auto deadline = Clock::now() + kReadTimeout; !parser.is_header_done();) {
     if (Clock::now() >= deadline || !becomes_readable(socket, deadline))
       throw BadInput{"no whole message came in time"};
     const auto count = ::recv(socket, buffer.data(), buffer.size(), 0);

@@ -1,4 +1,4 @@
-#include "vmm/standalone/inmate.h"
+#include "vmm/standalone/jailed_monitor.h"
 
 #include <fcntl.h>
 #include <sys/socket.h>
@@ -64,7 +64,7 @@ UniqueFd start_dialer(const std::string& path) {
 
 }  // namespace
 
-Inmate::Inmate(const MonitorOptions& options, UniqueFd control) {
+JailedMonitor::JailedMonitor(const MonitorOptions& options, UniqueFd control) {
   MonitorFiles files{options};
   forbid_writing(files);
   if (!options.vsock.empty()) files.dialer = start_dialer(options.vsock);
@@ -98,7 +98,7 @@ Inmate::Inmate(const MonitorOptions& options, UniqueFd control) {
   jailed_.emplace(std::filesystem::read_symlink("/proc/self/exe"), arguments, bounds);
 }
 
-void Inmate::make_room_in(int file) {
+void JailedMonitor::make_room_in(int file) {
   if (jailed_ && jail::lies_in_memory(file)) jailed_->make_room_for_files(snapshot_bytes_);
 }
 

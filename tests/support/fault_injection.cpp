@@ -1,4 +1,4 @@
-#include "tests/sandbox/mishaps.h"
+#include "tests/support/fault_injection.h"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>

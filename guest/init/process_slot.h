@@ -9,12 +9,12 @@
 namespace thaw::init {
 
 // What a command needs besides its process.
-struct Berth {
+struct ProcessSlot {
   struct Ends {
     UniqueFd input, out, err, channel;
   };
 
-  explicit Berth(Cgroups& cgroups);
+  explicit ProcessSlot(Cgroups& cgroups);
 
   // Opening /dev/stdout checks the owner of what is behind it.
   void give_to(exec::User user);
@@ -31,15 +31,15 @@ struct Berth {
   bool is_terminal = false;
 };
 
-// A berth that is made before the snapshot costs a clone nothing.
-class Berths {
+// A slot that is made before the snapshot costs a clone nothing.
+class ProcessSlots {
  public:
   void prepare();
-  Berth take(exec::User user);
+  ProcessSlot take(exec::User user);
 
  private:
   Cgroups cgroups_;
-  std::optional<Berth> spare_;
+  std::optional<ProcessSlot> spare_;
   exec::User last_user_;
 };
 

@@ -10,10 +10,10 @@ namespace thaw {
 
 // This program, started again inside the jail, with the options' files open. A process cannot enter a PID namespace
 // itself, and what needs paths or a terminal has to stay outside.
-class Inmate {
+class JailedMonitor {
  public:
   // It takes its requests from `control`.
-  Inmate(const MonitorOptions& options, UniqueFd control);
+  JailedMonitor(const MonitorOptions& options, UniqueFd control);
 
   const ChildProcess& process() const { return jailed_->process(); }  // NOLINT(bugprone-unchecked-optional-access)
 

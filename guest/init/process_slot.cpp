@@ -1,4 +1,4 @@
-#include "guest/init/berth.h"
+#include "guest/init/process_slot.h"
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
@@ -21,28 +21,28 @@ void join(UniqueFd& reader, UniqueFd& writer) {
 
 }  // namespace
 
-Berth::Berth(Cgroups& cgroups) : cgroup{cgroups.make()} {
+ProcessSlot::ProcessSlot(Cgroups& cgroups) : cgroup{cgroups.make()} {
   join(theirs.input, ours.input);
   join(ours.out, theirs.out);
   join(ours.err, theirs.err);
   for (const auto* end : {&ours.input, &ours.out, &ours.err}) set_nonblocking(end->get());
 }
 
-void Berth::give_to(exec::User user) {
+void ProcessSlot::give_to(exec::User user) {
   if (std::exchange(owner, user) == user) return;
   for (const auto* end : {&theirs.input, &theirs.out, &theirs.err}) {
     check(::fchown(end->get(), user.uid, user.gid), "fchown");
   }
 }
 
-void Berth::add_channel() {
+void ProcessSlot::add_channel() {
   SocketPair pair{SOCK_STREAM};
   set_nonblocking(pair.ours.get());
   ours.channel = std::move(pair.ours);
   theirs.channel = std::move(pair.theirs);
 }
 
-void Berth::use_terminal(exec::Resize size) {
+void ProcessSlot::use_terminal(exec::Resize size) {
   ours.out = open_file("/dev/pts/ptmx", O_RDWR | O_NOCTTY | O_NONBLOCK);
   check(::unlockpt(ours.out.get()), "unlockpt");
   theirs.out.reset(check(::ioctl(ours.out.get(), TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC), "opening a terminal"));
@@ -59,20 +59,20 @@ void Berth::use_terminal(exec::Resize size) {
   resize(size);
 }
 
-void Berth::resize(exec::Resize size) const {
+void ProcessSlot::resize(exec::Resize size) const {
   const winsize window{.ws_row = size.rows, .ws_col = size.columns};
   if (is_terminal) ::ioctl(ours.out.get(), TIOCSWINSZ, &window);
 }
 
-void Berths::prepare() {
+void ProcessSlots::prepare() {
   if (!spare_) spare_.emplace(cgroups_).give_to(last_user_);
 }
 
-Berth Berths::take(exec::User user) {
+ProcessSlot ProcessSlots::take(exec::User user) {
   auto spare = std::exchange(spare_, std::nullopt);
-  auto berth = spare ? std::move(*spare) : Berth{cgroups_};
-  berth.give_to(last_user_ = user);
-  return berth;
+  auto slot = spare ? std::move(*spare) : ProcessSlot{cgroups_};
+  slot.give_to(last_user_ = user);
+  return slot;
 }
 
 }  // namespace thaw::init

@@ -1,4 +1,4 @@
-#include "guest/init/errands.h"
+#include "guest/init/simple_requests.h"
 
 #include <fcntl.h>
 #include <linux/blkpg.h>
