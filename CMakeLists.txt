@@ -52,6 +52,7 @@ set(Boost_USE_STATIC_LIBS ON)
 find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS program_options)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(Threads REQUIRED)
+find_library(MD_LIBRARY libmd.a REQUIRED)
 find_library(XXHASH_LIBRARY libxxhash.a REQUIRED)
 
 # Our programs are static: dynamic linking would cost each of them about a millisecond on every run.
@@ -61,6 +62,7 @@ function(thaw_program name)
 endfunction()
 
 add_subdirectory(base)
+add_subdirectory(http)
 add_subdirectory(devices)
 add_subdirectory(vmm)
 add_subdirectory(guest)

@@ -1,10 +1,25 @@
-add_library(thaw_command_line STATIC command_line.cpp)
+add_compile_definitions(THAW_VERSION="${PROJECT_VERSION}")
+
+add_library(thaw_command_line STATIC cli/command_line.cpp)
 target_link_libraries(thaw_command_line PUBLIC thaw_base Boost::program_options)
 
+add_library(thaw_mcp STATIC
+  mcp/answer.cpp mcp/execution.cpp mcp/files.cpp mcp/lanes.cpp mcp/sandboxes.cpp mcp/server.cpp mcp/tools.cpp)
+target_link_libraries(thaw_mcp PUBLIC libthaw PRIVATE nlohmann_json::nlohmann_json)
+
 thaw_program(thaw
-  batch.cpp doctor.cpp eval.cpp image.cpp live.cpp main.cpp options.cpp replay.cpp report.cpp run.cpp shell.cpp
-  verify.cpp)
-target_compile_definitions(thaw PRIVATE THAW_VERSION="${PROJECT_VERSION}")
-target_link_libraries(thaw PRIVATE libthaw thaw_command_line)
-add_subdirectory(mcp)
-add_subdirectory(serve)
+  cli/batch.cpp cli/doctor.cpp cli/eval.cpp cli/image.cpp cli/live.cpp cli/main.cpp cli/mcp.cpp cli/options.cpp
+  cli/replay.cpp cli/report.cpp cli/run.cpp cli/serve.cpp cli/shell.cpp cli/verify.cpp)
+target_link_libraries(thaw PRIVATE libthaw thaw_command_line thaw_mcp)
+
+add_library(thaw_service STATIC
+  serve/background_command.cpp serve/cells.cpp serve/disconnect_watcher.cpp serve/fields.cpp serve/launcher.cpp
+  serve/log.cpp serve/metrics.cpp serve/record_store.cpp serve/registry.cpp serve/running_sandbox.cpp
+  serve/sandbox_entry.cpp serve/service.cpp serve/times.cpp
+  serve/routes/call.cpp serve/routes/connect.cpp serve/routes/filesystem.cpp serve/routes/guest_user.cpp
+  serve/routes/interpreter.cpp serve/routes/listings.cpp serve/routes/ports.cpp serve/routes/processes.cpp
+  serve/routes/runs.cpp serve/routes/sandbox_json.cpp serve/routes/sandboxes.cpp serve/routes/transfers.cpp)
+target_link_libraries(thaw_service PUBLIC thaw_http libthaw nlohmann_json::nlohmann_json)
+
+thaw_program(thaw-serve serve/main.cpp cli/options.cpp)
+target_link_libraries(thaw-serve PRIVATE thaw_service thaw_command_line)

@@ -7,7 +7,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "apps/command_line.h"
+#include "apps/cli/command_line.h"
 #include "base/environment.h"
 #include "base/io.h"
 #include "base/units.h"

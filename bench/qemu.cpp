@@ -13,9 +13,9 @@
 #include <sstream>
 
 #include "base/io.h"
+#include "base/quiet_thread.h"
 #include "base/units.h"
 #include "bench/peer.h"
-#include "sandbox/quiet_thread.h"
 
 namespace thaw::bench {
 namespace {

@@ -6,19 +6,19 @@
 #include <csignal>
 #include <thread>
 
-#include "apps/serve/http/exchange.h"
 #include "base/child_process.h"
 #include "base/json.h"
 #include "base/poll.h"
 #include "base/random_name.h"
 #include "base/units.h"
 #include "bench/measures.h"
+#include "http/exchange.h"
 
 namespace thaw::bench {
 namespace {
 
 using namespace std::chrono_literals;
-using serve::Pairs;
+using http::Pairs;
 
 constexpr auto kTimeToRefill = 200ms;  // For a teardown to end, and the pool to fill.
 
@@ -59,11 +59,11 @@ class Server {
   std::string ask(std::string_view request_line, Pairs headers, std::string_view body = {}) {
     headers.insert(headers.end(),
                    {{"Host", "localhost"}, {"X-API-KEY", key_}, {"Content-Length", concat(body.size())}});
-    write_all(socket_.get(), concat(request_line, " HTTP/1.1\r\n", serve::header_lines(headers), body));
-    serve::Wire wire{.socket = socket_.get(), .parser = serve::Parser{serve::Parser::Kind::kResponse}};
+    write_all(socket_.get(), concat(request_line, " HTTP/1.1\r\n", http::header_lines(headers), body));
+    http::Wire wire{.socket = socket_.get(), .parser = http::Parser{http::Parser::Kind::kResponse}};
     std::string answer;
     while (!wire.parser.is_done()) {
-      if (wire.receive() == serve::Wire::Received::kEnd) throw std::runtime_error{"thaw serve closed the connection"};
+      if (wire.receive() == http::Wire::Received::kEnd) throw std::runtime_error{"thaw serve closed the connection"};
       if (wire.parser.read_head(wire.input)) answer += wire.parser.read_body(wire.input);
     }
     if (wire.parser.head().status >= 300) throw std::runtime_error{"thaw serve refused: " + answer};

@@ -6,8 +6,8 @@
 
 #include "base/io.h"
 #include "base/units.h"
-#include "sandbox/template_builder.h"
-#include "sandbox/template_cache.h"
+#include "sandbox/vm/template_builder.h"
+#include "sandbox/vm/template_cache.h"
 
 namespace thaw::bench {
 namespace {

@@ -1,7 +1,8 @@
 thaw_program(thaw-init
-  init/process_slot.cpp init/cgroup.cpp init/command.cpp init/connection.cpp init/simple_requests.cpp init/exporter.cpp
-  init/file_transfer.cpp init/forbidden_calls.cpp init/job.cpp init/jobs.cpp init/main.cpp init/poller.cpp
-  init/spawn.cpp init/system.cpp init/tree_walk.cpp init/tunnels.cpp init/walker.cpp init/watcher.cpp)
+  init/cgroup.cpp init/command.cpp init/connection.cpp init/exporter.cpp init/file_transfer.cpp
+  init/forbidden_calls.cpp init/job.cpp init/jobs.cpp init/main.cpp init/poller.cpp init/process_slot.cpp
+  init/simple_requests.cpp init/spawn.cpp init/system.cpp init/tree_walk.cpp init/tunnels.cpp init/walker.cpp
+  init/watcher.cpp)
 target_link_libraries(thaw-init PRIVATE thaw_base)
 
 find_library(SECCOMP_LIBRARY seccomp REQUIRED)

@@ -1,19 +1,56 @@
 add_library(libthaw STATIC
-  backend.cpp command.cpp doctor.cpp execution.cpp folder_check.cpp guest.cpp host_memory.cpp init_client.cpp
-  installation.cpp manifest.cpp masker.cpp monitor.cpp operation.cpp operation_state.cpp process.cpp reports.cpp result.cpp
-  sandbox.cpp scratch_disk.cpp script.cpp session.cpp store.cpp stored_files.cpp sums.cpp template_builder.cpp
-  template_cache.cpp verify.cpp
-  files/artifacts.cpp files/copy.cpp files/destination.cpp files/guest_files.cpp files/sandbox_files.cpp
-  files/streams.cpp mounts/fingerprint.cpp mounts/mounts.cpp mounts/pack_cache.cpp
-  live/client.cpp live/garbage.cpp live/listing.cpp live/live.cpp live/protocol.cpp)
-set_target_properties(libthaw PROPERTIES OUTPUT_NAME thaw POSITION_INDEPENDENT_CODE ON)
+  model/address.cpp model/command.cpp model/manifest.cpp model/masker.cpp model/network.cpp model/policy.cpp
+  model/result.cpp model/script.cpp
+  store/bytes.cpp store/image_settings.cpp store/image_store.cpp store/installation.cpp store/snapshot_store.cpp
+  store/stored_files.cpp store/sums.cpp
+  exec/artifacts.cpp exec/copy.cpp exec/destination.cpp exec/execution.cpp exec/guest_files.cpp exec/init_client.cpp
+  exec/operation.cpp exec/operation_state.cpp exec/process.cpp exec/reports.cpp exec/session.cpp exec/streams.cpp
+  network/gateway.cpp network/tunnel.cpp
+  images/account.cpp images/fingerprint.cpp images/images.cpp images/import.cpp images/mounts.cpp
+  images/pack_cache.cpp images/warm_up.cpp
+  vm/backend.cpp vm/host_memory.cpp vm/sandbox.cpp vm/sandbox_files.cpp vm/scratch_disk.cpp vm/template_builder.cpp
+  vm/template_cache.cpp vm/vm.cpp
+  live/client.cpp live/listing.cpp live/live.cpp live/protocol.cpp
+  build/builder.cpp build/context.cpp build/dockerfile.cpp build/plan.cpp build/step_cache.cpp build/steps.cpp
+  build/words.cpp
+  run/batch.cpp run/feeder.cpp run/inputs.cpp run/pool.cpp run/provenance.cpp run/record_file.cpp run/replay.cpp
+  run/request_json.cpp run/result_cache.cpp run/run.cpp run/splitter.cpp
+  admin/doctor.cpp admin/folder_check.cpp admin/gc.cpp admin/verify.cpp
+  c/handles.cpp c/job.cpp c/job_json.cpp c/live.cpp c/sandbox.cpp)
+set_target_properties(libthaw PROPERTIES OUTPUT_NAME thaw)
 target_compile_features(libthaw PUBLIC cxx_std_20)
 target_include_directories(libthaw PUBLIC include)
-target_link_libraries(libthaw PUBLIC thaw_base Threads::Threads PRIVATE nlohmann_json::nlohmann_json)
-add_subdirectory(images)
-add_subdirectory(network)
-add_subdirectory(runs)
-add_subdirectory(c)
+target_link_libraries(libthaw PUBLIC thaw_monitor_client Threads::Threads PRIVATE nlohmann_json::nlohmann_json)
+
+# From the objects rather than the archives, whose static dependencies need not be position-independent.
+add_library(thaw_shared SHARED
+  $<TARGET_OBJECTS:libthaw> $<TARGET_OBJECTS:thaw_monitor_client> $<TARGET_OBJECTS:thaw_base>)
+set_target_properties(thaw_shared PROPERTIES
+  OUTPUT_NAME thaw SOVERSION 0 LINKER_LANGUAGE CXX LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
+  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/c/exports.map)
+add_dependencies(thaw_shared libthaw)
+target_include_directories(thaw_shared PUBLIC include)
+target_link_libraries(thaw_shared PRIVATE Threads::Threads md xxhash)
+target_link_options(thaw_shared PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/c/exports.map LINKER:--no-undefined)
 
 thaw_program(thaw-keeper live/keeper.cpp live/main.cpp)
 target_link_libraries(thaw-keeper PRIVATE libthaw)
+
+# A program of its own, so that no parser of archives is in `thaw` or in an embedder.
+thaw_program(thaw-packer
+  images/packer/erofs.cpp images/packer/erofs_reader.cpp images/packer/folder.cpp images/packer/main.cpp
+  images/packer/oci.cpp images/packer/progress.cpp images/packer/root_defaults.cpp images/packer/skopeo.cpp
+  images/packer/step.cpp images/packer/stream.cpp images/packer/tar.cpp images/packer/tree.cpp)
+target_link_libraries(thaw-packer PRIVATE libthaw nlohmann_json::nlohmann_json)
+foreach(name archive bz2 lzma z zstd)
+  find_library(PACKER_${name}_LIBRARY lib${name}.a REQUIRED)
+  target_link_libraries(thaw-packer PRIVATE ${PACKER_${name}_LIBRARY})
+endforeach()
+
+# Unlike our other programs it is not static, since only the host's own C library looks names up as the host does.
+add_executable(thaw-proxy
+  network/proxy/confinement.cpp network/proxy/connection_log.cpp network/proxy/egress.cpp network/proxy/main.cpp
+  network/proxy/relay.cpp network/proxy/request.cpp network/proxy/upstream.cpp)
+target_link_libraries(thaw-proxy PRIVATE libthaw Boost::headers)
+target_link_options(thaw-proxy PRIVATE -static-libstdc++ -static-libgcc)

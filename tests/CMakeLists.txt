@@ -26,7 +26,7 @@ target_link_libraries(test_images PUBLIC test_support libthaw nlohmann_json::nlo
 
 # The tests of code that starts threads, or that several call. Only these are built for ThreadSanitizer.
 add_executable(native-tests
-  apps/mcp_tools_test.cpp apps/serve_http_test.cpp apps/serve_test.cpp devices/event_loop_test.cpp
+  apps/mcp_tools_test.cpp http/http_test.cpp apps/serve_test.cpp devices/event_loop_test.cpp
   devices/vsock_test.cpp fuzz/seeded_test.cpp sandbox/image_store_test.cpp support/fault_injection.cpp sandbox/monitor_test.cpp
   sandbox/runs_test.cpp sandbox/session_test.cpp sandbox/store_test.cpp)
 if(NOT THAW_SANITIZE STREQUAL thread)

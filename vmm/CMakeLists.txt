@@ -10,6 +10,9 @@ add_library(thaw_monitor STATIC
   x86/boot.cpp x86/cpuid.cpp x86/kernel_loader.cpp x86/mp_table.cpp x86/msrs.cpp)
 target_link_libraries(thaw_monitor PUBLIC thaw_devices)
 
+add_library(thaw_monitor_client STATIC client/monitor.cpp)
+target_link_libraries(thaw_monitor_client PUBLIC thaw_base)
+
 thaw_program(thaw-vmm
   console.cpp control.cpp dialer.cpp files.cpp main.cpp
   jail/jail.cpp ${CMAKE_CURRENT_BINARY_DIR}/filter.cpp

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "apps/serve/http/message.h"
 #include "apps/serve/times.h"
 #include "base/json.h"
+#include "http/message.h"
 
 namespace thaw::serve {
 namespace {
@@ -108,7 +108,7 @@ std::string source_to_set(Language language, const Variables& variables) {
   std::string assignments;
   for (const auto& [name, value] : variables) {
     if (!is_identifier(name) || value.find('\0') != std::string::npos) {
-      throw HttpError{400, "env_vars: ", quote(name), " is not a variable's name, or its value holds a NUL"};
+      throw http::Error{400, "env_vars: ", quote(name), " is not a variable's name, or its value holds a NUL"};
     }
     assignments += concat(' ', name, '=', shell_word(value));
   }

@@ -10,7 +10,7 @@
 
 namespace thaw::serve {
 
-// A request's JSON object. Each field can be taken once, and null counts as absent. All calls throw HttpError.
+// A request's JSON object. Each field can be taken once, and null counts as absent. All calls throw http::Error.
 class Fields {
  public:
   explicit Fields(Json object, std::string place = {});

@@ -19,7 +19,7 @@ SandboxOptions try_out(const Request& base) {
 
 template <typename Value>
 void check_limit(const char* name, const std::optional<Value>& wanted, const std::optional<Value>& most) {
-  if (wanted && most && *wanted > *most) throw HttpError{400, name, ": that is more than this server allows"};
+  if (wanted && most && *wanted > *most) throw http::Error{400, name, ": that is more than this server allows"};
 }
 
 }  // namespace
@@ -73,10 +73,10 @@ void Launcher::check_shape(const SandboxOptions& options) const {
   };
   if (!options.from.empty()) {
     if (shape_of(options) == shape_of(base_.sandbox)) return;
-    throw HttpError{400, "a saved sandbox goes on as it was; leave out the image, memory, disk and CPUs"};
+    throw http::Error{400, "a saved sandbox goes on as it was; leave out the image, memory, disk and CPUs"};
   }
   const auto refuse = [](const char* name, const std::string& most) {
-    return HttpError{400, name, ": this server allows up to ", most};
+    return http::Error{400, name, ": this server allows up to ", most};
   };
   if (options.memory_bytes > actual_.memory_bytes) throw refuse("memory", format_size(actual_.memory_bytes));
   if (options.disk_bytes > actual_.disk_bytes) throw refuse("disk", format_size(actual_.disk_bytes));
@@ -94,7 +94,7 @@ Network Launcher::network_for(const NetworkRestriction& restriction) const {
 
 Quota::Slot Launcher::take_slot() {
   if (auto slot = slots_.take()) return slot;
-  throw HttpError{429, "this server runs up to ", slots_.limit(), " sandboxes at once; kill or pause some"};
+  throw http::Error{429, "this server runs up to ", slots_.limit(), " sandboxes at once; kill or pause some"};
 }
 
 std::shared_ptr<RunningSandbox> Launcher::start(SandboxOptions options, const NetworkRestriction& restriction) {

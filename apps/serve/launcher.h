@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "apps/serve/machine.h"
+#include "apps/serve/running_sandbox.h"
 #include "thaw/request.h"
 
 namespace thaw::serve {
@@ -26,7 +26,7 @@ class Launcher {
   Request from_image(const std::string& name) const;
   Request from_saved(const std::string& name) const;
 
-  // These throw HttpError for more than the operator has allowed.
+  // These throw http::Error for more than the operator has allowed.
   void check_limits(const Command& command) const;
   void check_shape(const SandboxOptions& options) const;
   Network network_for(const NetworkRestriction& restriction) const;

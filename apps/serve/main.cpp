@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "apps/options.h"
+#include "apps/cli/options.h"
+#include "apps/cli/signals.h"
 #include "apps/serve/log.h"
 #include "apps/serve/service.h"
 #include "apps/serve/tokens.h"
-#include "apps/signals.h"
 #include "base/environment.h"
 #include "base/units.h"
 
@@ -69,7 +69,7 @@ void make_room_for_descriptors() {
 }
 
 [[noreturn]] void serve(const CommandLine& line) {
-  ListenerLimits limits;
+  http::ListenerLimits limits;
   limits.stall_timeout = cli::read_time(line, "patience").value_or(limits.stall_timeout);
   limits.grace = cli::read_time(line, "grace").value_or(limits.grace);
   const auto max_sandboxes = read_count(line, "max-sandboxes", 64, 1), pool_size = read_count(line, "pool-size", 4, 0);
@@ -80,7 +80,7 @@ void make_room_for_descriptors() {
 
   // The address is taken first, as the template may take a while.
   make_room_for_descriptors();
-  Listener listener{line.value("listen").value_or("127.0.0.1:8429"), limits};
+  http::Listener listener{line.value("listen").value_or("127.0.0.1:8429"), limits};
   {
     Services services{base, max_sandboxes, pool_size,
                       line.value("domain").value_or(concat("localhost:", listener.port()))};

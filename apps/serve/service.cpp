@@ -40,23 +40,23 @@ std::string_view without_port(std::string_view host) { return host.substr(0, hos
 
 std::uint16_t read_port(std::string_view text) {
   const auto port = parse_number(text).value_or(0);
-  if (port == 0 || port > UINT16_MAX) throw HttpError{400, quote(text), " is not a port"};
+  if (port == 0 || port > UINT16_MAX) throw http::Error{400, quote(text), " is not a port"};
   return static_cast<std::uint16_t>(port);
 }
 
-HttpError unsupported(const Head& head) {
+http::Error unsupported(const http::Head& head) {
   return {501, "thaw does not support ", head.method, ' ', printable(head.path())};
 }
 
-Json error_json(const HttpError& error) { return {{"code", error.status()}, {"message", error.what()}}; }
+Json error_json(const http::Error& error) { return {{"code", error.status()}, {"message", error.what()}}; }
 
 // Within a `catch`. Whatever a sandbox's end has caused is told as that.
-HttpError current_failure(const Call& call) {
+http::Error current_failure(const Call& call) {
   if (call.machine && call.machine->has_ended()) return sandbox_gone();
   const auto& secrets = call.services.launcher.base().command.secrets;
   try {
     throw;
-  } catch (const HttpError& error) {
+  } catch (const http::Error& error) {
     return {error.status(), hide_secrets(error.what(), secrets)};
   } catch (const BadInput& error) {
     return {400, hide_secrets(error.what(), secrets)};
@@ -65,14 +65,14 @@ HttpError current_failure(const Call& call) {
   }
 }
 
-void tell(const Call& call, Route::Style style, const HttpError& error) {
+void tell(const Call& call, Route::Style style, const http::Error& error) {
   using enum Route::Style;
   auto& exchange = call.exchange;
   if (style == kStream) return connect::fail(exchange, error);
   if (exchange.status() != 0)
     return style == kLines ? exchange.end(dump({{"error", error_json(error)}}) + '\n') : exchange.cut();
   call.reply(error.status(), style == kUnary ? connect::error_body(error) : error_json(error),
-             error.status() == 429 ? Pairs{{"Retry-After", "1"}} : Pairs{});
+             error.status() == 429 ? http::Pairs{{"Retry-After", "1"}} : http::Pairs{});
 }
 
 // A message may quote a path or a command. Those stand between quotes.
@@ -98,11 +98,11 @@ bool Service::RoutedCall::choose(std::initializer_list<Routes> tables) {
 }
 
 // The name in `Host` comes first, so that a guest's page cannot send a browser on to another sandbox.
-std::optional<Service::Address> Service::address_of(const Head& head) const {
+std::optional<Service::Address> Service::address_of(const http::Head& head) const {
   const auto host = lower_case(without_port(head.header("Host")));
   const auto dash = host.find('-'), dot = host.find('.');
   if (dot != std::string::npos && dash < dot && parse_number(host.substr(0, dash)) &&
-      same_but_for_case(host.substr(dot + 1), without_port(services_.domain))) {
+      http::same_but_for_case(host.substr(dot + 1), without_port(services_.domain))) {
     return Address{host.substr(dash + 1, dot - dash - 1), read_port(host.substr(0, dash))};
   }
   const auto id = head.header("E2b-Sandbox-Id"), port = head.header("E2b-Sandbox-Port");
@@ -119,12 +119,12 @@ void Service::serve_api(RoutedCall& routed) {
   }
   if (head.path() == "/files") {
     const auto signer = signer_of(head, services_.registry.all());
-    if (!signer) throw HttpError{401, "the signature is missing, or is no running sandbox's"};
+    if (!signer) throw http::Error{401, "the signature is missing, or is no running sandbox's"};
     return serve_guest(routed, {signer->id(), kEnvdPort});
   }
   const bool is_known = routed.choose({sandbox_routes(), listing_routes(), run_routes()});
   if (!is_secret(head.header("X-API-KEY"), key_) && !is_secret(head.header("Authorization"), "Bearer " + key_)) {
-    throw HttpError{401, "the API key is missing or wrong; send the server's THAW_API_KEY as X-API-KEY"};
+    throw http::Error{401, "the API key is missing or wrong; send the server's THAW_API_KEY as X-API-KEY"};
   }
   if (head.path() == "/metrics" && head.method == "GET") {
     routed.route = {"GET", "/metrics"};
@@ -132,7 +132,7 @@ void Service::serve_api(RoutedCall& routed) {
   }
   if (!is_known) throw unsupported(head);
   if (routed.route.pattern != kAnswerPattern && !rate_.allows()) {
-    throw HttpError{429, "this server takes up to ", rate_.each_second(), " requests a second"};
+    throw http::Error{429, "this server takes up to ", rate_.each_second(), " requests a second"};
   }
   routed.route.handle(call);
 }
@@ -153,7 +153,7 @@ void Service::serve_guest(RoutedCall& routed, const Address& address) {
            (manages_contexts && is_secret(head.header("E2B-Traffic-Access-Token"), own.traffic_token));
   });
   if (!has_token && !signer_of(head, {call.sandbox}))
-    throw HttpError{401, "the access token is missing, or is not this sandbox's"};
+    throw http::Error{401, "the access token is missing, or is not this sandbox's"};
   if (!is_known) throw unsupported(head);
   call.enter(call.sandbox->machine());
   routed.route.handle(call);
@@ -165,7 +165,7 @@ void Service::serve_port(RoutedCall& routed, std::uint16_t port) {
   if (!call.sandbox) throw sandbox_gone();
   const auto sandbox = call.sandbox->describe();
   if (!sandbox.has_public_ports && !is_secret(call.head().header("E2B-Traffic-Access-Token"), sandbox.traffic_token)) {
-    throw HttpError{403, "this sandbox's ports need its E2B-Traffic-Access-Token"};
+    throw http::Error{403, "this sandbox's ports need its E2B-Traffic-Access-Token"};
   }
   call.enter(call.sandbox->machine());
   relay_to_port(call, port, [&](std::string_view value) {
@@ -174,10 +174,10 @@ void Service::serve_port(RoutedCall& routed, std::uint16_t port) {
   });
 }
 
-void Service::respond(Exchange& exchange) {
+void Service::respond(http::Exchange& exchange) {
   const auto began = Clock::now();
   RoutedCall routed{.call = {.exchange = exchange, .services = services_}};
-  std::optional<HttpError> failure;
+  std::optional<http::Error> failure;
   try {
     try {
       const auto address = address_of(exchange.head());
@@ -198,12 +198,12 @@ void Service::respond(Exchange& exchange) {
   }
 }
 
-std::string Service::refuse(const HttpError& error) {
+std::string Service::refuse(const http::Error& error) {
   metrics_.add("unread", error.status(), {});
   return dump(error_json(error));
 }
 
-bool Service::is_awaited(const Head& head) const { return match(kAnswerPattern, head.path()).has_value(); }
+bool Service::is_awaited(const http::Head& head) const { return match(kAnswerPattern, head.path()).has_value(); }
 
 std::string Service::metrics() const {
   const auto paused = std::ranges::count(services_.registry.all(), SandboxEntry::State::kPaused, &SandboxEntry::state);

@@ -2,21 +2,21 @@
 
 #include <string>
 
-#include "apps/serve/http/listener.h"
+#include "apps/serve/metrics.h"
 #include "apps/serve/routes/call.h"
-#include "apps/serve/tally.h"
+#include "http/listener.h"
 
 namespace thaw::serve {
 
 // Lets a request in, finds its route, and tells of its failure. No body is read before the first of those.
-class Service final : public Responder {
+class Service final : public http::Responder {
  public:
   Service(Services& services, std::string key, unsigned rate)
       : services_{services}, key_{std::move(key)}, rate_{rate} {}
 
-  void respond(Exchange& exchange) override;
-  std::string refuse(const HttpError& error) override;
-  bool is_awaited(const Head& head) const override;
+  void respond(http::Exchange& exchange) override;
+  std::string refuse(const http::Error& error) override;
+  bool is_awaited(const http::Head& head) const override;
   void tick() override { services_.registry.expire_those_due(services_.background); }
   void close() override { services_.registry.close(); }
 
@@ -24,7 +24,7 @@ class Service final : public Responder {
   struct RoutedCall;
   struct Address;
 
-  std::optional<Address> address_of(const Head& head) const;
+  std::optional<Address> address_of(const http::Head& head) const;
   void serve_api(RoutedCall& routed);
   void serve_guest(RoutedCall& routed, const Address& address);
   void serve_port(RoutedCall& routed, std::uint16_t port);

@@ -8,7 +8,7 @@
 #include <variant>
 
 #include "base/error.h"
-#include "sandbox/runs/request_json.h"
+#include "sandbox/run/request_json.h"
 #include "thaw/thaw.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these are C's names.

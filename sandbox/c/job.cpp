@@ -1,12 +1,12 @@
 #include <condition_variable>
 #include <deque>
 
+#include "base/quiet_thread.h"
 #include "base/units.h"
 #include "sandbox/c/handles.h"
 #include "sandbox/c/job_json.h"
-#include "sandbox/operation.h"
-#include "sandbox/quiet_thread.h"
-#include "sandbox/runs/run.h"
+#include "sandbox/exec/operation.h"
+#include "sandbox/run/run.h"
 
 using namespace thaw;
 using namespace thaw::c;

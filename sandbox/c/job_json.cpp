@@ -5,7 +5,7 @@
 #include "base/timeline.h"
 #include "base/units.h"
 #include "sandbox/c/handles.h"
-#include "sandbox/result_json.h"
+#include "sandbox/model/result_json.h"
 
 namespace thaw::c {
 namespace {

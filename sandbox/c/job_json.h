@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "sandbox/runs/request_json.h"
+#include "sandbox/run/request_json.h"
 
 // What a job's request and result have beyond the usual ones.
 namespace thaw::c {

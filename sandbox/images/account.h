@@ -1,6 +1,6 @@
 #pragma once
 
-#include "sandbox/init_client.h"
+#include "sandbox/exec/init_client.h"
 #include "thaw/image.h"
 
 namespace thaw::images {

@@ -3,9 +3,9 @@
 #include "base/error.h"
 #include "base/io.h"
 #include "base/json.h"
-#include "sandbox/images/image_store.h"
 #include "sandbox/images/import.h"
-#include "sandbox/images/settings.h"
+#include "sandbox/store/image_settings.h"
+#include "sandbox/store/image_store.h"
 #include "thaw/image.h"
 
 namespace thaw {

@@ -10,7 +10,7 @@
 #include "base/io.h"
 #include "base/timeline.h"
 #include "base/units.h"
-#include "sandbox/images/settings.h"
+#include "sandbox/store/image_settings.h"
 #include "vmm/protocol.h"
 
 namespace thaw::images {

@@ -3,9 +3,9 @@
 #include <span>
 #include <string>
 
-#include "sandbox/images/job.h"
-#include "sandbox/installation.h"
-#include "sandbox/stored_files.h"
+#include "sandbox/images/pack_request.h"
+#include "sandbox/store/installation.h"
+#include "sandbox/store/stored_files.h"
 
 // Each has the packer write to an empty file. They throw BadInput.
 namespace thaw::images {

@@ -4,7 +4,7 @@
 
 #include "base/io.h"
 #include "base/poll.h"
-#include "sandbox/images/settings.h"
+#include "sandbox/store/image_settings.h"
 
 namespace thaw::keeper {
 namespace {

@@ -3,7 +3,7 @@
 #include <list>
 
 #include "sandbox/live/protocol.h"
-#include "sandbox/store.h"
+#include "sandbox/store/snapshot_store.h"
 
 namespace thaw::keeper {
 

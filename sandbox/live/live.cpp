@@ -8,10 +8,10 @@
 #include "base/io.h"
 #include "base/random_name.h"
 #include "base/timeline.h"
+#include "sandbox/images/mounts.h"
 #include "sandbox/live/client.h"
-#include "sandbox/mounts/mounts.h"
-#include "sandbox/store.h"
-#include "sandbox/stored_files.h"
+#include "sandbox/store/snapshot_store.h"
+#include "sandbox/store/stored_files.h"
 
 namespace thaw {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "base/socket.h"
-#include "sandbox/backend.h"
+#include "sandbox/vm/backend.h"
 
 // What libthaw and `thaw-keeper` say to each other, over SOCK_SEQPACKET sockets. Both are the same user's, and trust
 // each other. Each request gets one final reply. A keeper that ends tells every client why, with a failure,

@@ -5,9 +5,9 @@
 #include "base/environment.h"
 #include "base/io.h"
 #include "base/poll.h"
+#include "base/quiet_thread.h"
 #include "guest/protocol/tunnel.h"
-#include "sandbox/network/policy.h"
-#include "sandbox/quiet_thread.h"
+#include "sandbox/model/policy.h"
 
 namespace thaw::net {
 namespace {

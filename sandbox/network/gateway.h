@@ -5,7 +5,7 @@
 
 #include "base/child_process.h"
 #include "base/socket.h"
-#include "sandbox/network/protocol.h"
+#include "sandbox/model/proxy_messages.h"
 #include "sandbox/network/tunnel.h"
 
 namespace thaw::net {

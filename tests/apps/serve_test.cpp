@@ -2,11 +2,11 @@
 
 #include "apps/serve/cells.h"
 #include "apps/serve/fields.h"
-#include "apps/serve/http/message.h"
 #include "apps/serve/quota.h"
-#include "apps/serve/shelf.h"
+#include "apps/serve/record_store.h"
 #include "base/json.h"
 #include "base/units.h"
+#include "http/message.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 
@@ -57,8 +57,8 @@ TEST(Serve, JsonThatWouldTakeHoursToParseIsRefused) {
 }
 
 TEST(Serve, QueriesAreDecodedOnce) {
-  EXPECT_EQ(parse_query("path=a+b%2Bc%2541&&empty&odd=%zz%4"),
-            (Pairs{{"path", "a b+c%41"}, {"empty", ""}, {"odd", "%zz%4"}}));
+  EXPECT_EQ(http::parse_query("path=a+b%2Bc%2541&&empty&odd=%zz%4"),
+            (http::Pairs{{"path", "a b+c%41"}, {"empty", ""}, {"odd", "%zz%4"}}));
 }
 
 TEST(Serve, ACellsOutputComesInWholeLinesAndCharacters) {

@@ -8,7 +8,7 @@
 #include "base/jail/cgroup_tree.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "sandbox/host_memory.h"
+#include "sandbox/vm/host_memory.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 #include "tests/support/processes.h"

@@ -1,7 +1,7 @@
-#include "sandbox/reports.h"
+#include "sandbox/exec/reports.h"
 
 #include "base/text.h"
-#include "sandbox/runs/splitter.h"
+#include "sandbox/run/splitter.h"
 #include "tests/fuzz/protocol.h"
 
 // What the user's code may write to its driver's channel.

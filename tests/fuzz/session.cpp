@@ -5,7 +5,7 @@
 
 #include "base/socket.h"
 #include "base/units.h"
-#include "sandbox/operation.h"
+#include "sandbox/exec/operation.h"
 #include "tests/fuzz/protocol.h"
 
 // Plays a hostile init, towards a session with operations of every kind.

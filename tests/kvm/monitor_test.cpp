@@ -7,7 +7,7 @@
 #include "base/socket.h"
 #include "base/units.h"
 #include "guest/protocol.h"
-#include "sandbox/operation.h"
+#include "sandbox/exec/operation.h"
 #include "tests/kvm/support.h"
 #include "tests/support/processes.h"
 

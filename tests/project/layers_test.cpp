@@ -25,7 +25,7 @@ const std::vector<std::pair<std::string_view, Prefixes>> kLayers{
     {"guest/", {"base/", "guest/"}},
     {"sandbox/include/", {"thaw/"}},
     {"sandbox/images/packer/",
-     {"base/", "sandbox/images/", "sandbox/runs/bytes.h", "guest/protocol", "thaw/", "nlohmann/", "archive.h",
+     {"base/", "sandbox/images/", "sandbox/store/bytes.h", "guest/protocol", "thaw/", "nlohmann/", "archive.h",
       "archive_entry.h", "zlib.h"}},
     {"sandbox/network/proxy/", {"base/", "sandbox/network/", "guest/protocol", "thaw/", "boost/"}},
     {"sandbox/", {"base/", "sandbox/", "thaw/", "guest/protocol", "vmm/protocol.h", "asio/", "nlohmann/", "xxhash.h"}},
@@ -74,7 +74,7 @@ TEST(Layers, EveryIncludeKeepsToTheTable) {
 TEST(Layers, TheCheckSeesABreach) {
   EXPECT_EQ(violations("devices/a.cpp", "#include <linux/kvm.h>\n#include <vector>").size(), 1U);
   EXPECT_EQ(violations("sandbox/a.cpp", "#include \"vmm/machine.h\"\n#include \"vmm/protocol.h\"").size(), 1U);
-  EXPECT_EQ(violations("apps/a.cpp", "#include \"sandbox/guest.h\"\n#include \"sibling.h\"").size(), 2U);
+  EXPECT_EQ(violations("apps/a.cpp", "#include \"sandbox/vm/vm.h\"\n#include \"sibling.h\"").size(), 2U);
   EXPECT_EQ(violations("sandbox/images/a.cpp", "#include <archive.h>\n#include <zlib.h>").size(), 2U);
   EXPECT_EQ(violations("vmm/a.cpp", "::ioctl(fd, 0);").size(), 1U);
 }

@@ -1,6 +1,6 @@
 #include <filesystem>
 
-#include "sandbox/images/build/plan.h"
+#include "sandbox/build/plan.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 

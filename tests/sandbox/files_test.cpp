@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "sandbox/files/artifacts.h"
+#include "sandbox/exec/artifacts.h"
 #include "tests/support/matchers.h"
 
 namespace thaw::test {

@@ -1,4 +1,4 @@
-#include "sandbox/sums.h"
+#include "sandbox/store/sums.h"
 #include "tests/sandbox/stored_home.h"
 
 // What the first release stored. If one of these fails, mend the code: users have such files.

@@ -1,12 +1,12 @@
-#include "sandbox/images/image_store.h"
+#include "sandbox/store/image_store.h"
 
 #include <fcntl.h>
 
 #include <filesystem>
 
 #include "base/units.h"
-#include "sandbox/runs/bytes.h"
-#include "sandbox/template_cache.h"
+#include "sandbox/store/bytes.h"
+#include "sandbox/vm/template_cache.h"
 #include "tests/support/images.h"
 #include "thaw/live.h"
 #include "thaw/verify.h"

@@ -3,9 +3,9 @@
 #include <filesystem>
 #include <random>
 
-#include "sandbox/command.h"
-#include "sandbox/installation.h"
-#include "sandbox/masker.h"
+#include "sandbox/model/command.h"
+#include "sandbox/model/masker.h"
+#include "sandbox/store/installation.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 

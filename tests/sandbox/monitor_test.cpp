@@ -1,4 +1,4 @@
-#include "sandbox/monitor.h"
+#include "vmm/client/monitor.h"
 
 #include <filesystem>
 

@@ -6,7 +6,7 @@
 #include "base/units.h"
 #include "guest/protocol/files.h"
 #include "sandbox/images/import.h"
-#include "sandbox/mounts/pack_cache.h"
+#include "sandbox/images/pack_cache.h"
 #include "tests/support/fault_injection.h"
 #include "tests/support/images.h"
 

@@ -1,4 +1,4 @@
-#include "sandbox/network/policy.h"
+#include "sandbox/model/policy.h"
 
 #include <random>
 

@@ -1,6 +1,6 @@
 #include <sys/stat.h>
 
-#include "sandbox/stored_files.h"
+#include "sandbox/store/stored_files.h"
 #include "tests/sandbox/stored_home.h"
 
 namespace thaw::test {

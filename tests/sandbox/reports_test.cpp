@@ -1,4 +1,4 @@
-#include "sandbox/reports.h"
+#include "sandbox/exec/reports.h"
 
 #include <ctime>
 

@@ -4,7 +4,7 @@
 
 #include "base/io.h"
 #include "base/socket.h"
-#include "sandbox/operation.h"
+#include "sandbox/exec/operation.h"
 #include "tests/support/matchers.h"
 
 namespace thaw::test {

@@ -1,9 +1,8 @@
-#include "sandbox/store.h"
-
 #include <fcntl.h>
 
 #include <filesystem>
 
+#include "sandbox/store/snapshot_store.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 

@@ -5,11 +5,11 @@
 #include <filesystem>
 
 #include "base/units.h"
-#include "sandbox/runs/bytes.h"
-#include "sandbox/runs/cache.h"
-#include "sandbox/runs/record_file.h"
-#include "sandbox/store.h"
-#include "sandbox/template_cache.h"
+#include "sandbox/run/record_file.h"
+#include "sandbox/run/result_cache.h"
+#include "sandbox/store/bytes.h"
+#include "sandbox/store/snapshot_store.h"
+#include "sandbox/vm/template_cache.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 #include "thaw/verify.h"

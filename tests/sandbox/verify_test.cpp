@@ -3,7 +3,7 @@
 #include <future>
 #include <nlohmann/json.hpp>
 
-#include "sandbox/sums.h"
+#include "sandbox/store/sums.h"
 #include "tests/sandbox/stored_home.h"
 
 namespace thaw::test {

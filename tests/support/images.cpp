@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
-#include "sandbox/runs/bytes.h"
+#include "sandbox/store/bytes.h"
 
 namespace thaw::test {
 namespace {

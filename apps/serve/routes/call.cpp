@@ -2,7 +2,7 @@
 
 namespace thaw::serve {
 
-void Call::reply(int status, const Json& body, Pairs headers) const {
+void Call::reply(int status, const Json& body, http::Pairs headers) const {
   exchange.reply(status, "application/json", dump(body), std::move(headers));
 }
 
@@ -16,8 +16,8 @@ void Call::enter(std::shared_ptr<RunningSandbox> running) {
   machine = std::move(running);
   exchange.stop_with(machine->ended());
   slots = {machine->requests.take(), services.guest_requests.take()};
-  if (!slots.first) throw HttpError{429, "the sandbox has ", RunningSandbox::kMaxRequests, " requests under way"};
-  if (!slots.second) throw HttpError{429, "the sandboxes have ", Services::kMaxGuestRequests, " requests under way"};
+  if (!slots.first) throw http::Error{429, "the sandbox has ", RunningSandbox::kMaxRequests, " requests under way"};
+  if (!slots.second) throw http::Error{429, "the sandboxes have ", Services::kMaxGuestRequests, " requests under way"};
 }
 
 bool Call::signal_as_root(int pid, int number) const {
@@ -30,7 +30,7 @@ void Call::in_background(std::function<void()> task) const {
   const auto held =
       std::make_shared<std::pair<std::shared_ptr<RunningSandbox>, Quota::Slot>>(machine, machine->take_stream());
   if (services.background.try_run([held, task = std::move(task)] { task(); })) return;
-  throw HttpError{429, "the server has ", Services::kMaxBackground, " commands and watches, which is the limit"};
+  throw http::Error{429, "the server has ", Services::kMaxBackground, " commands and watches, which is the limit"};
 }
 
 }  // namespace thaw::serve

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "apps/serve/fields.h"
-#include "apps/serve/fleet.h"
-#include "apps/serve/http/listener.h"
+#include "apps/serve/registry.h"
+#include "http/listener.h"
 
 namespace thaw::serve {
 
@@ -26,7 +26,8 @@ struct PendingCall;
 // What all requests share.
 struct Services {
   static constexpr std::size_t kMaxBackground = 4096;
-  static constexpr std::size_t kMaxGuestRequests = ListenerLimits{}.requests - 64;  // The rest can still end those.
+  static constexpr std::size_t kMaxGuestRequests =
+      http::ListenerLimits{}.requests - 64;  // The rest can still end those.
 
   Services(const Request& base, std::size_t max_sandboxes, std::size_t pool_size, std::string sandbox_domain)
       : domain{std::move(sandbox_domain)}, launcher{base, max_sandboxes, pool_size} {}
@@ -38,12 +39,12 @@ struct Services {
   Table<std::string, PendingCall> tool_calls;
   Quota guest_requests{kMaxGuestRequests};
   std::mutex idempotent_creates, snapshot_names;
-  Workers background{kMaxBackground};  // Last, as its tasks use the others.
+  http::Workers background{kMaxBackground};  // Last, as its tasks use the others.
 };
 
 // One request on its way through a route. The caller has shown the key or the token that the route needs.
 struct Call {
-  Exchange& exchange;
+  http::Exchange& exchange;
   Services& services;
   std::string subject;  // What stood for the pattern's `{}`.
   // These two are set before a route of a guest's is called.
@@ -51,9 +52,9 @@ struct Call {
   std::shared_ptr<RunningSandbox> machine;
   std::pair<Quota::Slot, Quota::Slot> slots;
 
-  const Head& head() const { return exchange.head(); }
+  const http::Head& head() const { return exchange.head(); }
   Fields fields(std::size_t limit = kMaxJsonBody) const { return Fields::parse(exchange.read_all(limit)); }
-  void reply(int status, const Json& body, Pairs headers = {}) const;
+  void reply(int status, const Json& body, http::Pairs headers = {}) const;
 
   SandboxEntry& find_subject();                         // Throws 404.
   void enter(std::shared_ptr<RunningSandbox> running);  // Throws 429.
@@ -95,6 +96,7 @@ Routes context_routes();
 void relay_to_port(Call& call, std::uint16_t port, const std::function<bool(std::string_view)>& is_credential);
 
 // The sandbox whose token has signed this request for a file, if any.
-std::shared_ptr<SandboxEntry> signer_of(const Head& head, const std::vector<std::shared_ptr<SandboxEntry>>& candidates);
+std::shared_ptr<SandboxEntry> signer_of(const http::Head& head,
+                                        const std::vector<std::shared_ptr<SandboxEntry>>& candidates);
 
 }  // namespace thaw::serve

@@ -11,11 +11,11 @@ constexpr std::string_view kStreamType = "application/connect+json";
 constexpr std::size_t kPrefixSize = 5;
 constexpr char kMessage = 0, kEnd = 2;
 
-void require_json(const Head& head, std::string_view type) {
-  if (head.media_type() != type) throw HttpError{415, "thaw speaks only JSON here; send the Content-Type ", type};
+void require_json(const http::Head& head, std::string_view type) {
+  if (head.media_type() != type) throw http::Error{415, "thaw speaks only JSON here; send the Content-Type ", type};
   for (const char* name : {"Content-Encoding", "Connect-Content-Encoding"}) {
     if (const auto coding = head.header(name); !coding.empty() && coding != "identity") {
-      throw HttpError{501, "thaw does not support compressed messages"};
+      throw http::Error{501, "thaw does not support compressed messages"};
     }
   }
 }
@@ -48,7 +48,7 @@ std::string_view code_for(int status) {
   }
 }
 
-void end_with(Exchange& exchange, const std::string& envelopes) {
+void end_with(http::Exchange& exchange, const std::string& envelopes) {
   exchange.status() == 0 ? exchange.reply(200, kStreamType, envelopes) : exchange.end(envelopes);
 }
 
@@ -59,23 +59,23 @@ Fields read_unary(const Call& call, std::size_t limit) {
   return call.fields(limit);
 }
 
-Reader::Reader(Exchange& exchange) : exchange_{exchange} { require_json(exchange.head(), kStreamType); }
+Reader::Reader(http::Exchange& exchange) : exchange_{exchange} { require_json(exchange.head(), kStreamType); }
 
 std::optional<Fields> Reader::next() {
   const auto fill = [this](std::size_t size) {
     while (input_.size() < size) {
       const auto piece = exchange_.read_some();
-      if (piece.empty() && !input_.empty()) throw HttpError{400, "a message was cut short"};
+      if (piece.empty() && !input_.empty()) throw http::Error{400, "a message was cut short"};
       if (piece.empty()) return false;
       input_ += piece;
     }
     return true;
   };
   if (!fill(kPrefixSize)) return std::nullopt;
-  if (input_.front() != kMessage) throw HttpError{400, "a message has flags that thaw does not know"};
+  if (input_.front() != kMessage) throw http::Error{400, "a message has flags that thaw does not know"};
   std::size_t size = 0;
   for (const char byte : input_.substr(1, kPrefixSize - 1)) size = size << 8 | static_cast<unsigned char>(byte);
-  if (size > kMaxPayloadBody) throw HttpError{413, "a message is larger than ", format_size(kMaxPayloadBody)};
+  if (size > kMaxPayloadBody) throw http::Error{413, "a message is larger than ", format_size(kMaxPayloadBody)};
   fill(kPrefixSize + size);
   auto message = Fields::parse(std::string_view{input_}.substr(kPrefixSize, size));
   input_.erase(0, kPrefixSize + size);
@@ -84,38 +84,38 @@ std::optional<Fields> Reader::next() {
 
 Fields Reader::only() {
   auto message = next();
-  if (!message || next()) throw HttpError{400, "this call takes one message"};
+  if (!message || next()) throw http::Error{400, "this call takes one message"};
   return std::move(*message);
 }
 
-void send(Exchange& exchange, const Json& message) {
+void send(http::Exchange& exchange, const Json& message) {
   if (exchange.status() == 0) return exchange.begin(kStreamType, envelope(kMessage, message));
   exchange.write(envelope(kMessage, message));
 }
 
-void finish(Exchange& exchange, const Json& last_message) {
+void finish(http::Exchange& exchange, const Json& last_message) {
   end_with(exchange, (last_message.is_null() ? "" : envelope(kMessage, last_message)) + envelope(kEnd, Json::object()));
 }
 
-void fail(Exchange& exchange, const HttpError& error) {
+void fail(http::Exchange& exchange, const http::Error& error) {
   end_with(exchange, envelope(kEnd, {{"error", error_body(error)}}));
 }
 
-Json error_body(const HttpError& error) { return {{"code", code_for(error.status())}, {"message", error.what()}}; }
+Json error_body(const http::Error& error) { return {{"code", code_for(error.status())}, {"message", error.what()}}; }
 
-std::optional<std::chrono::milliseconds> timeout_of(const Head& head) {
+std::optional<std::chrono::milliseconds> timeout_of(const http::Head& head) {
   const auto text = head.header("Connect-Timeout-Ms");
   if (text.empty() || text == "0") return std::nullopt;
   const auto count = parse_number(text);
-  if (!count || text.size() > 10) throw HttpError{400, "Connect-Timeout-Ms: give up to ten digits"};
+  if (!count || text.size() > 10) throw http::Error{400, "Connect-Timeout-Ms: give up to ten digits"};
   return std::chrono::milliseconds{*count};
 }
 
-std::chrono::seconds keepalive_of(const Head& head) {
+std::chrono::seconds keepalive_of(const http::Head& head) {
   const auto count = parse_number(head.header("Keepalive-Ping-Interval")).value_or(90);
   return std::chrono::seconds{std::clamp<std::uint64_t>(count, 1, 3600)};
 }
 
-HttpError deadline_exceeded() { return {504, "the timeout has passed"}; }
+http::Error deadline_exceeded() { return {504, "the timeout has passed"}; }
 
 }  // namespace thaw::serve::connect

@@ -12,25 +12,25 @@ Fields read_unary(const Call& call, std::size_t limit = kMaxJsonBody);
 
 class Reader {
  public:
-  explicit Reader(Exchange& exchange);
+  explicit Reader(http::Exchange& exchange);
 
   std::optional<Fields> next();
   Fields only();
 
  private:
-  Exchange& exchange_;
+  http::Exchange& exchange_;
   std::string input_;
 };
 
 // The first begins the response.
-void send(Exchange& exchange, const Json& message);
-void finish(Exchange& exchange, const Json& last_message = {});
-void fail(Exchange& exchange, const HttpError& error);
-Json error_body(const HttpError& error);
+void send(http::Exchange& exchange, const Json& message);
+void finish(http::Exchange& exchange, const Json& last_message = {});
+void fail(http::Exchange& exchange, const http::Error& error);
+Json error_body(const http::Error& error);
 
 // What the client's headers ask of a stream.
-std::optional<std::chrono::milliseconds> timeout_of(const Head& head);
-std::chrono::seconds keepalive_of(const Head& head);
-HttpError deadline_exceeded();
+std::optional<std::chrono::milliseconds> timeout_of(const http::Head& head);
+std::chrono::seconds keepalive_of(const http::Head& head);
+http::Error deadline_exceeded();
 
 }  // namespace thaw::serve::connect

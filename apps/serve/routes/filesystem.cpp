@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <array>
 
-#include "apps/serve/attendant.h"
+#include "apps/serve/disconnect_watcher.h"
 #include "apps/serve/routes/connect.h"
-#include "apps/serve/routes/visitor.h"
+#include "apps/serve/routes/guest_user.h"
 #include "apps/serve/tokens.h"
 
 // E2B's service `filesystem.Filesystem`.
@@ -86,7 +86,7 @@ void stat(Call& call) {
   try {
     reply_with_entry(call, user, path_in(request, user));
   } catch (const std::system_error& error) {
-    if (error.code().value() == ENOTDIR) throw HttpError{404, error.what()};
+    if (error.code().value() == ENOTDIR) throw http::Error{404, error.what()};
     throw;
   }
 }
@@ -106,11 +106,11 @@ void make_folder(Call& call) {
   auto request = read_unary(call);
   const GuestUser user{call};
   const auto path = path_in(request, user);
-  if (user.guest().is_folder(path + '/')) throw HttpError{409, "the folder ", quote(path), " is there already"};
+  if (user.guest().is_folder(path + '/')) throw http::Error{409, "the folder ", quote(path), " is there already"};
   try {
     user.guest().make_folder(path);
   } catch (const std::system_error& error) {  // The clients would take "already exists" for a folder.
-    if (error.code().value() == EEXIST) throw HttpError{400, error.what()};
+    if (error.code().value() == EEXIST) throw http::Error{400, error.what()};
     throw;
   }
   reply_with_entry(call, user, path);
@@ -132,7 +132,7 @@ void remove(Call& call) {
   auto request = read_unary(call);
   const GuestUser user{call};
   const auto path = request.text("path").value_or("");
-  if (path.empty()) throw HttpError{400, "path is missing"};
+  if (path.empty()) throw http::Error{400, "path is missing"};
   try {
     user.guest().remove(user.path(path));
   } catch (const std::system_error& error) {
@@ -167,7 +167,7 @@ void watch(Call& call) {
 
 void create_watcher(Call& call) {
   if (call.machine->watchers.all().size() >= RunningSandbox::kMaxStreams)
-    throw HttpError{429, "the sandbox has ", RunningSandbox::kMaxStreams, " watchers; remove some"};
+    throw http::Error{429, "the sandbox has ", RunningSandbox::kMaxStreams, " watchers; remove some"};
   const auto watcher = std::make_shared<Watcher>(begin_watch(call, read_unary(call)));
   call.in_background([watcher] { watcher->gather(); });
   const auto id = new_id();
@@ -175,14 +175,14 @@ void create_watcher(Call& call) {
   call.reply(200, {{"watcherId", id}});
 }
 
-HttpError no_watcher() { return {404, "there is no such watcher; none outlasts a pause"}; }
+http::Error no_watcher() { return {404, "there is no such watcher; none outlasts a pause"}; }
 
 void take_events(Call& call) {
   const auto watcher = call.machine->watchers.find(read_unary(call).required_text("watcherId"));
   if (!watcher) throw no_watcher();
   std::unique_lock lock{watcher->mutex};
   if (watcher->events.empty() && !watcher->failure.empty())
-    throw HttpError{412, "the watch has ended: ", watcher->failure};
+    throw http::Error{412, "the watch has ended: ", watcher->failure};
   const auto waiting = std::exchange(watcher->events, {});
   lock.unlock();
   auto events = Json::array();

@@ -2,9 +2,9 @@
 #include <array>
 #include <csignal>
 
-#include "apps/serve/attendant.h"
 #include "apps/serve/cells.h"
-#include "apps/serve/routes/visitor.h"
+#include "apps/serve/disconnect_watcher.h"
+#include "apps/serve/routes/guest_user.h"
 #include "apps/serve/tokens.h"
 
 // E2B's code interpreter.
@@ -20,7 +20,7 @@ Language read_language(const std::optional<std::string>& name) {
   if (spelled == "python") return Language::kPython;
   if (spelled == "javascript" || spelled == "js") return Language::kJavaScript;
   if (spelled == "bash") return Language::kBash;
-  throw HttpError{400, "thaw does not support the language ", quote(spelled), "; give python, javascript or bash"};
+  throw http::Error{400, "thaw does not support the language ", quote(spelled), "; give python, javascript or bash"};
 }
 
 std::string name_of(Language language) {
@@ -43,7 +43,7 @@ auto with_contexts(const Call& call, const auto& use) {
 
 ContextInfo& find_in(std::vector<ContextInfo>& contexts, const std::string& id) {
   const auto found = std::ranges::find(contexts, id, &ContextInfo::id);
-  if (found == contexts.end()) throw HttpError{404, "the context ", quote(id), " was not found"};
+  if (found == contexts.end()) throw http::Error{404, "the context ", quote(id), " was not found"};
   return *found;
 }
 
@@ -54,7 +54,7 @@ ContextInfo find_context(const Call& call, const std::string& id) {
 ContextInfo add_context(const Call& call, const ContextInfo& context) {
   return with_contexts(call, [&](auto& contexts) {
     if (std::ranges::count(contexts, context.id, &ContextInfo::id) != 0) return find_in(contexts, context.id);
-    if (contexts.size() >= kMaxContexts) throw HttpError{429, "a sandbox can have up to ", kMaxContexts, " contexts"};
+    if (contexts.size() >= kMaxContexts) throw http::Error{429, "a sandbox can have up to ", kMaxContexts, " contexts"};
     return contexts.emplace_back(context);
   });
 }
@@ -79,7 +79,7 @@ std::shared_ptr<Interpreter> interpreter_of(const Call& call, const ContextInfo&
   return call.machine->interpreters.add(context.id, std::make_shared<Interpreter>());
 }
 
-Result stream_cell(Exchange& exchange, Process cell, const Interpreter& interpreter) {
+Result stream_cell(http::Exchange& exchange, Process cell, const Interpreter& interpreter) {
   std::mutex mutex;
   std::array streams{LineGatherer{"stdout"}, LineGatherer{"stderr"}};
   const auto send = [&](const auto& make) {
@@ -105,7 +105,7 @@ void execute(Call& call) {
   const auto id = fields.text("context_id"), language_given = fields.text("language");
   const auto variables = fields.variables("env_vars");
   fields.finish();
-  if (id && language_given) throw HttpError{400, "there are both context_id and language; give one of them"};
+  if (id && language_given) throw http::Error{400, "there are both context_id and language; give one of them"};
   const auto language = read_language(language_given);
   const auto context =
       id ? find_context(call, *id) : add_context(call, {name_of(language), language, GuestUser{call}.path("")});
@@ -118,17 +118,18 @@ void execute(Call& call) {
     exchange.begin(kJsonLines);  // A client waits only so long for the headers.
     turn.lock();
   }
-  if (exchange.await(-1, {}) == Exchange::Woken::kHungUp) return exchange.cut();  // While it waited for its turn.
+  if (exchange.await(-1, {}) == http::Exchange::Woken::kHungUp) return exchange.cut();  // While it waited for its turn.
   const auto count = with_contexts(call, [&](auto& contexts) { return ++find_in(contexts, context.id).cells; });
   if (!setting.empty()) {
     auto setter = start_cell(call, context, setting);
-    if (wait_for(call, setter).shell_code() != 0) throw HttpError{400, "env_vars: the interpreter would not take them"};
+    if (wait_for(call, setter).shell_code() != 0)
+      throw http::Error{400, "env_vars: the interpreter would not take them"};
   }
   auto cell = start_cell(call, context, std::move(source));
   if (exchange.status() == 0) exchange.begin(kJsonLines);
   exchange.write(count_message(count));
   const auto result = stream_cell(exchange, std::move(cell), *interpreter);
-  if (result.status == Status::kVmFailure) throw HttpError{502, "the sandbox has failed: ", result.failure};
+  if (result.status == Status::kVmFailure) throw http::Error{502, "the sandbox has failed: ", result.failure};
   if (!setting.empty() && !result.context_lost)
     start_cell(call, context, source_to_restore(context.language, variables), 1min).wait();
   exchange.end(closing_messages(result));
@@ -141,7 +142,7 @@ void create_context(Call& call) {
                             user.path(fields.text("cwd").value_or(""))};
   fields.finish();
   if (!user.guest().is_folder(context.workdir + '/'))
-    throw HttpError{400, "cwd: there is no folder ", quote(context.workdir)};
+    throw http::Error{400, "cwd: there is no folder ", quote(context.workdir)};
   call.reply(200, context_json(add_context(call, context)));
 }
 
@@ -164,7 +165,7 @@ void end_interpreter(const Call& call, const auto& then) {
     // A cell from before a pause or a fork has its turn, and no request that could end it.
     if (const int pid = cell.pid(); pid > 1) call.signal_as_root(pid, SIGKILL);
     auto again = start_cell(call, context, source_to_exit(context.language), 1min);
-    if (!wait_for(call, again).context_lost) throw HttpError{409, "the interpreter would not end"};
+    if (!wait_for(call, again).context_lost) throw http::Error{409, "the interpreter would not end"};
   }
   with_contexts(call, then);
 }

@@ -18,13 +18,13 @@ void reply_with_page(const Call& call, const Entries& entries, std::uint64_t usu
   const auto& head = call.head();
   const auto limit =
       head.parameter("limit") ? parse_number(head.parameter("limit").value_or("")).value_or(0) : usual_limit;
-  if (limit == 0) throw HttpError{400, "limit: give a number above zero"};
+  if (limit == 0) throw http::Error{400, "limit: give a number above zero"};
   const auto order = head.parameter("order").value_or("desc");
-  if (order != "asc" && order != "desc") throw HttpError{400, "order: give asc or desc"};
+  if (order != "asc" && order != "desc") throw http::Error{400, "order: give asc or desc"};
   const auto after = head.parameter("nextToken").value_or("");
 
   auto page = Json::array();
-  Pairs headers;
+  http::Pairs headers;
   const auto fill = [&](auto next, const auto& end) {
     for (; next != end && page.size() < limit; ++next) page.push_back(next->second);
     if (next != end) headers.emplace_back("X-Next-Token", std::prev(next)->first);
@@ -39,9 +39,9 @@ void reply_with_page(const Call& call, const Entries& entries, std::uint64_t usu
 
 class Filter {
  public:
-  explicit Filter(const Head& head) : template_{head.parameter("template")} {
+  explicit Filter(const http::Head& head) : template_{head.parameter("template")} {
     // Each name and value is encoded a third time.
-    for (const auto& [name, value] : parse_query(head.parameter("metadata").value_or(""))) {
+    for (const auto& [name, value] : http::parse_query(head.parameter("metadata").value_or(""))) {
       metadata_[percent_decoded(name)] = percent_decoded(value);
     }
     for (const auto& [name, value] : head.query()) {
@@ -49,12 +49,12 @@ class Filter {
     }
     if (const auto text = head.parameter("startedAfter")) {
       after_ = parse_moment(*text);
-      if (!after_) throw HttpError{400, "startedAfter: give a time as in 2030-01-31T12:00:00Z"};
+      if (!after_) throw http::Error{400, "startedAfter: give a time as in 2030-01-31T12:00:00Z"};
     }
   }
 
   void add_state(const std::string& name) {
-    if (name != "running" && name != "paused") throw HttpError{400, "state: give running or paused"};
+    if (name != "running" && name != "paused") throw http::Error{400, "state: give running or paused"};
     states_.push_back(name == "running" ? SandboxEntry::State::kRunning : SandboxEntry::State::kPaused);
   }
 
@@ -100,7 +100,7 @@ void take_snapshot(Call& call) {
   const std::lock_guard lock{services.snapshot_names};
   if (name.starts_with(RecordStore::kPausedPrefix) || Launcher::is_default_template(name) ||
       services.launcher.is_image(name) || (!services.records.find(name) && services.records.is_saved(name))) {
-    throw HttpError{409, "the name ", quote(name), " is reserved, or is an image's or another saved sandbox's"};
+    throw http::Error{409, "the name ", quote(name), " is reserved, or is an image's or another saved sandbox's"};
   }
   sandbox.snapshot(name);
   call.reply(201, snapshot_json(name));
@@ -122,9 +122,9 @@ void remove_snapshot(Call& call) {
   const std::lock_guard lock{services.snapshot_names};
   if (name.starts_with(RecordStore::kPausedPrefix) || !services.records.remove(name)) {
     if (Launcher::is_default_template(name) || services.launcher.is_image(name) || services.records.is_saved(name)) {
-      throw HttpError{403, quote(name), " is no snapshot of this server's; its operator can remove it"};
+      throw http::Error{403, quote(name), " is no snapshot of this server's; its operator can remove it"};
     }
-    throw HttpError{404, "the snapshot ", quote(name), " was not found"};
+    throw http::Error{404, "the snapshot ", quote(name), " was not found"};
   }
   call.exchange.reply(204);
 }

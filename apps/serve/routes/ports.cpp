@@ -17,10 +17,10 @@ constexpr std::array<std::string_view, 4> kOurHeaders{"Expect", "E2b-Sandbox-Id"
                                                       "E2B-Traffic-Access-Token"};
 
 bool is_among(std::string_view name, std::span<const std::string_view> names) {
-  return std::ranges::any_of(names, [&](std::string_view other) { return same_but_for_case(name, other); });
+  return std::ranges::any_of(names, [&](std::string_view other) { return http::same_but_for_case(name, other); });
 }
 
-Pairs for_one_use(Pairs headers, bool upgrades) {
+http::Pairs for_one_use(http::Pairs headers, bool upgrades) {
   std::erase_if(headers, [](const auto& header) { return is_among(header.first, kHopHeaders); });
   headers.emplace_back("Connection", upgrades ? "Upgrade" : "close");
   return headers;
@@ -28,7 +28,7 @@ Pairs for_one_use(Pairs headers, bool upgrades) {
 
 class Relay {
  public:
-  Relay(Exchange& exchange, UniqueFd guest) : exchange_{exchange}, guest_{std::move(guest)} {}
+  Relay(http::Exchange& exchange, UniqueFd guest) : exchange_{exchange}, guest_{std::move(guest)} {}
   Relay(const Relay&) = delete;
   Relay& operator=(const Relay&) = delete;
   ~Relay() {
@@ -37,10 +37,10 @@ class Relay {
     if (sender_.joinable()) sender_.join();
   }
 
-  void run(const Pairs& headers) {
+  void run(const http::Pairs& headers) {
     const auto& request = exchange_.head();
     const auto* version = request.knows_chunks ? " HTTP/1.1\r\n" : " HTTP/1.0\r\n";
-    auto start = concat(request.method, ' ', request.target, version, header_lines(headers));
+    auto start = concat(request.method, ' ', request.target, version, http::header_lines(headers));
     start += framed(exchange_.read_some());
     exchange_.stop_with(done_);
     sender_ = std::thread{[this, start = std::move(start)] { send_request(start); }};
@@ -53,7 +53,9 @@ class Relay {
   }
 
  private:
-  std::string framed(const std::string& piece) const { return exchange_.head().is_chunked ? chunk_of(piece) : piece; }
+  std::string framed(const std::string& piece) const {
+    return exchange_.head().is_chunked ? http::chunk_of(piece) : piece;
+  }
 
   // On a thread of its own, as a server may answer before it has read all. It ends the relay when the client has gone.
   void send_request(const std::string& start) {
@@ -62,7 +64,7 @@ class Relay {
       for (std::string piece; is_taken && !(piece = exchange_.read_some()).empty();) {
         is_taken = send_all(guest_.get(), framed(piece));
       }
-      if (is_taken && exchange_.head().is_chunked) is_taken = send_all(guest_.get(), kLastChunk);
+      if (is_taken && exchange_.head().is_chunked) is_taken = send_all(guest_.get(), http::kLastChunk);
       for (std::string piece; is_taken && exchange_.head().upgrades && !(piece = exchange_.read_raw()).empty();) {
         is_taken = send_all(guest_.get(), piece);
       }
@@ -74,28 +76,28 @@ class Relay {
 
   bool receive() {
     std::array<char, 64 * kKiB> buffer;  // NOLINT(*-member-init): filled by the call.
-    if (exchange_.await(guest_.get()) != Exchange::Woken::kReady) return false;
+    if (exchange_.await(guest_.get()) != http::Exchange::Woken::kReady) return false;
     const auto count = retry_interrupted([&] { return ::recv(guest_.get(), buffer.data(), buffer.size(), 0); });
     if (count > 0) input_.append(buffer.data(), static_cast<std::size_t>(count));
     return count > 0;
   }
 
-  Head read_response_head() {
+  http::Head read_response_head() {
     while (true) {
-      Parser parser{Parser::Kind::kResponse};
+      http::Parser parser{http::Parser::Kind::kResponse};
       try {
         while (!parser.read_head(input_)) {
-          if (!receive()) throw HttpError{502, "it closed the connection"};
+          if (!receive()) throw http::Error{502, "it closed the connection"};
         }
-      } catch (const HttpError& error) {
-        throw HttpError{502, "the sandbox's port gave no usable response: ", error.what()};
+      } catch (const http::Error& error) {
+        throw http::Error{502, "the sandbox's port gave no usable response: ", error.what()};
       }
       const auto& head = parser.head();
       if (head.status >= 200 || (head.status == 101 && exchange_.head().upgrades)) return head;
     }
   }
 
-  Exchange& exchange_;
+  http::Exchange& exchange_;
   UniqueFd guest_;
   std::string input_;
   const std::shared_ptr<Event> done_ = std::make_shared<Event>();
@@ -110,7 +112,7 @@ void relay_to_port(Call& call, std::uint16_t port, const std::function<bool(std:
   try {
     guest.reset(call.machine->handle().connect(port));
   } catch (const std::system_error& error) {
-    throw HttpError{502, "The sandbox is running, but the port is not open: ", port, ": ", error.code().message()};
+    throw http::Error{502, "The sandbox is running, but the port is not open: ", port, ": ", error.code().message()};
   }
   // By their values, since the guest's own server may want a key of its own under the same name.
   auto headers = for_one_use(call.head().headers, call.head().upgrades);

@@ -3,7 +3,7 @@
 #include <csignal>
 
 #include "apps/serve/routes/connect.h"
-#include "apps/serve/routes/visitor.h"
+#include "apps/serve/routes/guest_user.h"
 
 // E2B's service `process.Process`.
 namespace thaw::serve {
@@ -22,7 +22,9 @@ struct Selector {
   }
 
   bool operator()(const CommandInfo& job) const { return tag.empty() ? job.pid == pid : job.tag == tag; }
-  HttpError not_found() const { return {404, "there is no running command ", tag.empty() ? concat(pid) : quote(tag)}; }
+  http::Error not_found() const {
+    return {404, "there is no running command ", tag.empty() ? concat(pid) : quote(tag)};
+  }
 
   int pid = 0;
   std::string tag;
@@ -47,11 +49,11 @@ std::shared_ptr<BackgroundCommand> own_job(const Call& call, const Selector& sel
 std::shared_ptr<BackgroundCommand> find_job(const Call& call, const Selector& selector) {
   if (auto job = own_job(call, selector)) return job;
   if (std::ranges::none_of(inherited_jobs(call), selector)) throw selector.not_found();
-  throw HttpError{412, "the command runs, but thaw does not keep its streams across a pause, a fork or a snapshot"};
+  throw http::Error{412, "the command runs, but thaw does not keep its streams across a pause, a fork or a snapshot"};
 }
 
 Json ending_of(const Result& result) {
-  if (result.status == Status::kVmFailure) throw HttpError{500, "the sandbox has failed: ", result.failure};
+  if (result.status == Status::kVmFailure) throw http::Error{500, "the sandbox has failed: ", result.failure};
   if (result.status == Status::kTimeout) throw connect::deadline_exceeded();
   const bool exited = result.status == Status::kExited;
   const auto code = result.exit_code.value_or(-1);
@@ -62,7 +64,7 @@ Json ending_of(const Result& result) {
   return ending;
 }
 
-void send_output(Exchange& exchange, const BackgroundCommand& job, const Output& output) {
+void send_output(http::Exchange& exchange, const BackgroundCommand& job, const Output& output) {
   const char* stream = job.has_terminal() ? "pty" : output.stream == Output::Stream::kStdout ? "stdout" : "stderr";
   connect::send(exchange, event("data", {{stream, base64(output.data)}}));
 }
@@ -70,7 +72,7 @@ void send_output(Exchange& exchange, const BackgroundCommand& job, const Output&
 // A client may hold a background command's stream without reading it. The command then waits, and loses nothing.
 void follow(const Call& call, BackgroundCommand& job, Clock::time_point deadline,
             const std::function<void()>& once_listening = {}) {
-  using enum Exchange::Woken;
+  using enum http::Exchange::Woken;
   auto& exchange = call.exchange;
   exchange.wait_for_ever();
   auto woken = kLate;
@@ -128,7 +130,7 @@ void start(Call& call) {
   config.finish();
   request.finish();
   if (!folder.empty() && !user.guest().is_folder(*command.workdir + '/')) {
-    throw HttpError{400, "cwd: there is no folder ", quote(*command.workdir)};
+    throw http::Error{400, "cwd: there is no folder ", quote(*command.workdir)};
   }
 
   call.machine->take_stream();  // A refusal has to come before the command.
@@ -169,7 +171,7 @@ void list_processes(Call& call) {
 
 void write_input(BackgroundCommand& job, Fields input) {
   const auto data = input.text(job.has_terminal() && input.has("pty") ? "pty" : "stdin");
-  if (input.has("pty")) throw HttpError{412, "the command has no terminal"};
+  if (input.has("pty")) throw http::Error{412, "the command has no terminal"};
   job.write(from_base64(data.value_or("")));
 }
 
@@ -188,7 +190,7 @@ void stream_input(Call& call) {
       auto opening = message->object("start");
       job = find_job(call, Selector{opening});
     } else if (message->has("data")) {
-      if (!job) throw HttpError{400, "the input has come before its command was named"};
+      if (!job) throw http::Error{400, "the input has come before its command was named"};
       write_input(*job, message->object("data").object("input"));
     }
   }
@@ -198,7 +200,7 @@ void stream_input(Call& call) {
 void close_input(Call& call) {
   auto request = read_unary(call);
   const auto job = find_job(call, Selector{request});
-  if (job->has_terminal()) throw HttpError{412, "a terminal's input cannot be closed; send it Ctrl-D"};
+  if (job->has_terminal()) throw http::Error{412, "a terminal's input cannot be closed; send it Ctrl-D"};
   job->close_input();
   call.reply(200, Json::object());
 }
@@ -206,7 +208,7 @@ void close_input(Call& call) {
 void update(Call& call) {
   auto request = read_unary(call);
   const auto job = find_job(call, Selector{request});
-  if (request.has("pty") && !job->has_terminal()) throw HttpError{412, "the command has no terminal"};
+  if (request.has("pty") && !job->has_terminal()) throw http::Error{412, "the command has no terminal"};
   if (request.has("pty")) job->resize(read_size(request.object("pty")));
   call.reply(200, Json::object());
 }
@@ -225,7 +227,7 @@ void send_signal(Call& call) {
   const int number = name == "SIGNAL_SIGKILL" || name == SIGKILL   ? SIGKILL
                      : name == "SIGNAL_SIGTERM" || name == SIGTERM ? SIGTERM
                                                                    : 0;
-  if (number == 0) throw HttpError{400, "signal: give SIGNAL_SIGKILL or SIGNAL_SIGTERM"};
+  if (number == 0) throw http::Error{400, "signal: give SIGNAL_SIGKILL or SIGNAL_SIGTERM"};
   const auto job = own_job(call, selector);
   job ? job->signal(number) : signal_inherited(call, selector, number);
   call.reply(200, Json::object());

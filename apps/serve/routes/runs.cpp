@@ -1,7 +1,7 @@
 #include <array>
 #include <csignal>
 
-#include "apps/serve/attendant.h"
+#include "apps/serve/disconnect_watcher.h"
 #include "apps/serve/routes/call.h"
 #include "apps/serve/tokens.h"
 
@@ -27,7 +27,7 @@ std::string ask_client(const Call& call, const std::string& tool, const ToolCall
   // The arguments are JSON on one line already.
   call.exchange.write(concat(R"({"call":{"id":")", id, R"(","tool":)", dump(tool), R"(,"args":)", arguments.args,
                              R"(,"kwargs":)", arguments.kwargs, "}}\n"));
-  if (call.exchange.await(pending->answered.fd(), deadline) != Exchange::Woken::kReady) {
+  if (call.exchange.await(pending->answered.fd(), deadline) != http::Exchange::Woken::kReady) {
     call.services.tool_calls.remove(id);
     throw std::runtime_error{"the client has not answered"};
   }
@@ -53,9 +53,9 @@ void answer(Call& call) {
     error = fields.text("error");
     fields.finish();
   }
-  if (!value && !error) throw HttpError{400, "give a value or an error"};
+  if (!value && !error) throw http::Error{400, "give a value or an error"};
   const auto pending = call.services.tool_calls.remove(call.subject);
-  if (!pending) throw HttpError{404, "no call with this id is waiting"};
+  if (!pending) throw http::Error{404, "no call with this id is waiting"};
   pending->value = std::move(value).value_or("");
   pending->error = std::move(error);
   pending->answered.raise();
@@ -67,19 +67,19 @@ Request read_request(const Launcher& launcher, Fields fields, Request base) {
   const auto files = fields.variables("files_base64");
   const auto input = fields.text("stdin_base64"), file_name = fields.text("file_name");
   const auto tools = fields.words("tools");
-  if (input && fields.has("stdin")) throw HttpError{400, "there are both stdin and stdin_base64; give one of them"};
+  if (input && fields.has("stdin")) throw http::Error{400, "there are both stdin and stdin_base64; give one of them"};
   auto request = parse_request(dump(fields.rest()), std::move(base));
   auto& command = request.command;
-  if (!command.code && command.argv.empty()) throw HttpError{400, "there is nothing to run; give code or a command"};
+  if (!command.code && command.argv.empty()) throw http::Error{400, "there is nothing to run; give code or a command"};
   launcher.check_limits(command);
 
   for (const auto& [name, data] : files) {
     if (name.empty() || name.ends_with('/'))
-      throw HttpError{400, "files_base64: ", quote(name), " is not a file's name"};
+      throw http::Error{400, "files_base64: ", quote(name), " is not a file's name"};
     request.files.push_back({.contents = from_base64(data), .guest_path = name});
   }
   if (input) request.input = from_base64(*input);
-  if (file_name && !command.code) throw HttpError{400, "file_name: there is no code to have it"};
+  if (file_name && !command.code) throw http::Error{400, "file_name: there is no code to have it"};
   if (file_name && command.code) command.code->file_name = *file_name;
   for (const auto& name : tools.value_or(std::vector<std::string>{})) command.tools.try_emplace(name);
   command.has_input = !request.input.empty();
@@ -137,7 +137,7 @@ std::string run(const Call& call, Request request) {
   try {
     if (!request.files.empty()) copy_inputs(call.machine->handle(), request);
   } catch (const std::system_error& error) {
-    throw HttpError{400, error.what()};
+    throw http::Error{400, error.what()};
   }
   // By then the guest has ended the command, so the result says that it timed out.
   const auto deadline =
@@ -170,7 +170,7 @@ void run_in_fresh(Call& call) {
 void run_in_live(Call& call) {
   auto fields = call.fields(kMaxPayloadBody);
   for (const char* name : {"image", "memory", "disk", "cpus", "allow"}) {
-    if (fields.has(name)) throw HttpError{400, name, ": that is settled when the sandbox is created"};
+    if (fields.has(name)) throw http::Error{400, name, ": that is settled when the sandbox is created"};
   }
   const auto context = fields.text("context");
   auto request = read_request(call.services.launcher, std::move(fields), {});

@@ -21,7 +21,7 @@ Request resolve_template(const Services& services, const std::string& name, bool
   if (!is_saved && launcher.is_image(name)) return launcher.from_image(name);
   if (!name.starts_with(RecordStore::kPausedPrefix) && services.records.is_saved(name))
     return launcher.from_saved(name);
-  throw HttpError{404, "the template ", quote(name), " was not found; give an image or a saved sandbox of thaw's"};
+  throw http::Error{404, "the template ", quote(name), " was not found; give an image or a saved sandbox of thaw's"};
 }
 
 void read_shape_and_defaults(Fields& fields, const Fields& own, Request& request) {
@@ -32,7 +32,7 @@ void read_shape_and_defaults(Fields& fields, const Fields& own, Request& request
   if (own.rest().empty()) return;
   request = parse_request(dump(own.rest()), std::move(request));
   if (request.command.code || !request.command.argv.empty() || !request.input.empty()) {
-    throw HttpError{400, "thaw: a sandbox takes no code, command or input; run those in it"};
+    throw http::Error{400, "thaw: a sandbox takes no code, command or input; run those in it"};
   }
 }
 
@@ -100,7 +100,7 @@ void kill(Call& call) {
 
 void set_timeout(Call& call) {
   auto fields = call.fields();
-  if (!fields.has("timeout")) throw HttpError{400, "timeout is missing"};
+  if (!fields.has("timeout")) throw http::Error{400, "timeout is missing"};
   const auto timeout = read_timeout(fields);
   fields.finish();
   call.find_subject().set_timeout(timeout);
@@ -139,7 +139,7 @@ void connect(Call& call) {
 
 // Of clients that have no `connect` yet.
 void resume(Call& call) {
-  if (!reach(call)) throw HttpError{409, "the sandbox is running already"};
+  if (!reach(call)) throw http::Error{409, "the sandbox is running already"};
   call.reply(201, access_json(call.services, call.sandbox->describe()));
 }
 
@@ -147,7 +147,7 @@ void fork(Call& call) {
   auto fields = call.fields();
   const auto timeout = read_timeout(fields);
   const auto count = static_cast<unsigned>(fields.number("count", kMaxForks).value_or(1));
-  if (count == 0) throw HttpError{400, "count: give a number from 1 to ", kMaxForks};
+  if (count == 0) throw http::Error{400, "count: give a number from 1 to ", kMaxForks};
   fields.finish();
   auto [machines, description] = call.find_subject().fork(count);
   description.idempotency_key.clear();
@@ -163,7 +163,7 @@ void usage(Call& call) {
   const auto bound = [&](const char* name, std::uint64_t usual) {
     const auto text = call.head().parameter(name);
     if (const auto seconds = text ? parse_number(*text) : usual) return *seconds;
-    throw HttpError{400, name, ": give seconds since 1970"};
+    throw http::Error{400, name, ": give seconds since 1970"};
   };
   const auto first = bound("start", 0), last = bound("end", UINT64_MAX);
   auto& sandbox = call.find_subject();

@@ -1,9 +1,9 @@
 #include <array>
 
-#include "apps/serve/http/bodies.h"
-#include "apps/serve/routes/visitor.h"
+#include "apps/serve/routes/guest_user.h"
 #include "apps/serve/tokens.h"
 #include "base/units.h"
+#include "http/bodies.h"
 
 // `/files`, whose bodies pass through a piece at a time.
 namespace thaw::serve {
@@ -17,8 +17,8 @@ void download(Call& call) {
   auto& exchange = call.exchange;
   const GuestUser user{call};
   const auto path = call.head().parameter("path");
-  if (!path) throw HttpError{400, "the parameter path is missing"};
-  const Pairs headers{{"Content-Disposition", "attachment"}};
+  if (!path) throw http::Error{400, "the parameter path is missing"};
+  const http::Pairs headers{{"Content-Disposition", "attachment"}};
   std::string start;
   bool is_whole = true;
   user.guest().download(user.path(*path), [&](std::string_view data) {
@@ -42,8 +42,8 @@ std::uint32_t mode_for(const GuestUser& user, const std::string& path) {
   }
 }
 
-Json store(const GuestUser& user, const std::string& name, const Source& source) {
-  if (name.empty()) throw HttpError{400, "the parameter path is missing"};
+Json store(const GuestUser& user, const std::string& name, const http::Source& source) {
+  if (name.empty()) throw http::Error{400, "the parameter path is missing"};
   const auto path = user.path(name);
   auto piece = source();  // A body that is wrong from its start then costs no file its contents.
   auto file = user.guest().upload(path, mode_for(user, path));
@@ -55,11 +55,11 @@ Json store(const GuestUser& user, const std::string& name, const Source& source)
 void upload(Call& call) {
   const auto& head = call.head();
   const GuestUser user{call};
-  Source body = [&] { return call.exchange.read_some(); };
+  http::Source body = [&] { return call.exchange.read_some(); };
   if (const auto coding = lower_case(head.header("Content-Encoding")); coding == "gzip") {
-    body = gunzipped(std::move(body));
+    body = http::gunzipped(std::move(body));
   } else if (!coding.empty() && coding != "identity") {
-    throw HttpError{415, "the only Content-Encoding is gzip"};
+    throw http::Error{415, "the only Content-Encoding is gzip"};
   }
 
   const auto path = head.parameter("path");
@@ -68,13 +68,13 @@ void upload(Call& call) {
     written.push_back(store(user, path.value_or(""), body));
     return call.reply(200, written);
   }
-  Multipart parts{head.header("Content-Type"), body};
+  http::Multipart parts{head.header("Content-Type"), body};
   while (const auto part = parts.next()) {
     if (part->name != "file") continue;
-    if (path && !written.empty()) throw HttpError{400, "the parameter path names one file, but the body has more"};
+    if (path && !written.empty()) throw http::Error{400, "the parameter path names one file, but the body has more"};
     written.push_back(store(user, path.value_or(part->file_name), [&] { return parts.read_some(); }));
   }
-  if (written.empty()) throw HttpError{400, "the body has no part with the name 'file'"};
+  if (written.empty()) throw http::Error{400, "the body has no part with the name 'file'"};
   while (!body().empty()) {
   }
   call.reply(200, written);
@@ -93,13 +93,13 @@ constexpr auto kTransferRoutes = std::to_array<Route>({
 Routes transfer_routes() { return kTransferRoutes; }
 
 // The URL does not name its sandbox, so each one's token is tried.
-std::shared_ptr<SandboxEntry> signer_of(const Head& head,
+std::shared_ptr<SandboxEntry> signer_of(const http::Head& head,
                                         const std::vector<std::shared_ptr<SandboxEntry>>& candidates) {
   const auto signature = head.parameter("signature"), expiration = head.parameter("signature_expiration");
   if (!signature || head.path() != "/files") return nullptr;
   const auto now = std::chrono::floor<std::chrono::seconds>(wall_clock()).time_since_epoch().count();
   if (expiration && parse_number(*expiration).value_or(0) < static_cast<std::uint64_t>(now)) {
-    throw HttpError{401, "the signature has expired"};
+    throw http::Error{401, "the signature has expired"};
   }
   const auto user = head.parameter("username").value_or("");
   // A colon here could make one URL's text out of another's.

@@ -7,17 +7,17 @@
 #include "base/codec.h"
 #include "base/io.h"
 #include "base/units.h"
-#include "sandbox/images/job.h"
+#include "sandbox/images/pack_request.h"
 #include "sandbox/images/packer/erofs.h"
 #include "sandbox/images/packer/erofs_reader.h"
-#include "sandbox/images/packer/fittings.h"
 #include "sandbox/images/packer/folder.h"
 #include "sandbox/images/packer/oci.h"
+#include "sandbox/images/packer/root_defaults.h"
 #include "sandbox/images/packer/skopeo.h"
 #include "sandbox/images/packer/step.h"
 #include "sandbox/images/packer/tar.h"
-#include "sandbox/images/settings.h"
-#include "sandbox/runs/bytes.h"
+#include "sandbox/store/bytes.h"
+#include "sandbox/store/image_settings.h"
 
 namespace thaw::images {
 namespace {

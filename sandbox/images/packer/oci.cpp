@@ -9,7 +9,7 @@
 #include "base/units.h"
 #include "sandbox/images/packer/folder.h"
 #include "sandbox/images/packer/tar.h"
-#include "sandbox/runs/bytes.h"
+#include "sandbox/store/bytes.h"
 
 namespace thaw::images {
 namespace {

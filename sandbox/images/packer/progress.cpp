@@ -3,7 +3,7 @@
 #include "base/io.h"
 #include "base/text.h"
 #include "base/units.h"
-#include "sandbox/images/job.h"
+#include "sandbox/images/pack_request.h"
 
 namespace thaw::images {
 namespace {

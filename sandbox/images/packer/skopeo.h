@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/unique_fd.h"
-#include "sandbox/images/job.h"
+#include "sandbox/images/pack_request.h"
 #include "sandbox/images/packer/progress.h"
 
 namespace thaw::images {

@@ -5,7 +5,7 @@
 #include "base/io.h"
 #include "base/timeline.h"
 #include "guest/protocol/files.h"
-#include "sandbox/images/job.h"
+#include "sandbox/images/pack_request.h"
 
 namespace thaw::images {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "sandbox/network/policy.h"
-#include "sandbox/network/proxy/ledger.h"
+#include "sandbox/model/policy.h"
+#include "sandbox/network/proxy/connection_log.h"
 
 namespace thaw::net {
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "sandbox/network/address.h"
+#include "sandbox/model/address.h"
 
 // The little of HTTP that a proxy reads. Each function waits for up to half a minute, and throws BadInput.
 namespace thaw::net {

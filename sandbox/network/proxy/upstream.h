@@ -1,6 +1,6 @@
 #pragma once
 
-#include "sandbox/network/policy.h"
+#include "sandbox/model/policy.h"
 #include "thaw/command.h"
 
 namespace thaw::net {

@@ -1,0 +1,235 @@
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "apps/cli/options.h"
+#include "apps/cli/report.h"
+#include "base/error.h"
+#include "base/units.h"
+
+// The subcommands that manage live sandboxes.
+namespace thaw::cli {
+namespace {
+
+void add_create_options(AddOption& add) {
+  add_setting_options(add);
+  add_machine_options(add);
+  add_mount_option(add);
+  add_network_options(add);
+  add_publish_option(add);
+  add("idle", takes("TIME"), "end it when nobody has used it for this long; default: 20m");
+  add("lifetime", takes("TIME"), "end it after this long in any case; default: 24h");
+}
+
+int create(const CommandLine& line) {
+  auto request = read_request(line);
+  request.sandbox.defaults = std::exchange(request.command, {});
+  Expiry expiry;
+  expiry.idle = read_time(line, "idle").value_or(expiry.idle);
+  expiry.lifetime = read_time(line, "lifetime").value_or(expiry.lifetime);
+  print_line(create_live(request, expiry));
+  return 0;
+}
+
+struct CopyPath {
+  std::string id, path;  // The host has no id.
+};
+
+CopyPath read_copy_path(const std::string& word) {
+  if (word.empty()) throw BadInput{"a path is empty; see thaw cp --help"};
+  if (word == "-") throw BadInput{"cp takes no stream; pipe it through thaw exec ID -- tar"};
+  const auto colon = word.find(':');
+  if (colon == 0 || colon == std::string::npos || word.starts_with('.') || word.find('/') < colon)
+    return {.path = word};
+  return {.id = word.substr(0, colon), .path = colon + 1 == word.size() ? "." : word.substr(colon + 1)};
+}
+
+int copy(const CommandLine& line) {
+  const auto from = read_copy_path(line.subjects()[0]), to = read_copy_path(line.subjects()[1]);
+  if (from.id.empty() == to.id.empty()) {
+    throw BadInput{"exactly one of the two must be ID:PATH; put ./ before a host path that holds a colon"};
+  }
+  auto sandbox = LiveSandboxes{}.attach(from.id + to.id).with({.user = line.value("user")});
+  if (from.id.empty()) {
+    sandbox.copy_in(from.path, to.path);
+  } else {
+    sandbox.copy_out(from.path, to.path);
+  }
+  return 0;
+}
+
+std::string age_of(const Listing& listing) {
+  using std::chrono::system_clock;
+  const auto seconds = std::chrono::duration_cast<std::chrono::seconds>(system_clock::now() - listing.created).count();
+  for (const auto& [unit, length] : {std::pair{'d', 86'400}, {'h', 3600}, {'m', 60}}) {
+    if (seconds >= 2 * length) return concat(seconds / length, unit);
+  }
+  return concat(std::max<std::int64_t>(seconds, 0), 's');
+}
+
+std::vector<std::string> row_of(const Listing& listing) {
+  constexpr std::array kStates{"running", "paused", "saved"};
+  const auto* state = kStates.at(static_cast<std::size_t>(listing.state));
+  if (!listing.problem.empty()) return {listing.name, state, "-", "-", "-", "-", "-", listing.problem};
+  const auto ports = joined(listing.ports, ",", &PublishedPort::text);
+  return {listing.name,
+          state,
+          listing.image,
+          format_size(listing.memory_bytes),
+          format_size(listing.disk_bytes),
+          concat(listing.cpus),
+          age_of(listing),
+          ports.empty() ? "-" : ports};
+}
+
+void print_table(const std::vector<std::vector<std::string>>& rows) {
+  std::vector<std::size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  for (const auto& row : rows) {
+    std::string text;
+    for (std::size_t i = 0; i + 1 < row.size(); ++i) text += row[i] + std::string(widths[i] + 2 - row[i].size(), ' ');
+    print_line(printable(text + row.back()));
+  }
+}
+
+int list(const CommandLine& line) {
+  std::vector<std::vector<std::string>> rows{{"ID", "STATE", "IMAGE", "MEMORY", "DISK", "CPUS", "AGE", "PORTS"}};
+  for (const auto& listing : LiveSandboxes{}.list()) {
+    if (line.has("json")) {
+      print_line(listing.json());
+    } else {
+      rows.push_back(row_of(listing));
+    }
+  }
+  if (!line.has("json")) print_table(rows);
+  return 0;
+}
+
+// One that fails does not hold up the others.
+template <void (LiveSandboxes::*Action)(const std::string&) const>
+int for_each(const CommandLine& line) {
+  int code = 0;
+  for (const auto& id : line.subjects()) {
+    try {
+      (LiveSandboxes{}.*Action)(id);
+    } catch (const std::runtime_error& error) {
+      say(error.what());
+      code = kFailed;
+    }
+  }
+  return code;
+}
+
+int fork(const CommandLine& line) {
+  const auto count = parse_count("--count", line.value("count").value_or("1"));
+  for (const auto& id : LiveSandboxes{}.fork(line.subjects().front(), count)) print_line(id);
+  return 0;
+}
+
+int save(const CommandLine& line) {
+  LiveSandboxes{}.save(line.subjects()[0], line.subjects()[1]);
+  return 0;
+}
+
+int collect(const CommandLine& line) {
+  const auto bytes = LiveSandboxes{}.collect_garbage(line.has("all"));
+  print_line(concat("freed ", format_size(round_up(bytes, bytes < 10 * kMiB ? kKiB : kMiB))));
+  return 0;
+}
+
+}  // namespace
+
+constexpr Subcommand kCreate{.name = "create",
+                             .summary = "start a live sandbox, and print its id",
+                             .usage =
+                                 "usage: thaw create [OPTION...]\n\n"
+                                 "Starts a sandbox that lives on, and prints its id.\n"
+                                 "The variables, user, working folder and limits are its commands' defaults.\n",
+                             .examples =
+                                 "  id=$(thaw create --memory 1G --publish 8000)\n"
+                                 "  id=$(thaw create --from prepared)\n",
+                             .options = add_create_options,
+                             .run = create};
+
+constexpr Subcommand kCopy{
+    .name = "cp",
+    .summary = "copy a file or a folder into or out of a live sandbox",
+    .usage =
+        "usage: thaw cp [OPTION...] HOST_PATH ID:PATH\n       thaw cp [OPTION...] ID:PATH HOST_PATH\n\n"
+        "If the target is a folder, the copy goes inside it; of a source that ends with /. only the contents do.\n"
+        "A relative PATH starts at the sandbox's working folder.\n",
+    .examples =
+        "  thaw cp sales.csv $id:\n"
+        "  thaw cp $id:plots .\n",
+    .options = [](AddOption& add) { add("user", takes("USER"), "whose rights to use; default: the sandbox's user"); },
+    .subjects = "a source and a target",
+    .least = 2,
+    .most = 2,
+    .run = copy};
+
+constexpr Subcommand kList{.name = "ls",
+                           .summary = "list the live, paused and saved sandboxes",
+                           .usage = "usage: thaw ls [--json]\n\nLists the live, paused and saved sandboxes.\n",
+                           .options = [](AddOption& add) { add("json", "print a line of JSON for each"); },
+                           .run = list};
+
+constexpr Subcommand kRemove{
+    .name = "rm",
+    .summary = "end live sandboxes, or delete saved ones",
+    .usage = "usage: thaw rm ID|NAME...\n\nEnds running or paused sandboxes, and deletes saved ones.\n",
+    .options = [](AddOption& add) { add("force,f", "changes nothing: a running sandbox is always ended"); },
+    .subjects = "an id or a name",
+    .least = 1,
+    .most = Subcommand::kMany,
+    .run = for_each<&LiveSandboxes::remove>};
+
+constexpr Subcommand kPause{
+    .name = "pause",
+    .summary = "put live sandboxes on disk",
+    .usage = "usage: thaw pause ID...\n\nKeeps memory, files and running processes on disk, until thaw resume.\n",
+    .subjects = "a sandbox's id",
+    .least = 1,
+    .most = Subcommand::kMany,
+    .run = for_each<&LiveSandboxes::pause>};
+
+constexpr Subcommand kResume{.name = "resume",
+                             .summary = "let paused sandboxes go on",
+                             .usage = "usage: thaw resume ID...\n\nLets paused sandboxes go on where they stopped.\n",
+                             .subjects = "a sandbox's id",
+                             .least = 1,
+                             .most = Subcommand::kMany,
+                             .run = for_each<&LiveSandboxes::resume>};
+
+constexpr Subcommand kFork{
+    .name = "fork",
+    .summary = "copy a live sandbox, and print the copies' ids",
+    .usage = "usage: thaw fork ID [--count N]\n\nCopies memory, files and running processes, and prints the new ids.\n",
+    .examples = "  for copy in $(thaw fork $id --count 4); do thaw exec $copy try.py; done\n",
+    .options = [](AddOption& add) { add("count", takes("N"), "how many copies; default: 1"); },
+    .subjects = "a sandbox's id",
+    .least = 1,
+    .most = 1,
+    .run = fork};
+
+constexpr Subcommand kSave{.name = "save",
+                           .summary = "keep a live sandbox's state under a name",
+                           .usage =
+                               "usage: thaw save ID NAME\n\nKeeps memory, files and running processes, for --from "
+                               "NAME. The sandbox goes on.\n",
+                           .examples = "  thaw save $id prepared; thaw run --from prepared job.py\n",
+                           .subjects = "a sandbox's id and a name",
+                           .least = 2,
+                           .most = 2,
+                           .run = save};
+
+constexpr Subcommand kCollect{
+    .name = "gc",
+    .summary = "free the state that nothing needs",
+    .usage = "usage: thaw gc [--all]\n\nFrees old templates, stale caches and the remains of interrupted work.\n",
+    .options = [](AddOption& add) { add("all", "also free the current templates, packed mounts and build steps"); },
+    .run = collect};
+
+}  // namespace thaw::cli

@@ -1,0 +1,233 @@
+#include "apps/cli/options.h"
+
+#include <unistd.h>
+
+#include "base/environment.h"
+#include "base/error.h"
+#include "base/io.h"
+#include "base/units.h"
+
+namespace thaw::cli {
+namespace {
+
+constexpr std::string_view kThreeWays = "give one of FILE, -c CODE or -- COMMAND; see thaw run --help";
+
+template <typename Value>
+std::optional<Value> read(const CommandLine& line, const char* option,
+                          Value (*parse)(std::string_view, std::string_view)) {
+  const auto text = line.value(option);
+  return text ? std::optional{parse(concat("--", option), *text)} : std::nullopt;
+}
+
+std::optional<std::string> secret_value(const std::string& word) {
+  if (const auto equals = word.find('='); equals != std::string::npos) return word.substr(equals + 1);
+  return find_variable(word.c_str());
+}
+
+// Either name may hold colons, so the host's is the longest start that exists.
+InputFile split_file(const std::string& text) {
+  for (auto end = text.size(); end != 0 && end != std::string::npos; end = text.rfind(':', end - 1)) {
+    auto host = text.substr(0, end);
+    if (::access(host.c_str(), F_OK) < 0) continue;
+    return {.host_path = std::move(host), .guest_path = text.substr(std::min(end + 1, text.size()))};
+  }
+  return {.host_path = text};
+}
+
+}  // namespace
+
+void add_code_options(AddOption& add) {
+  add("code,c", takes("CODE"), "run this code");
+  add("lang", takes("NAME"), "python, bash or js; default: by FILE's extension or #! line, else python");
+}
+
+void add_secret_option(AddOption& add) {
+  add("secret", takes("NAME[=VALUE]"), "a variable that is masked in output; by default with its value here");
+}
+
+void add_file_option(AddOption& add) {
+  add("file", takes("HOST[:GUEST]"), "copy a file or folder in; by default to the working folder");
+}
+
+void add_setting_options(AddOption& add) {
+  add_file_option(add);
+  add("env", takes("NAME=VALUE"), "set a variable; nothing is inherited");
+  add_secret_option(add);
+  add("user", takes("USER"), "user, root or UID[:GID]; default: user");
+  add("workdir", takes("DIR"), "default: /home/user");
+  add_limit_options(add);
+  add_jail_option(add);
+}
+
+void add_jail_option(AddOption& add) { add("require-jail", "refuse to run if this host forbids a layer of the jail"); }
+
+void add_limit_options(AddOption& add) {
+  add("timeout", takes("TIME"), "as in 500ms, 5s or 2m; default: 60s");
+  add("cpu-time", takes("TIME"), "default: no limit");
+  add("processes", takes("N"), "threads count too; default: 256");
+  add("output-limit", takes("SIZE"), "for each stream; default: 10M in JSON, else none");
+  add("artifact-limit", takes("SIZE"), "for each file; default: 5M");
+}
+
+void add_machine_options(AddOption& add) {
+  add("memory", takes("SIZE"), "the guest's RAM, as in 256M or 2G; default: 512M");
+  add("disk", takes("SIZE"), "room for files; default: 256M");
+  add("cpus", takes("N"), "default: 1");
+  add("image", takes("NAME"), "default: default");
+  add("from", takes("NAME"), "go on from a saved sandbox, in place of these four");
+  add("cold", "boot instead of restoring");
+}
+
+void add_mount_option(AddOption& add) { add("mount", takes("HOST:GUEST"), "show a folder read-only, as it is now"); }
+
+void add_network_options(AddOption& add) {
+  add("allow", takes("HOST[:PORT]"), "a name, *.name or address range to reach; default: no network");
+  add("connection-limit", takes("N"), "outgoing, at once; default: 64");
+  add("byte-limit", takes("SIZE"), "of outgoing connections, both ways; default: 16G");
+}
+
+void add_publish_option(AddOption& add) {
+  add("publish", takes("[HOSTPORT:]PORT"),
+      "reach a server inside from this host's loopback, or from ADDRESS: in front");
+}
+
+SandboxOptions read_machine(const CommandLine& line, SandboxOptions machine) {
+  machine.cold = line.has("cold");
+  machine.progress = show_step;
+  machine.require_jail = line.has("require-jail");
+  if (const auto name = line.value("from")) {
+    if (name->empty()) throw BadInput{"--from: the name is empty; thaw ls lists the saved sandboxes"};
+    for (const char* option : {"image", "memory", "disk", "cpus", "cold"}) {
+      if (line.has(option))
+        throw BadInput{"--", option, ": a saved sandbox goes on as it was; leave out this or --from"};
+    }
+    machine.from = *name;
+  }
+  machine.image = line.value("image").value_or(machine.image);
+  machine.memory_bytes = read(line, "memory", parse_size).value_or(machine.memory_bytes);
+  machine.disk_bytes = read(line, "disk", parse_size).value_or(machine.disk_bytes);
+  machine.cpus = read(line, "cpus", parse_count).value_or(machine.cpus);
+  machine.mounts = read_mounts(line);
+  machine.network = read_network(line);
+  return machine;
+}
+
+Request read_request(const CommandLine& line) {
+  Request request{.sandbox = read_machine(line, {}),
+                  .command = {.env = read_variables(line, "env"),
+                              .secrets = read_secrets(line),
+                              .user = line.value("user"),
+                              .workdir = line.value("workdir"),
+                              .timeout = read_time(line, "timeout"),
+                              .cpu_time = read_time(line, "cpu-time"),
+                              .processes = read(line, "processes", parse_count),
+                              .output_limit = read(line, "output-limit", parse_size),
+                              .artifact_limit = read(line, "artifact-limit", parse_size),
+                              .list_artifacts = line.has("json"),
+                              .out = line.value("out").value_or("")}};
+  for (const char* option : {"out", "record"}) {
+    if (line.value(option) == "") throw BadInput{"--", option, ": the path is empty; give one"};
+  }
+  for (const auto& text : line.values("file")) request.files.push_back(split_file(text));
+  return request;
+}
+
+Sandbox attach_subject(const CommandLine& line) {
+  auto sandbox = LiveSandboxes{}.attach(line.subjects().front());
+  if (line.has("require-jail")) sandbox.require_jail();
+  return sandbox;
+}
+
+Variables read_variables(const CommandLine& line, const char* option) {
+  Variables variables;
+  for (const auto& text : line.values(option)) {
+    const auto equals = text.find('=');
+    if (equals == 0 || equals == std::string::npos) {
+      throw BadInput{"--", option, ": ", quote(text), " is not NAME=VALUE; give both"};
+    }
+    variables[text.substr(0, equals)] = text.substr(equals + 1);
+  }
+  return variables;
+}
+
+std::vector<Mount> read_mounts(const CommandLine& line) {
+  std::vector<Mount> mounts;
+  for (const auto& text : line.values("mount")) mounts.push_back(parse_mount(text));
+  return mounts;
+}
+
+// Rules may also come as one list with commas.
+std::optional<Network> read_network(const CommandLine& line) {
+  Network network;
+  for (const auto& text : line.values("allow")) {
+    const auto rules = split_at(text, ", ");
+    if (rules.empty()) throw BadInput{"--allow: the rule is empty; give HOST[:PORT]"};
+    network.allow.insert(network.allow.end(), rules.begin(), rules.end());
+  }
+  for (const auto& text : line.values("publish")) network.publish.push_back(parse_published_port(text));
+  network.connection_limit = read(line, "connection-limit", parse_count).value_or(network.connection_limit);
+  network.byte_limit = read(line, "byte-limit", parse_size).value_or(network.byte_limit);
+  check_network(network);
+  return network == Network{} ? std::nullopt : std::optional{network};
+}
+
+std::optional<Language> read_language(const CommandLine& line) { return read(line, "lang", parse_language); }
+
+std::optional<std::chrono::milliseconds> read_time(const CommandLine& line, const char* option) {
+  return read(line, option, parse_duration);
+}
+
+Variables read_secrets(const CommandLine& line) {
+  Variables secrets;
+  for (const auto& word : line.values("secret")) {
+    const auto name = word.substr(0, word.find('='));
+    if (name.empty()) throw BadInput{"--secret: the name is empty; give NAME=VALUE or NAME"};
+    const auto value = secret_value(word);
+    if (!value) throw BadInput{"--secret: ", quote(name), " is not in the environment; export it, or give NAME=VALUE"};
+    secrets[name] = *value;
+  }
+  return secrets;
+}
+
+Variables secrets_to_hide(const CommandLine& line) {
+  Variables secrets;
+  for (const auto& word : line.values("secret")) secrets[concat(secrets.size())] = secret_value(word).value_or("");
+  return secrets;
+}
+
+std::string read_source(const std::string& path) {
+  try {
+    return read_file(path, kMaxSource);
+  } catch (const std::system_error& error) {
+    throw BadInput{"cannot read ", quote(path), ": ", error.code().message(),
+                   "; check the path, or put -- before a command that is in the sandbox"};
+  } catch (const BadInput& error) {
+    throw BadInput{"cannot run ", quote(path), ": ", error.what(),
+                   "; give source code, and send data on standard input"};
+  }
+}
+
+void read_program(const CommandLine& line, Command& command) {
+  const auto language = read_language(line);
+  const auto operands = line.operands();
+  if (const auto source = line.value("code")) {
+    if (!operands.empty()) throw BadInput{quote(operands.front()), " follows the code; ", kThreeWays};
+    command.code = {.source = *source, .language = language};
+  } else if (operands.empty()) {
+    throw BadInput{"there is nothing to run; ", kThreeWays};
+  } else if (line.after_separator()) {
+    command.argv.assign(operands.begin(), operands.end());
+  } else {
+    const auto& path = operands.front();
+    command.code = {.source = read_source(path), .language = language, .file_name = path.substr(path.rfind('/') + 1)};
+    command.argv.assign(operands.begin() + 1, operands.end());
+  }
+}
+
+void show_step(std::string_view step) {
+  if (::isatty(STDERR_FILENO) != 0) say(step);
+}
+
+int piped_input() { return ::isatty(STDIN_FILENO) == 0 ? STDIN_FILENO : -1; }
+
+}  // namespace thaw::cli

@@ -1,0 +1,81 @@
+#include "apps/cli/report.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <ranges>
+#include <span>
+
+#include "apps/cli/command_line.h"
+#include "base/error.h"
+#include "base/io.h"
+
+namespace thaw::cli {
+namespace {
+
+std::string_view ending(Status status) {
+  switch (status) {
+    case Status::kTimeout: return "the command ran out of time; --timeout allows more";
+    case Status::kCpuLimit: return "the command ran out of CPU time; --cpu-time allows more";
+    case Status::kOutOfMemory: return "the command ran out of memory; a sandbox with a larger --memory allows more";
+    case Status::kForbiddenSyscall: return "the command made a system call that no sandbox allows";
+    case Status::kExited:
+    case Status::kSignaled:
+    case Status::kVmFailure: break;
+  }
+  return "";
+}
+
+void show_console(std::string_view console) {
+  constexpr std::size_t kMostLines = 20;
+  std::vector<std::string_view> lines;
+  for (const auto line : std::views::split(console, '\n')) {
+    const std::string_view text{line.begin(), line.end()};
+    if (const auto end = text.find_last_not_of('\r'); end != std::string_view::npos)
+      lines.push_back(text.substr(0, end + 1));
+  }
+  for (const auto line : std::span{lines}.last(std::min(lines.size(), kMostLines))) say("console: " + printable(line));
+}
+
+void explain(const Result& result) {
+  show_console(result.console);
+  for (const auto& line : connection_problems(result)) say(line);
+  if (result.out.truncated || result.err.truncated) say("some output was dropped; --output-limit allows more");
+  if (const auto first = std::ranges::find_if(result.artifacts, &Artifact::skipped); first != result.artifacts.end()) {
+    const auto others = std::ranges::count_if(result.artifacts, &Artifact::skipped) - 1;
+    say(concat("skipped the artifact ", quote(first->path), others > 0 ? concat(" and ", others, " more") : "",
+               " as too large or unreadable; --artifact-limit allows larger ones"));
+  }
+  if (result.artifacts_truncated) say("there are too many artifacts, and some were left out; pack them in an archive");
+  if (result.results_truncated) say("the cell's results are too large, and some were left out");
+  if (const auto text = ending(result.status); !text.empty()) say(text);
+  if (result.context_lost) say("the interpreter has ended, and the next cell starts without its state");
+}
+
+}  // namespace
+
+void print(int fd, std::string_view data) {
+  try {
+    write_all(fd, data);
+  } catch (const std::system_error& error) {
+    throw std::system_error{error.code(), "cannot write the output"};
+  }
+}
+
+void print_line(std::string_view line) { print(STDOUT_FILENO, concat(line, '\n')); }
+
+void print_output(const Output& output) {
+  print(output.stream == Output::Stream::kStdout ? STDOUT_FILENO : STDERR_FILENO, output.data);
+}
+
+int report(const Result& result, bool as_json) {
+  if (as_json) {
+    print_line(result.json());
+  } else {
+    explain(result);
+  }
+  if (result.status == Status::kVmFailure) say("the virtual machine failed: " + result.failure);
+  return result.shell_code();
+}
+
+}  // namespace thaw::cli

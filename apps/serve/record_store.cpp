@@ -1,0 +1,177 @@
+#include "apps/serve/record_store.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "apps/serve/log.h"
+#include "base/io.h"
+#include "base/random_name.h"
+#include "base/sealed_file.h"
+#include "http/message.h"
+
+namespace thaw::serve {
+namespace {
+
+// The contents are JSON.
+constexpr FileFormat kFormat{.magic = "thawserv", .name = "served sandbox", .version = 1};
+constexpr std::string_view kSuffix = ".record";
+
+Json to_stored(const Description& sandbox) {
+  auto contexts = Json::array(), jobs = Json::array();
+  for (const auto& [id, language, workdir, cells] : sandbox.contents.contexts) {
+    contexts.push_back({{"id", id}, {"language", language_name(language)}, {"workdir", workdir}, {"cells", cells}});
+  }
+  for (const auto& [pid, tag, argv, env, workdir] : sandbox.contents.inherited) {
+    jobs.push_back({{"pid", pid}, {"tag", tag}, {"argv", argv}, {"env", env}, {"workdir", workdir}});
+  }
+  return {{"id", sandbox.id},
+          {"template", sandbox.template_id},
+          {"access_token", sandbox.access_token},
+          {"traffic_token", sandbox.traffic_token},
+          {"idempotency_key", sandbox.idempotency_key},
+          {"metadata", sandbox.metadata},
+          {"started_ms", sandbox.started.time_since_epoch().count()},
+          {"ends_ms", sandbox.ends.time_since_epoch().count()},
+          {"pauses_at_end", sandbox.pauses_at_end},
+          {"resumes_on_traffic", sandbox.resumes_on_traffic},
+          {"has_public_ports", sandbox.has_public_ports},
+          {"network_is_off", sandbox.network.is_off},
+          {"only", or_null(sandbox.network.only)},
+          {"deny", sandbox.network.deny},
+          {"cpus", sandbox.cpus},
+          {"memory_bytes", sandbox.memory_bytes},
+          {"disk_bytes", sandbox.disk_bytes},
+          {"contexts", std::move(contexts)},
+          {"jobs", std::move(jobs)}};
+}
+
+Description from_stored(const Json& json) {
+  using Words = std::vector<std::string>;
+  const auto moment = [&](const char* name) { return Moment{Moment::duration{json.at(name).get<std::int64_t>()}}; };
+  Contents contents;
+  for (const auto& context : json.at("contexts")) {
+    const auto language = parse_language("language", context.at("language").get<std::string>());
+    contents.contexts.push_back({context.at("id"), language, context.at("workdir"), context.at("cells")});
+  }
+  for (const auto& job : json.at("jobs")) {
+    contents.inherited.push_back(
+        {job.at("pid"), job.at("tag"), job.at("argv").get<Words>(), job.at("env").get<Variables>(), job.at("workdir")});
+  }
+  return {.id = json.at("id"),
+          .template_id = json.at("template"),
+          .access_token = json.at("access_token"),
+          .traffic_token = json.at("traffic_token"),
+          .idempotency_key = json.at("idempotency_key"),
+          .metadata = json.at("metadata").get<Variables>(),
+          .started = moment("started_ms"),
+          .ends = moment("ends_ms"),
+          .pauses_at_end = json.at("pauses_at_end"),
+          .resumes_on_traffic = json.at("resumes_on_traffic"),
+          .has_public_ports = json.at("has_public_ports"),
+          .network = {json.at("network_is_off"), unless_null<Words>(json.at("only")), json.at("deny").get<Words>()},
+          .cpus = json.at("cpus"),
+          .memory_bytes = json.at("memory_bytes"),
+          .disk_bytes = json.at("disk_bytes"),
+          .contents = std::move(contents)};
+}
+
+std::string private_folder(std::string path) {
+  if (::mkdir(path.c_str(), 0700) < 0 && errno != EEXIST) throw_errno("cannot make ", quote(path));
+  struct stat status{};
+  check(::stat(path.c_str(), &status), "cannot read ", quote(path));
+  if (status.st_uid != ::geteuid() || (status.st_mode & 077) != 0) {
+    throw BadInput{quote(path), " holds sandboxes' tokens, and is not private; make it yours, and chmod 700 it"};
+  }
+  return path;
+}
+
+}  // namespace
+
+RecordStore::RecordStore(const Locations& locations) : saved_{locations} {
+  const auto root = private_folder(locations.home + "/served");
+  for (unsigned number = 0; !lock_; ++number) {
+    folder_ = private_folder(concat(root, '/', number));
+    lock_ = lock_file(folder_ + ".lock", Lock::kIfFree);
+    if (!lock_) log_event("warning", {{"message", "another server holds the paused sandboxes in " + folder_}});
+  }
+  for (const auto& file : list_folder(folder_)) {
+    const auto path = concat(folder_, '/', file);
+    try {
+      if (file.ends_with(kSuffix)) {
+        auto description = from_stored(parse_json(read_sealed(open_file(path, O_RDONLY).get(), kFormat)));
+        entries_[file.substr(0, file.size() - kSuffix.size())] = std::move(description);
+      } else if (file.starts_with(".draft-")) {
+        ::unlink(path.c_str());
+      }
+    } catch (const std::exception& error) {
+      log_event("unreadable", {{"file", concat(folder_, '/', file.substr(0, kPausedPrefix.size() + 8), '*')},
+                               {"error", error.what()}});
+    }
+  }
+}
+
+std::map<std::string, Description> RecordStore::all() const {
+  const std::lock_guard lock{mutex_};
+  return entries_;
+}
+
+std::optional<Description> RecordStore::find(const std::string& name) const {
+  const std::lock_guard lock{mutex_};
+  const auto found = entries_.find(name);
+  return found == entries_.end() ? std::nullopt : std::optional{found->second};
+}
+
+bool RecordStore::is_saved(const std::string& name) const {
+  return std::ranges::any_of(saved_.list(), [&](const Listing& listing) {
+    return listing.state == Listing::State::kSaved && listing.name == name;
+  });
+}
+
+// The guest goes first, and libthaw has then checked the name. A crash in between leaves a saved sandbox in `thaw ls`.
+void RecordStore::keep(const std::string& name, const Description& description, const std::function<void()>& save) {
+  std::unique_lock lock{mutex_};
+  if (entries_.size() >= kMaxStored && !entries_.contains(name)) {
+    throw http::Error{507, "there are ", kMaxStored,
+                      " paused sandboxes and snapshots, which is the limit; remove some"};
+  }
+  const bool is_new = !entries_.contains(name);
+  lock.unlock();
+  save();
+  try {
+    write(name, description);
+  } catch (const std::exception&) {
+    if (is_new) saved_.remove(name);
+    throw;
+  }
+  lock.lock();
+  entries_[name] = description;
+}
+
+void RecordStore::write(const std::string& name, const Description& description) const {
+  const auto draft = concat(folder_, "/.draft-", random_name()), path = concat(folder_, '/', name, kSuffix);
+  const auto file = open_file(draft, O_WRONLY | O_CREAT | O_EXCL);
+  try {
+    write_sealed(file.get(), kFormat, dump(to_stored(description)));
+    check(::fsync(file.get()), "cannot write to ", quote(folder_));
+    check(::rename(draft.c_str(), path.c_str()), "cannot write to ", quote(folder_));
+  } catch (const std::exception&) {
+    ::unlink(draft.c_str());
+    throw;
+  }
+  ::fsync(open_file(folder_, O_RDONLY | O_DIRECTORY).get());  // Some file systems cannot.
+}
+
+bool RecordStore::remove(const std::string& name) {
+  {
+    const std::lock_guard lock{mutex_};
+    if (entries_.erase(name) == 0) return false;
+  }
+  ::unlink(concat(folder_, '/', name, kSuffix).c_str());
+  // If it is gone already, libthaw would take the name for the start of a live sandbox's id.
+  if (is_saved(name)) saved_.remove(name);
+  return true;
+}
+
+}  // namespace thaw::serve

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+
+#include "apps/serve/routes/call.h"
+
+namespace thaw::serve {
+
+// The guest's user that a request names, and what paths mean to that one.
+class GuestUser {
+ public:
+  explicit GuestUser(const Call& call);
+
+  Sandbox guest() const { return machine_.handle(settings_); }  // With this user's rights.
+  const Command& settings() const { return settings_; }
+
+  // Absolute. `~` is the user's home, and so is the start of a relative path, unless the sandbox has a working folder.
+  std::string path(std::string_view text) const;
+
+ private:
+  const RunningSandbox& machine_;
+  std::string home_, workdir_;
+  Command settings_;
+};
+
+// For what the guest has refused to do with a file.
+http::Error file_refusal(const std::system_error& error);
+
+// A route whose std::system_error is the guest's.
+template <void (*kHandle)(Call&)>
+void on_files(Call& call) {
+  try {
+    kHandle(call);
+  } catch (const std::system_error& error) {
+    throw file_refusal(error);
+  }
+}
+
+inline std::string name_in(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
+}  // namespace thaw::serve

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <variant>
+
+#include "apps/serve/background_command.h"
+#include "apps/serve/quota.h"
+#include "apps/serve/table.h"
+#include "http/message.h"
+#include "thaw/pool.h"
+
+namespace thaw::serve {
+
+// E2B's clients know a sandbox's end by this status and these words.
+inline http::Error sandbox_gone() {
+  return {502, "The sandbox was not found: it was killed or paused, or has timed out"};
+}
+
+struct Watcher;
+
+// The cells of a context take turns here, as one may need others of ours just before and after it.
+struct Interpreter {
+  std::mutex turn;
+  std::atomic<int> waiting_to_end = 0;  // While there are any, its cell is killed.
+};
+
+// A running guest, with what lasts only as long as it runs. Any thread may use it.
+class RunningSandbox {
+ public:
+  static constexpr std::size_t kMaxStreams = 256, kMaxRequests = 320;
+
+  RunningSandbox(std::variant<Lease, Sandbox> guest, Quota::Slot slot);
+
+  // The guest cannot end while a handle is held, so none should be kept across a long wait. Throws after `end`.
+  Sandbox handle(const Command& defaults = {}) const;
+  const SandboxOptions& options() const { return options_; }
+
+  void end();
+  bool has_ended() const;   // By `end`.
+  bool is_running() const;  // Nor by a failure.
+  std::shared_ptr<const Event> ended() const { return ended_; }
+
+  // For each command, watch and connection to a port, as those hold threads. Throws at the limit.
+  Quota::Slot take_stream();
+
+  Quota requests{kMaxRequests};
+  Table<int, BackgroundCommand> jobs;  // By pid.
+  Table<std::string, Watcher> watchers;
+  Table<std::string, Interpreter> interpreters;
+
+ private:
+  struct Guest {
+    Quota::Slot slot;
+    std::variant<Lease, Sandbox> owner;
+    Sandbox& sandbox();
+  };
+
+  mutable std::mutex mutex_;
+  std::unique_ptr<Guest> guest_;
+  const SandboxOptions options_;
+  const std::shared_ptr<Event> ended_ = std::make_shared<Event>();
+  Quota streams_{kMaxStreams};
+};
+
+}  // namespace thaw::serve

@@ -1,0 +1,120 @@
+#include "sandbox/exec/artifacts.h"
+
+#include <algorithm>
+#include <array>
+#include <climits>
+
+#include "base/io.h"
+
+namespace thaw {
+namespace {
+
+using Mime = std::pair<std::string_view, std::string_view>;
+
+constexpr auto kMimeTypes = std::to_array<Mime>({
+    {".png", "image/png"},
+    {".jpg", "image/jpeg"},
+    {".jpeg", "image/jpeg"},
+    {".gif", "image/gif"},
+    {".webp", "image/webp"},
+    {".svg", "image/svg+xml"},
+    {".txt", "text/plain"},
+    {".log", "text/plain"},
+    {".md", "text/markdown"},
+    {".csv", "text/csv"},
+    {".tsv", "text/tab-separated-values"},
+    {".html", "text/html"},
+    {".htm", "text/html"},
+    {".css", "text/css"},
+    {".js", "text/javascript"},
+    {".py", "text/x-python"},
+    {".sh", "application/x-sh"},
+    {".json", "application/json"},
+    {".jsonl", "application/jsonl"},
+    {".xml", "application/xml"},
+    {".yaml", "application/yaml"},
+    {".yml", "application/yaml"},
+    {".pdf", "application/pdf"},
+    {".zip", "application/zip"},
+    {".gz", "application/gzip"},
+    {".tar", "application/x-tar"},
+    {".parquet", "application/vnd.apache.parquet"},
+    {".xlsx", "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"},
+    {".docx", "application/vnd.openxmlformats-officedocument.wordprocessingml.document"},
+    {".wav", "audio/wav"},
+    {".mp3", "audio/mpeg"},
+    {".mp4", "video/mp4"},
+});
+
+// For all of one command's artifacts together, since a guest could make each of them take its time.
+constexpr std::chrono::minutes kTimeAllowed{10};
+
+// The sizes in the listing are the guest's word, so the limits are applied again to what comes.
+bool copy(const GuestFiles& guest, const exec::Entry& entry, const Destination& out, std::uint64_t limit,
+          Clock::time_point deadline, std::uint64_t& size) {
+  const auto fill = [&](int file) {
+    return guest.read(entry.path, [&](std::string_view data) {
+      size += data.size();
+      if (size <= limit) write_all(file, data);
+      return size <= limit && Clock::now() < deadline;
+    });
+  };
+  try {
+    return out.add_file(entry, fill);
+  } catch (const GuestError&) {
+    return false;
+  } catch (const std::system_error& error) {
+    // What is wrong with one name costs only that file.
+    const std::array of_the_name{ENOTDIR, EISDIR, ELOOP, ENAMETOOLONG, EINVAL, EILSEQ, EACCES};
+    if (std::ranges::count(of_the_name, error.code().value()) == 0) throw;
+    return false;
+  } catch (const std::runtime_error&) {  // The VM has ended.
+    return false;
+  }
+}
+
+// Also says whether the list is whole.
+bool list(const GuestFiles& guest, std::int64_t since_ns, Clock::time_point deadline,
+          std::vector<exec::Entry>& entries) {
+  try {
+    return guest.walk({.path = ".", .changed_since_ns = since_ns}, [&](exec::Entry entry) {
+      const bool is_sound = stays_within(entry.path) && entry.path.size() + entry.target.size() <= 2 * PATH_MAX;
+      if (!is_sound || entries.size() == ArtifactRules::kMaxCount || Clock::now() >= deadline) return false;
+      entries.push_back(std::move(entry));
+      return true;
+    });
+  } catch (const GuestError& error) {
+    return error.code().value() == ENOENT;
+  } catch (const std::runtime_error&) {  // The VM has ended, but the command's result stands.
+    return false;
+  }
+}
+
+}  // namespace
+
+std::string_view mime_type(std::string_view path) {
+  std::string extension{path.substr(std::min(path.rfind('.'), path.size()))};
+  for (auto& c : extension) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  const auto* found = std::ranges::find(kMimeTypes, extension, &Mime::first);
+  return found == kMimeTypes.end() ? "application/octet-stream" : found->second;
+}
+
+void collect_artifacts(const GuestFiles& guest, std::int64_t since_ns, const ArtifactRules& rules, Outcome& outcome) {
+  std::vector<exec::Entry> entries;
+  const auto deadline = Clock::now() + kTimeAllowed;
+  outcome.artifacts_truncated = !list(guest, since_ns, deadline, entries);
+  std::ranges::sort(entries, {}, &exec::Entry::path);
+  auto room = rules.all_bytes;
+  for (const auto& entry : entries) {
+    auto& artifact = outcome.artifacts.emplace_back(entry.path, entry.size, std::string{mime_type(entry.path)},
+                                                    entry.size > rules.each_bytes);
+    if (artifact.skipped || !rules.out) continue;
+    std::uint64_t size = 0;
+    artifact.skipped = entry.size > room || Clock::now() >= deadline ||
+                       !copy(guest, entry, *rules.out, std::min(rules.each_bytes, room), deadline, size);
+    if (!artifact.skipped) artifact.size = size;
+    room -= std::min(room, size);
+  }
+}
+
+}  // namespace thaw

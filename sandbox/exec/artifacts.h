@@ -1,0 +1,21 @@
+#pragma once
+
+#include "sandbox/exec/destination.h"
+#include "sandbox/exec/guest_files.h"
+
+namespace thaw {
+
+struct ArtifactRules {
+  static constexpr std::size_t kMaxCount = 10'000;
+
+  std::uint64_t each_bytes = 0, all_bytes = 0;
+  std::optional<Destination> out;
+};
+
+// Lists in `outcome` what has changed in the working folder, and copies it out.
+void collect_artifacts(const GuestFiles& guest, std::int64_t since_ns, const ArtifactRules& rules, Outcome& outcome);
+
+// By the name's extension.
+std::string_view mime_type(std::string_view path);
+
+}  // namespace thaw

@@ -1,0 +1,149 @@
+#include "sandbox/exec/copy.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <deque>
+#include <filesystem>
+
+#include "base/io.h"
+#include "base/units.h"
+#include "sandbox/exec/destination.h"
+
+namespace thaw {
+namespace {
+
+namespace fs = std::filesystem;
+using Kind = exec::Entry::Kind;
+
+// Small files would otherwise each wait for a round trip.
+constexpr std::size_t kWritesUnderWay = 32;
+constexpr std::size_t kMaxListing = 256 * kMiB;
+
+std::string target_of(std::string_view from, const std::string& to, bool to_is_folder) {
+  const auto trimmed = from.substr(0, from.find_last_not_of('/') + 1);
+  const auto name = trimmed.substr(trimmed.rfind('/') + 1);
+  const bool has_name = !name.empty() && name != "." && name != "..";
+  return has_name && (to_is_folder || to.ends_with('/')) ? concat(to, to.ends_with('/') || to.empty() ? "" : "/", name)
+                                                         : to;
+}
+
+class CopyIn {
+ public:
+  explicit CopyIn(const GuestFiles& guest) : guest_{guest} {}
+
+  // Only what the user has named may be a link to follow, or a pipe to read.
+  void add(const fs::path& from, const std::string& to, bool is_named) {
+    struct stat status{};
+    if ((is_named ? ::stat : ::lstat)(from.c_str(), &status) < 0) throw_errno("cannot read ", quote(from.string()));
+    exec::Entry entry{.path = to, .mode = status.st_mode & 0777, .modified_ns = to_nanoseconds(status.st_mtim)};
+    if (S_ISDIR(status.st_mode)) {
+      entry.kind = Kind::kFolder;
+      begin(entry).close_input();
+      for (const auto& name : list_folder(from)) add(from / name, concat(to, '/', name), false);
+    } else if (S_ISLNK(status.st_mode)) {
+      entry.kind = Kind::kLink;
+      entry.target = fs::read_symlink(from);
+      begin(entry).close_input();
+    } else if (S_ISREG(status.st_mode) || is_named) {
+      send(open_file(from, O_RDONLY | (is_named ? 0 : O_NOFOLLOW)), entry);
+    }
+  }
+
+  void finish(std::size_t leave = 0) {
+    for (; under_way_.size() > leave; under_way_.pop_front()) {
+      under_way_.front().second->finish(cannot("write", under_way_.front().first));
+    }
+  }
+
+ private:
+  Operation& begin(const exec::Entry& entry) {
+    finish(kWritesUnderWay);
+    return *under_way_.emplace_back(entry.path, guest_.create(entry)).second;
+  }
+
+  void send(const UniqueFd& file, const exec::Entry& entry) {
+    auto& operation = begin(entry);
+    std::array<char, exec::kMaxData> buffer;  // NOLINT(*-member-init): filled by each read.
+    while (const auto count = read_some(file.get(), buffer)) {
+      if (!operation.write({buffer.data(), count})) break;
+    }
+    operation.close_input();
+  }
+
+  const GuestFiles& guest_;
+  std::deque<std::pair<std::string, std::unique_ptr<Operation>>> under_way_;
+};
+
+// All of it first, since a listing that waited for a large file would run into its deadline.
+std::deque<exec::Entry> list(const GuestFiles& guest, const std::string& path) {
+  std::deque<exec::Entry> entries;
+  std::size_t size = 0;
+  const bool whole = guest.walk({.path = path}, [&](exec::Entry entry) {
+    if (entry.kind == Kind::kUnreadable) throw GuestError{EACCES, cannot("read", concat(path, '/', entry.path))};
+    size += sizeof entry + entry.path.size() + entry.target.size();
+    entries.push_back(std::move(entry));
+    return size <= kMaxListing;
+  });
+  if (!whole) throw BadInput{cannot("copy", path), ": it holds too many files; pack them with tar"};
+  if (entries.empty()) throw GuestError{EPROTO, cannot("read", path)};
+  return entries;
+}
+
+bool download(const GuestFiles& guest, const std::string& path, int file, std::uint64_t& room) {
+  return guest.read(path, [&](std::string_view data) {
+    if (data.size() > room)
+      throw BadInput{cannot("copy", path), ": it is more than the sandbox can hold; is it sparse?"};
+    room -= data.size();
+    write_all(file, data);
+    return true;
+  });
+}
+
+// What the user has named may be a device. A link is replaced, since an earlier copy may have left it.
+void copy_file_out(const GuestFiles& guest, const std::string& from, exec::Entry entry, const fs::path& to,
+                   std::uint64_t room) {
+  if (to == "/dev/stdout") {
+    download(guest, from, STDOUT_FILENO, room);
+    return;
+  }
+  std::error_code absent;
+  if (fs::is_other(fs::symlink_status(to, absent))) {
+    download(guest, from, open_file(to, O_WRONLY).get(), room);
+    return;
+  }
+  const auto real = fs::absolute(to);
+  entry.path = real.filename();
+  Destination{real.parent_path()}.add_file(entry, [&](int file) { return download(guest, from, file, room); });
+}
+
+}  // namespace
+
+void copy_in(const GuestFiles& guest, const std::string& from, const std::string& to) {
+  CopyIn upload{guest};
+  upload.add(from, target_of(from, to, guest.is_folder(to)), true);
+  upload.finish();
+}
+
+void copy_out(const GuestFiles& guest, const std::string& from, const std::string& to, std::uint64_t room) {
+  if (to.empty()) throw BadInput{"the copy's destination is empty; give a path"};
+  auto entries = list(guest, from);
+  std::error_code absent;
+  const auto target = target_of(from, to, fs::is_directory(to, absent));
+  if (entries.front().kind != Kind::kFolder) {
+    copy_file_out(guest, from, entries.front(), target, room);
+    return;
+  }
+  // An earlier copy may have left a link of the guest's under this name.
+  if (target != to && fs::is_symlink(target, absent)) throw BadInput{quote(target), " is a link; remove it first"};
+  const Destination destination{target};
+  entries.pop_front();
+  for (const auto& entry : entries) {
+    if (entry.kind == Kind::kFolder) destination.add_folder(entry);
+    if (entry.kind == Kind::kLink) destination.add_link(entry);
+    if (entry.kind != Kind::kFile) continue;
+    destination.add_file(entry, [&](int file) { return download(guest, concat(from, '/', entry.path), file, room); });
+  }
+}
+
+}  // namespace thaw

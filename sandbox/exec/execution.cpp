@@ -1,0 +1,145 @@
+#include "sandbox/exec/execution.h"
+
+#include <csignal>
+
+#include "base/quiet_thread.h"
+#include "guest/protocol/stopping.h"
+
+namespace thaw {
+namespace {
+
+// A key that is typed must show, even if a secret begins with it.
+constexpr std::chrono::milliseconds kEchoDelay{50};
+
+// Under names that no variable has.
+ExecContext with_secrets(ExecContext context, const Variables& secrets) {
+  for (const auto& [name, value] : secrets) context.masked['=' + name] = value;
+  return context;
+}
+
+}  // namespace
+
+Execution::Execution(const std::shared_ptr<Session>& session, Command command, ExecContext context,
+                     Clock::duration start_up)
+    : command_{std::move(command)},
+      context_{with_secrets(std::move(context), command_.secrets)},
+      files_{session, UserAndDir{command_}},
+      artifact_rules_{.each_bytes = command_.artifact_limit.value_or(0), .all_bytes = context_.disk_bytes},
+      streams_{Stream{Masker{context_.masked}, command_.output_limit.value_or(~0ULL)},
+               Stream{Masker{context_.masked}, command_.output_limit.value_or(~0ULL)}},
+      reports_{command_.tools, context_.masked},
+      operation_{session, prepare(), start_up + (Clock::now() - requested_)} {}
+
+exec::Exec Execution::prepare() {
+  std::optional<Script> script;
+  if (command_.code) script = command_.context ? cell_for(*command_.code) : script_for(*command_.code);
+  auto request = request_for(command_, script);
+  if (!command_.out.empty()) artifact_rules_.out.emplace(command_.out);
+  if (script && !script->file_name.empty()) files_.write({.path = script->file_name, .mode = 0755}, script->source);
+  return request;
+}
+
+// Detaching, which follows, is what interrupts a cell.
+Execution::~Execution() {
+  try {
+    if (stopper_.joinable()) {
+      dropped_.set_value();
+      stopper_.join();
+    }
+    if (!command_.context) operation_.send(exec::Signal{SIGKILL});
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its timeout will end it.
+  }
+}
+
+void Execution::stop() {
+  try {
+    std::call_once(stopping_, [this] { stopper_ = start_quiet_thread([this] { escalate(); }); });
+  } catch (const std::system_error&) {  // There is no thread to be had.
+    operation_.send(exec::Signal{SIGKILL});
+  }
+}
+
+// The host sends each signal itself, since the inits in saved sandboxes know no request to stop.
+void Execution::escalate() {
+  const auto stopped = Clock::now();
+  try {
+    const auto dropped = dropped_.get_future();
+    for (const auto& [after, signal] : exec::stop_steps(command_.context.has_value())) {
+      if (signal == 0 || dropped.wait_until(stopped + after) == std::future_status::ready) return;
+      operation_.send(exec::Signal{signal});
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its timeout will end it.
+  }
+}
+
+// The limit comes after the mask, so that it cuts no secret in two. No data is the stream's end.
+std::optional<Output> Execution::pass(Output::Stream which, std::optional<std::string> data) {
+  auto& stream = streams_.at(static_cast<std::size_t>(which));
+  if (stream.truncated) return std::nullopt;
+  auto text = data ? stream.masker.push(std::move(*data)) : stream.masker.finish();
+  stream.truncated = text.size() > stream.room;
+  if (stream.truncated) text.resize(stream.room);
+  stream.room -= text.size();
+  return text.empty() ? std::nullopt : std::optional{Output{which, std::move(text)}};
+}
+
+std::optional<Output> Execution::read() {
+  using enum Output::Stream;
+  while (true) {
+    if (command_.terminal && streams_.front().masker.holds_back() && operation_.falls_silent(kEchoDelay)) {
+      if (auto echo = pass(kStdout, std::nullopt)) return echo;
+    }
+    auto piece = operation_.read();
+    if (!piece) break;
+    if (piece->stream == exec::Type::kReport) {
+      reports_.push(piece->data, [this](std::string_view message) { operation_.send(exec::Type::kAnswer, message); });
+    } else if (auto output = pass(piece->stream == exec::Type::kStdout ? kStdout : kStderr, std::move(piece->data))) {
+      return output;
+    }
+  }
+  auto rest = pass(kStdout, std::nullopt);
+  return rest ? rest : pass(kStderr, std::nullopt);
+}
+
+Outcome Execution::wait() {
+  if (outcome_) return *outcome_;
+  while (read()) {
+  }
+  auto outcome = operation_.wait();
+  outcome.console = mask(std::move(outcome.console), context_.masked);
+  outcome.failure = describe_failure(outcome);
+  reports_.move_into(outcome, command_.context.has_value());
+  if (const auto since = operation_.state().begun_unix_ns;
+      since != 0 && (command_.list_artifacts || artifact_rules_.out)) {
+    collect_artifacts(files_, since, artifact_rules_, outcome);
+    for (auto& artifact : outcome.artifacts) artifact.path = mask(std::move(artifact.path), context_.masked);
+  }
+  if (context_.traffic) add_connections(outcome);
+  return outcome_.emplace(std::move(outcome));
+}
+
+// A name has been put in lower case.
+void Execution::add_connections(Outcome& outcome) const {
+  auto secrets = context_.masked;
+  for (const auto& [name, value] : context_.masked) secrets[name + '='] = lower_case(value);
+  auto traffic = context_.traffic(requested_);
+  for (auto& connection : traffic.connections) {
+    for (auto* text : {&connection.host, &connection.problem}) *text = mask(std::move(*text), secrets);
+  }
+  outcome.connections = std::move(traffic.connections);
+  outcome.connections_truncated = traffic.truncated;
+}
+
+int Execution::pid() {
+  if (const auto pid = operation_.await_start()) return *pid;
+  operation_.finish("cannot start the command");
+  throw std::runtime_error{"cannot start the command"};
+}
+
+int Execution::detach() {
+  operation_.detach();
+  operation_.wait();
+  return pid();
+}
+
+}  // namespace thaw

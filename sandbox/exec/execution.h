@@ -1,0 +1,68 @@
+#pragma once
+
+#include <array>
+#include <future>
+#include <mutex>
+#include <thread>
+
+#include "sandbox/exec/artifacts.h"
+#include "sandbox/exec/reports.h"
+#include "sandbox/model/masker.h"
+#include "sandbox/model/proxy_messages.h"
+#include "thaw/process.h"
+
+namespace thaw {
+
+// What a sandbox adds to each of its commands.
+struct ExecContext {
+  Variables masked;                                 // Secrets, whether or not the command has them as variables.
+  std::uint64_t disk_bytes = exec::kBootDiskBytes;  // No more than this is copied out.
+  std::function<net::Traffic(Clock::time_point since)> traffic;  // If it has a proxy.
+};
+
+// What stands behind a Process: a command from its request to its artifacts.
+class Execution {
+ public:
+  // `command` has its defaults. `start_up` is how long the caller has waited for the VM.
+  Execution(const std::shared_ptr<Session>& session, Command command, ExecContext context, Clock::duration start_up);
+  Execution(const Execution&) = delete;
+  Execution& operator=(const Execution&) = delete;
+  ~Execution();
+
+  Operation& operation() { return operation_; }
+  const Command& command() const { return command_; }
+
+  std::optional<Output> read();
+  Outcome wait();
+  bool was_truncated(Output::Stream stream) const { return streams_.at(static_cast<std::size_t>(stream)).truncated; }
+  int pid();
+  int detach();
+  void stop();
+
+ private:
+  struct Stream {
+    Masker masker;
+    std::uint64_t room = 0;
+    bool truncated = false;
+  };
+
+  exec::Exec prepare();
+  void escalate();
+  void add_connections(Outcome& outcome) const;
+  std::optional<Output> pass(Output::Stream which, std::optional<std::string> data);
+
+  Clock::time_point requested_ = Clock::now();
+  Command command_;
+  ExecContext context_;
+  GuestFiles files_;
+  ArtifactRules artifact_rules_;
+  std::array<Stream, 2> streams_;
+  Reports reports_;
+  std::optional<Outcome> outcome_;
+  std::once_flag stopping_;
+  std::promise<void> dropped_;
+  std::thread stopper_;
+  Operation operation_;  // Last, since all else is checked before the command starts.
+};
+
+}  // namespace thaw

@@ -1,0 +1,121 @@
+#include "sandbox/exec/guest_files.h"
+
+#include <sys/stat.h>
+
+#include "base/units.h"
+#include "guest/protocol/files.h"
+
+namespace thaw {
+namespace {
+
+constexpr std::size_t kMaxListed = 100'000, kMaxListedBytes = 64 * kMiB;
+
+FileInfo info_of(exec::FileStatus status, const std::string& top) {
+  using enum FileInfo::Kind;
+  const auto mode = status.mode;
+  return {.path = status.path.empty() ? top : concat(top, top.ends_with('/') ? "" : "/", status.path),
+          .kind = S_ISREG(mode)   ? kFile
+                  : S_ISDIR(mode) ? kFolder
+                  : S_ISLNK(mode) ? kLink
+                                  : kOther,
+          .mode = mode & ALLPERMS,
+          .uid = status.uid,
+          .gid = status.gid,
+          .size = status.size,
+          .modified = std::chrono::system_clock::time_point{std::chrono::nanoseconds{status.modified_ns}},
+          .target = std::move(status.target),
+          .leads_to_folder = status.leads_to_folder};
+}
+
+}  // namespace
+
+std::string cannot(std::string_view verb, std::string_view guest_path) {
+  return concat("cannot ", verb, ' ', quote(guest_path), " in the sandbox");
+}
+
+std::unique_ptr<Operation> GuestFiles::create(exec::Entry entry) const {
+  entry.path = place_.path_of(entry.path);
+  return std::make_unique<Operation>(session_, exec::WriteFile{std::move(entry), place_.user});
+}
+
+void GuestFiles::write(const exec::Entry& entry, std::string_view contents) const {
+  const auto file = create(entry);
+  file->write(contents);
+  file->close_input();
+  file->finish(cannot("write", entry.path));
+}
+
+bool GuestFiles::read(const std::string& path, const Sink<std::string_view>& sink) const {
+  Operation operation{session_, exec::ReadFile{place_.path_of(path), place_.user}};
+  while (const auto piece = operation.read()) {
+    if (!sink(piece->data)) return false;
+  }
+  operation.finish(cannot("read", path));
+  return true;
+}
+
+std::string GuestFiles::read_whole(const std::string& path, std::uint64_t limit) const {
+  std::string contents;
+  if (read(path, [&](std::string_view data) { return (contents += data).size() <= limit; })) return contents;
+  throw BadInput{cannot("read", path), ": it is larger than ", format_size(limit)};
+}
+
+bool GuestFiles::walk(exec::Walk request, const Sink<exec::Entry>& sink) const {
+  const auto what = cannot("read", request.path);
+  request.path = place_.path_of(request.path);
+  request.user = place_.user;
+  Operation operation{session_, request};
+  while (const auto piece = operation.read()) {
+    for (std::string_view rest = piece->data; !rest.empty();) {
+      if (!sink(take_record<exec::Entry>(rest, what))) return false;
+    }
+  }
+  operation.finish(what);
+  return true;
+}
+
+bool GuestFiles::is_folder(const std::string& path) const {
+  bool found = false;
+  try {
+    walk({.path = path, .recursive = false}, [&](const exec::Entry& entry) {
+      found = entry.kind == exec::Entry::Kind::kFolder;
+      return false;
+    });
+  } catch (const GuestError&) {  // NOLINT(bugprone-empty-catch): whoever goes on to use the path is told why.
+  }
+  return found;
+}
+
+std::vector<FileInfo> GuestFiles::inspect(const std::string& path, unsigned depth) const {
+  const auto what = cannot("read", path), top = place_.path_of(path);
+  Operation operation{session_, exec::Inspect{top, place_.user, depth}};
+  std::vector<FileInfo> found;
+  for (std::size_t bytes = 0; const auto piece = operation.read();) {
+    for (std::string_view rest = piece->data; !rest.empty();) {
+      found.push_back(info_of(take_record<exec::FileStatus>(rest, what), top));
+    }
+    bytes += piece->data.size();
+    if (found.size() > kMaxListed || bytes > kMaxListedBytes) throw BadInput{what, ": it holds too many files to list"};
+  }
+  operation.finish(what);
+  if (depth == 0 && found.size() != 1) throw GuestError{EPROTO, what};
+  std::ranges::sort(found, {}, &FileInfo::path);
+  return found;
+}
+
+void GuestFiles::remove(const std::string& path) const {
+  if (path.empty()) throw BadInput{"the path to remove is empty"};
+  Operation{session_, exec::Remove{place_.path_of(path), place_.user}}.finish(cannot("remove", path));
+}
+
+void GuestFiles::rename(const std::string& from, const std::string& to) const {
+  Operation{session_, exec::Rename{place_.path_of(from), place_.path_of(to), place_.user}}.finish(
+      cannot("rename", from));
+}
+
+Watch GuestFiles::watch(const std::string& folder, bool recursive) const {
+  return {std::make_unique<Operation>(session_, exec::Watch{place_.path_of(folder), place_.user, recursive}),
+          cannot("watch", folder)};
+}
+
+}  // namespace thaw

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "sandbox/exec/operation.h"
+#include "sandbox/model/command.h"
+#include "thaw/files.h"
+
+namespace thaw {
+
+// The guest's files, as one user in one folder sees them. Each call throws as `Operation::finish` does.
+class GuestFiles {
+ public:
+  // Returns false to stop.
+  template <typename Item>
+  using Sink = std::function<bool(Item)>;
+
+  GuestFiles(std::shared_ptr<Session> session, UserAndDir place)
+      : session_{std::move(session)}, place_{std::move(place)} {}
+
+  // The caller writes a file's contents, closes the input, and finishes.
+  std::unique_ptr<Operation> create(exec::Entry entry) const;
+  void write(const exec::Entry& entry, std::string_view contents = {}) const;
+
+  // These two return false if they were stopped. Paths stay as the guest gave them, unchecked.
+  bool read(const std::string& path, const Sink<std::string_view>& sink) const;
+  bool walk(exec::Walk request, const Sink<exec::Entry>& sink) const;
+
+  std::string read_whole(const std::string& path, std::uint64_t limit) const;  // Throws BadInput past the limit.
+  bool is_folder(const std::string& path) const;
+  std::vector<FileInfo> inspect(const std::string& path, unsigned depth) const;  // As `exec::Inspect`, sorted.
+
+  void remove(const std::string& path) const;
+  void rename(const std::string& from, const std::string& to) const;
+  Watch watch(const std::string& folder, bool recursive) const;
+
+ private:
+  std::shared_ptr<Session> session_;
+  UserAndDir place_;
+};
+
+// Takes one off the front of what the guest has sent. Throws GuestError.
+template <typename Record>
+Record take_record(std::string_view& rest, const std::string& failure) {
+  Record record;
+  Decoder decoder{rest};
+  try {
+    decoder(record);
+  } catch (const BadInput&) {
+    throw GuestError{EPROTO, failure};
+  }
+  rest = decoder.rest();
+  return record;
+}
+
+std::string cannot(std::string_view verb, std::string_view guest_path);
+
+}  // namespace thaw

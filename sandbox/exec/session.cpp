@@ -1,0 +1,154 @@
+#include "sandbox/exec/session.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/timerfd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/quiet_thread.h"
+
+namespace thaw {
+
+Session::Session(Peer peer, std::shared_ptr<OperationState> hello)
+    : peer_{std::move(peer)}, timer_{check(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "making a timer")} {
+  if (hello) operations_.emplace(0, std::move(hello));
+  set_timer();
+  listener_ = start_quiet_thread([this] { listen(); });
+}
+
+void Session::close() {
+  {
+    const auto held = lock();
+    if (std::exchange(closing_, true)) return;
+  }
+  ::shutdown(peer_.socket, SHUT_RDWR);
+  listener_.join();
+  const std::lock_guard held{sending_};
+  can_send_ = false;
+}
+
+void Session::add(const std::shared_ptr<OperationState>& operation) {
+  const auto held = lock();
+  if (ended_) {
+    operation->fail(ended_->reason, ended_->console);
+    return;
+  }
+  operation->id = ++last_id_;
+  operations_.emplace(operation->id, operation);
+  set_timer();
+}
+
+void Session::send_first(std::function<std::string()> make) {
+  const std::lock_guard held{sending_};
+  first_ = std::move(make);
+}
+
+// The init takes in all that it is sent, so a guest that does not is broken, whether or not any deadline is left.
+void Session::send(std::string_view frames) {
+  const std::lock_guard held{sending_};
+  if (const auto make = std::exchange(first_, nullptr)) return send(make().append(frames));
+  std::optional<Clock::time_point> deadline;
+  while (can_send_ && !frames.empty()) {
+    const auto count = ::send(peer_.socket, frames.data(), frames.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    can_send_ = count >= 0 || errno == EAGAIN;
+    if (count >= 0 || !can_send_) {
+      frames.remove_prefix(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
+      continue;
+    }
+    const bool is_late = deadline && *deadline < Clock::now();
+    if (is_late && (!peer_.was_held || !peer_.was_held())) break;
+    if (!deadline || is_late) deadline = Clock::now() + kReplyTimeout;
+    pollfd wait{.fd = peer_.socket, .events = POLLOUT, .revents = 0};
+    ::poll(&wait, 1, 1000);
+  }
+  if (!frames.empty() && std::exchange(can_send_, false)) peer_.kill();
+}
+
+void Session::set_deadline(OperationState& operation, Clock::time_point deadline) {
+  operation.deadline = deadline;
+  set_timer();
+}
+
+bool Session::is_open() {
+  const auto held = lock();
+  return !ended_ && !closing_;
+}
+
+// The timer only moves closer. Ringing early is harmless, and saves a system call for most changes.
+void Session::set_timer() {
+  auto due = timer_due_;
+  for (const auto& [id, operation] : operations_) due = std::min(due, operation->deadline);
+  if (std::exchange(timer_due_, due) == due) return;
+  const itimerspec time{.it_interval = {}, .it_value = to_timespec(due.time_since_epoch().count())};
+  check(::timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &time, nullptr), "setting a timer");
+}
+
+void Session::listen() {
+  monitor::Stopped ending;
+  try {
+    ending = read_loop();
+  } catch (const std::exception& error) {
+    const bool is_breach = dynamic_cast<const BadInput*>(&error) != nullptr;
+    ending.reason = concat(is_breach ? "the guest broke the protocol: " : "", error.what());
+    peer_.kill();
+    if (peer_.stop_reason) ending.console = peer_.stop_reason().console;
+  }
+  ::shutdown(peer_.socket, SHUT_RDWR);  // Frees a caller that is blocked in `send`.
+
+  const auto held = lock();
+  ended_ = closing_ ? monitor::Stopped{.reason = "the sandbox was closed", .console = {}} : ending;
+  for (const auto& [id, operation] : std::exchange(operations_, {})) {
+    operation->fail(ended_->reason, ended_->console);
+    operation->changed.notify_all();
+  }
+}
+
+monitor::Stopped Session::read_loop() {
+  ByteQueue received;
+  std::array<char, exec::kMaxData + sizeof(exec::Header)> buffer;  // NOLINT(*-member-init): filled by each read.
+  while (true) {
+    std::array waits{pollfd{peer_.socket, POLLIN, 0}, pollfd{timer_.get(), POLLIN, 0}};
+    check(retry_interrupted([&] { return ::poll(waits.data(), waits.size(), -1); }), "poll");
+    if (waits[0].revents != 0) {
+      const auto count = ::recv(peer_.socket, buffer.data(), buffer.size(), 0);
+      if (count <= 0) return is_open() ? peer_.stop_reason() : monitor::Stopped{};
+      received.push({buffer.data(), static_cast<std::size_t>(count)});
+      if (peer_.skip_preamble && peer_.skip_preamble(received)) peer_.skip_preamble = {};
+      deliver(received);
+    }
+    if (waits[1].revents != 0 && !check_deadlines()) throw std::runtime_error{"the guest stopped answering"};
+  }
+}
+
+void Session::deliver(ByteQueue& received) {
+  const auto held = lock();
+  while (const auto frame = exec::take_frame(received, exec::kMaxData)) {
+    const auto found = operations_.find(frame->operation);
+    if (found == operations_.end()) throw BadInput{"a frame for no operation"};
+    auto& operation = *found->second;
+    operation.accept(*frame, peer_.clock);
+    if (frame->type != exec::Type::kStarted || operation.awaits_start) operation.changed.notify_all();
+    if (operation.outcome) operations_.erase(found);
+  }
+  set_timer();
+}
+
+bool Session::check_deadlines() {
+  auto held = lock();
+  const itimerspec never{};
+  ::timerfd_settime(timer_.get(), 0, &never, nullptr);
+  timer_due_ = Clock::time_point::max();
+  for (const auto& [id, operation] : operations_) operation->check_deadline();
+  if (std::ranges::any_of(operations_, [](const auto& entry) { return entry.second->overdue; })) {
+    held.unlock();
+    if (!peer_.was_held || !peer_.was_held()) return false;
+    held.lock();
+    for (const auto& [id, operation] : operations_) operation->extend_deadline();
+  }
+  set_timer();
+  return true;
+}
+
+}  // namespace thaw

@@ -1,0 +1,156 @@
+#include "sandbox/model/command.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/units.h"
+
+namespace thaw {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr exec::User kUser{.uid = 1000, .gid = 1000};
+
+std::string without_nul(std::string text, std::string_view what) {
+  if (text.find('\0') != std::string::npos) throw BadInput{what, " cannot hold a NUL character"};
+  return text;
+}
+
+exec::User parse_user(std::string_view text) {
+  const auto id = [&](std::string_view part) {
+    const auto number = part == "user" ? kUser.uid : part == "root" ? 0 : parse_number(part).value_or(~0ULL);
+    if (number >= 1U << 31) throw BadInput{"--user: ", quote(text), " is unknown; give user, root or UID[:GID]"};
+    return static_cast<std::uint32_t>(number);
+  };
+  const auto colon = text.find(':');
+  return {id(text.substr(0, colon)), id(text.substr(colon + 1))};
+}
+
+std::uint64_t checked_ms(std::string_view option, std::chrono::milliseconds time) {
+  if (time <= 0ms || time > kForever) throw BadInput{option, ": give a time from 1ms to 50 years"};
+  return static_cast<std::uint64_t>(time.count());
+}
+
+std::string tool_names(const Command& command) {
+  std::string names;
+  for (const auto& [name, tool] : command.tools) {
+    const auto is_letter = [](char c) { return c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); };
+    const auto fits = [&](char c) { return is_letter(c) || (c >= '0' && c <= '9'); };
+    if (name.empty() || !is_letter(name.front()) || !std::ranges::all_of(name, fits)) {
+      throw BadInput{"a tool cannot be called ", quote(name), "; use letters, digits and underscores"};
+    }
+    names += concat(names.empty() ? "" : ",", name);
+  }
+  return names;
+}
+
+// How the name begins of a secret that is masked, but is no variable any more. No variable's name has an equals sign.
+constexpr std::string_view kReplaced = "replaced=";
+
+std::vector<std::string> environment(const Command& command, exec::User user) {
+  auto env = command.secrets;
+  std::erase_if(env, [](const auto& secret) { return secret.first.starts_with(kReplaced); });
+  env.insert(command.env.begin(), command.env.end());
+  env.try_emplace("PATH", kUsualPath);
+  env.try_emplace("HOME", user.uid == kUser.uid ? "/home/user" : user.uid == 0 ? "/root" : "/tmp");
+  env.try_emplace("USER", user.uid == kUser.uid ? "user" : user.uid == 0 ? "root" : concat(user.uid));
+  env.try_emplace("LANG", "C.UTF-8");
+  std::vector<std::string> entries;
+  for (const auto& [name, value] : env) {
+    if (name.empty() || name.find('=') != std::string::npos) throw BadInput{"--env: ", quote(name), " is no name"};
+    entries.push_back(without_nul(concat(name, '=', value), "a variable"));
+  }
+  return entries;
+}
+
+exec::Exec settings_of(const Command& command) {
+  const UserAndDir place{command};
+  if (command.processes == 0U) throw BadInput{"--processes: give a number above zero"};
+  return {.env = environment(command, place.user),
+          .workdir = place.workdir,
+          .user = place.user,
+          .timeout_ms = checked_ms("--timeout", command.timeout.value_or(kForever)),
+          .cpu_ms = command.cpu_time ? checked_ms("--cpu-time", *command.cpu_time) : 0,
+          .processes = command.processes.value_or(exec::kUsualProcesses),
+          .has_input = command.has_input,
+          .marks_time = command.list_artifacts || !command.out.empty()};
+}
+
+void add_script(exec::Exec& request, const Command& command, const Script& script) {
+  request.argv = script.argv;
+  const auto language = script.language.value_or(Language::kBash);
+  request.has_channel = command.context || language != Language::kBash;
+  if (!command.terminal && script.workload == Workload::kPythonData) request.warm.emplace_back(kWarmData);
+  if (!command.terminal && script.workload != Workload::kCommand) request.warm.emplace_back(kWarmPython);
+  const auto tools = tool_names(command);
+  request.calls_tools = !tools.empty();
+  if (!command.context) {
+    if (request.has_channel && !tools.empty()) request.env.push_back("THAW_TOOLS=" + tools);
+    return;
+  }
+  if (command.has_input || command.terminal || !command.argv.empty()) {
+    throw BadInput{"a cell takes no input, terminal or arguments"};
+  }
+  request.context = concat(language_name(language), '/', *command.context);
+  request.message = concat("cell", '\0', tools, '\0', script.source, '\0');
+}
+
+}  // namespace
+
+Command merge_defaults(Command command, const Command& defaults) {
+  for (const auto& [name, value] : defaults.secrets) {
+    if (!command.env.contains(name) && !name.starts_with(kReplaced)) command.secrets.try_emplace(name, value);
+  }
+  command.env.insert(defaults.env.begin(), defaults.env.end());
+  command.tools.insert(defaults.tools.begin(), defaults.tools.end());
+  const auto fill = [&](auto... members) {
+    ((command.*members = command.*members ? command.*members : defaults.*members), ...);
+  };
+  fill(&Command::user, &Command::workdir, &Command::timeout, &Command::cpu_time, &Command::processes,
+       &Command::output_limit, &Command::artifact_limit);
+  return command;
+}
+
+Command replace_defaults(const Command& newer, const Command& older) {
+  auto defaults = merge_defaults(newer, older);
+  for (const auto& value : std::views::values(older.secrets)) {
+    if (std::ranges::count(std::views::values(defaults.secrets), value) != 0) continue;
+    for (int number = 0; !defaults.secrets.try_emplace(concat(kReplaced, number), value).second;) ++number;
+  }
+  return defaults;
+}
+
+Command with_defaults(Command command, const Command& defaults) {
+  const Command usual{.user = "user",
+                      .workdir = "/home/user",
+                      .timeout = 60s,
+                      .processes = exec::kUsualProcesses,
+                      .artifact_limit = 5 * kMiB};
+  return merge_defaults(merge_defaults(std::move(command), defaults), usual);
+}
+
+UserAndDir::UserAndDir(const Command& command) : user{parse_user(command.user.value_or("user"))} {
+  if (command.workdir) workdir = path_of(*command.workdir);
+}
+
+std::string UserAndDir::path_of(const std::string& name) const {
+  return without_nul(name, "a path").starts_with('/') ? name : concat(workdir, '/', name);
+}
+
+void check_defaults(const Command& defaults) {
+  settings_of(defaults);
+  tool_names(defaults);
+}
+
+exec::Exec request_for(const Command& command, const std::optional<Script>& script) {
+  if (!script && command.context) throw BadInput{"a cell needs code"};
+  if (!script && command.argv.empty()) throw BadInput{"a command needs at least a program's name"};
+  auto request = settings_of(command);
+  if (command.terminal) request.terminal = {command.terminal->rows, command.terminal->columns};
+  if (script) add_script(request, command, *script);
+  for (const auto& word : command.argv) request.argv.push_back(without_nul(word, "an argument"));
+  return request;
+}
+
+}  // namespace thaw

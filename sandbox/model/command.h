@@ -1,0 +1,33 @@
+#pragma once
+
+#include "guest/protocol.h"
+#include "sandbox/model/script.h"
+#include "thaw/command.h"
+
+// From a caller's command to the init's request. Each function throws BadInput for one that cannot be run.
+namespace thaw {
+
+constexpr const char* kUsualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+// As `with_defaults`, but what neither sets stays unset.
+Command merge_defaults(Command command, const Command& defaults);
+
+// The same for a guest's defaults. A secret that gives way stays masked, since the guest may still hold it.
+Command replace_defaults(const Command& newer, const Command& older);
+
+// Who acts, and where.
+struct UserAndDir {
+  explicit UserAndDir(const Command& command);
+  std::string path_of(const std::string& name) const;  // Absolute.
+
+  exec::User user;
+  std::string workdir = "/home/user";
+};
+
+// Checks what can be checked of a sandbox's defaults.
+void check_defaults(const Command& defaults);
+
+// `script` is that of its code, if it has any.
+exec::Exec request_for(const Command& command, const std::optional<Script>& script);
+
+}  // namespace thaw

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <vector>
+
+#include "sandbox/model/address.h"
+#include "thaw/network.h"
+
+namespace thaw::net {
+
+class Rule {
+ public:
+  // Throws BadInput.
+  explicit Rule(std::string_view text);
+
+  // Without an address, only by the target's name.
+  bool matches(const Target& target, const std::optional<Address>& address) const;
+  // Whether it matches the address, and is about no address outside `block`.
+  bool singles_out(const Target& target, const Address& address, const Range& block) const;
+  // Whether it is about this host and not much else, at whichever port.
+  bool mentions(const std::string& host) const;
+  bool is_range() const { return range_.has_value(); }
+
+ private:
+  bool has_port(std::uint16_t port) const { return port_ == 0 || port_ == port; }
+
+  std::string name_;  // Or a pattern. Empty for a range.
+  std::optional<Range> range_;
+  std::uint16_t port_ = 0;
+};
+
+// Decides which connections a guest may have. It makes none, and looks nothing up.
+// Each question's answer is why not, or else nothing.
+class Policy {
+ public:
+  // The host's own addresses count as private. Throws BadInput.
+  explicit Policy(const Network& network, std::vector<Address> own = {});
+
+  // Comes first, since even the look-up of a name would carry data out.
+  std::optional<std::string> refuse_name(const Target& target) const;
+  // For an address of a target that has passed. Without one, for a name that only an upstream proxy can look up.
+  std::optional<std::string> refuse_address(const Target& target, const std::optional<Address>& address) const;
+
+  // The guest's names for its own loopback, less those that a rule takes for the host's.
+  std::vector<std::string> names_kept_by_guest() const;
+
+ private:
+  std::optional<std::string> refuse_special(const Target& target, const Address& address) const;
+
+  std::vector<Rule> allow_, deny_;
+  std::optional<std::vector<Rule>> only_;
+  std::vector<Address> own_;
+};
+
+bool is_loopback(const Address& address);
+
+}  // namespace thaw::net

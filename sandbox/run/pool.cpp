@@ -1,0 +1,256 @@
+#include "thaw/pool.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <tuple>
+
+#include "base/error.h"
+#include "base/quiet_thread.h"
+#include "base/timeline.h"
+#include "base/units.h"
+#include "sandbox/vm/host_memory.h"
+#include "thaw/live.h"
+
+namespace thaw {
+namespace {
+
+// On a host with one CPU, a restore or a teardown would hold up the short command that has just been given a sandbox.
+// A low priority is no way out, as the monitors would inherit it.
+constexpr auto kRefillDelay = std::chrono::milliseconds{10};
+
+auto shape_of(const SandboxOptions& options) {
+  return std::tie(options.image, options.memory_bytes, options.disk_bytes, options.cpus, options.from, options.cold,
+                  options.locations.prefix, options.locations.home, options.tuning.memory, options.tuning.without,
+                  options.require_jail, options.upstream);
+}
+
+std::uint64_t guest_memory(const SandboxOptions& options) {
+  if (options.from.empty()) return options.memory_bytes;
+  for (const auto& listing : LiveSandboxes{options.locations}.list()) {
+    if (listing.state == Listing::State::kSaved && listing.name == options.from) return listing.memory_bytes;
+  }
+  return options.memory_bytes;  // The restore will say what is wrong.
+}
+
+}  // namespace
+
+// Sandboxes are made and destroyed outside the lock.
+class PoolState : public std::enable_shared_from_this<PoolState> {
+ public:
+  PoolState(const SandboxOptions& sandbox, const PoolOptions& options)
+      : sandbox_{sandbox},
+        size_{sandbox.mounts.empty() ? options.size : 0},
+        guest_bytes_{guest_memory(sandbox)},
+        bound_{options.memory_bytes != 0 ? options.memory_bytes : std::max(host_memory().usable / 4 * 3, guest_bytes_)},
+        workload_{sandbox.workload} {
+    image_digest(sandbox);
+    check_fit(guest_bytes_);
+  }
+
+  const SandboxOptions& options() const { return sandbox_; }
+
+  std::size_t ready() const {
+    const std::lock_guard lock{mutex_};
+    return idle_.size();
+  }
+
+  Lease take(const SandboxOptions& wanted) {
+    const bool has_our_shape = shape_of(wanted) == shape_of(sandbox_);
+    const bool is_ours = has_our_shape && wanted.mounts.empty();  // A mount's file comes with the restore.
+    const auto bytes = has_our_shape ? guest_bytes_ : guest_memory(wanted);
+    check_fit(bytes);
+    auto found = admit(bytes, is_ours ? std::optional{wanted.workload} : std::nullopt);
+    try {
+      if (found && wanted.network) found->set_network(*wanted.network);
+      return {shared_from_this(), found ? found->with(wanted.defaults) : Sandbox{wanted}, bytes};
+    } catch (...) {
+      found.reset();
+      const std::lock_guard lock{mutex_};
+      release(bytes);
+      throw;
+    }
+  }
+
+  void give_back(Sandbox sandbox, std::uint64_t bytes) {
+    const std::lock_guard lock{mutex_};
+    if (closed_) return;
+    spent_.push_back({std::move(sandbox), bytes});
+    last_use_ = Clock::now();
+    work_.notify_one();
+  }
+
+  // The pool's thread.
+  void refill_loop() {
+    std::unique_lock lock{mutex_};
+    while (!closed_) {
+      const bool refills = wants_refill();
+      if (!refills && spent_.empty()) {
+        work_.wait(lock);
+      } else if (!is_pressed(refills) && Clock::now() < last_use_ + kRefillDelay) {
+        work_.wait_until(lock, last_use_ + kRefillDelay);
+      } else if (refills && spent_.size() <= size_) {
+        refill(lock);
+      } else {
+        tear_down(lock);
+      }
+    }
+    const auto idle = std::move(idle_);
+    const auto spent = std::move(spent_);
+    lock.unlock();
+  }
+
+  void close() {
+    const std::lock_guard lock{mutex_};
+    closed_ = true;
+    work_.notify_one();
+  }
+
+ private:
+  struct Spent {
+    Sandbox sandbox;
+    std::uint64_t bytes;
+  };
+
+  void check_fit(std::uint64_t bytes) const {
+    if (bytes <= bound_) return;
+    throw BadInput{"a sandbox with ", format_size(bytes), " of memory can never fit in the pool's ",
+                   format_size(round_down(bound_, kMiB)), "; lower --memory, or raise --pool-memory"};
+  }
+
+  // Counts `bytes` as used, in the order of asking, so that small sandboxes cannot starve a large one.
+  // With a workload, the caller can use one that is ready.
+  std::optional<Sandbox> admit(std::uint64_t bytes, std::optional<Workload> workload) {
+    std::unique_lock lock{mutex_};
+    const auto ticket = next_ticket_++;
+    room_.wait(lock, [&] { return ticket == serving_ && make_room(bytes, workload.has_value()); });
+    ++serving_;
+    used_ += bytes;
+    last_use_ = Clock::now();
+    std::optional<Sandbox> found;
+    if (workload) {
+      workload_ = *workload;
+      refill_failed_ = false;
+      if (!idle_.empty()) {
+        found = std::move(idle_.front());
+        idle_.pop_front();
+        used_ -= kIdleSandboxBytes;
+      }
+    }
+    room_.notify_all();
+    work_.notify_one();
+    return found;
+  }
+
+  // Returns whether there is room now. If idle sandboxes are all that is in the way, one of them goes.
+  bool make_room(std::uint64_t bytes, bool takes_idle) {
+    while (!idle_.empty() && !idle_.front().is_running()) retire_idle();
+    const std::size_t reused = takes_idle && !idle_.empty() ? 1 : 0;
+    if (used_ - reused * kIdleSandboxBytes + bytes <= bound_) return true;
+    if (idle_.size() > reused && used_ - idle_.size() * kIdleSandboxBytes + bytes <= bound_) retire_idle();
+    work_.notify_one();
+    return false;
+  }
+
+  void retire_idle() {
+    spent_.push_back({std::move(idle_.front()), kIdleSandboxBytes});
+    idle_.pop_front();
+  }
+
+  void release(std::uint64_t bytes) {
+    used_ -= bytes;
+    room_.notify_all();
+    work_.notify_one();
+  }
+
+  bool has_waiters() const { return next_ticket_ != serving_; }
+
+  bool wants_refill() const {
+    // With one idle already, more must leave room to lease it, or the next taker would have to evict them.
+    const auto needed = idle_.empty() ? kIdleSandboxBytes : guest_bytes_;
+    return idle_.size() < size_ && !refill_failed_ && !has_waiters() && used_ + needed <= bound_;
+  }
+
+  bool is_pressed(bool refills) const {
+    return has_waiters() || spent_.size() > size_ || (refills && idle_.size() < size_ / 2);
+  }
+
+  // After a failure the next `take` allows one more try, so nothing spins.
+  void refill(std::unique_lock<std::mutex>& lock) {
+    auto options = sandbox_;
+    options.defaults = {};  // Each taker brings its own, and its network.
+    if (options.network) options.network = Network{};
+    options.workload = workload_;
+    used_ += kIdleSandboxBytes;
+    lock.unlock();
+    try {
+      Sandbox sandbox{options};
+      lock.lock();
+      idle_.push_back(std::move(sandbox));
+      room_.notify_all();
+    } catch (const std::exception&) {
+      if (!lock) lock.lock();
+      refill_failed_ = true;
+      release(kIdleSandboxBytes);
+    }
+  }
+
+  void tear_down(std::unique_lock<std::mutex>& lock) {
+    const auto bytes = spent_.front().bytes;
+    {
+      const auto sandbox = std::move(spent_.front().sandbox);
+      spent_.pop_front();
+      lock.unlock();
+    }
+    lock.lock();
+    release(bytes);
+  }
+
+  const SandboxOptions sandbox_;
+  const std::size_t size_;
+  const std::uint64_t guest_bytes_, bound_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable work_, room_;  // For the pool's thread, and for takers.
+  std::deque<Sandbox> idle_;
+  std::deque<Spent> spent_;
+  std::uint64_t used_ = 0, next_ticket_ = 0, serving_ = 0;
+  Workload workload_;  // The last taker's, as a guess at the next one's.
+  Clock::time_point last_use_;
+  bool refill_failed_ = false, closed_ = false;
+};
+
+Lease::Lease(std::shared_ptr<PoolState> pool, Sandbox sandbox, std::uint64_t bytes)
+    : pool_{std::move(pool)}, sandbox_{std::move(sandbox)}, bytes_{bytes} {}
+
+Lease& Lease::operator=(Lease&& other) noexcept {
+  if (this == &other) return *this;
+  give_back();
+  pool_ = std::move(other.pool_);
+  sandbox_ = std::move(other.sandbox_);
+  bytes_ = other.bytes_;
+  return *this;
+}
+
+Lease::~Lease() { give_back(); }
+
+void Lease::give_back() {
+  if (pool_) pool_->give_back(std::move(sandbox_), bytes_);
+}
+
+Pool::Pool(const SandboxOptions& sandbox, const PoolOptions& options)
+    : state_{std::make_shared<PoolState>(sandbox, options)},
+      thread_{start_quiet_thread([this] { state_->refill_loop(); })} {}
+
+Pool::~Pool() {
+  state_->close();
+  thread_.join();
+}
+
+Lease Pool::take() { return state_->take(state_->options()); }
+Lease Pool::take(const SandboxOptions& sandbox) { return state_->take(sandbox); }
+std::size_t Pool::ready() const { return state_->ready(); }
+
+}  // namespace thaw

@@ -1,0 +1,217 @@
+#include "sandbox/run/record_file.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/io.h"
+#include "base/units.h"
+#include "sandbox/model/result_json.h"
+#include "sandbox/store/bytes.h"
+#include "thaw/record.h"
+
+namespace thaw {
+namespace {
+
+constexpr std::string_view kRecordFormat = "thaw record";
+constexpr int kVersion = 1;
+constexpr std::size_t kMaxRecordBytes = 512 * kMiB;
+constexpr std::array<std::string_view, 3> kKinds{"file", "folder", "link"};
+
+// All that could hold a secret's value passes `bytes`, so that it is masked before it is encoded.
+class Writer {
+ public:
+  explicit Writer(Variables secrets = {}) : secrets_{std::move(secrets)} {}
+
+  Json bytes(const std::string& text) const {
+    auto masked = mask(text, secrets_);
+    if (is_utf8(masked) && masked.find('\0') == std::string::npos) return masked;
+    return {{"base64", base64(masked)}};
+  }
+
+  Json bytes_or_null(const std::optional<std::string>& text) const { return text ? bytes(*text) : Json(); }
+
+  Json code(const Code& code) const {
+    return {{"source", bytes(code.source)},
+            {"lang", code.language ? Json(language_name(*code.language)) : Json()},
+            {"file_name", bytes(code.file_name)}};
+  }
+
+  Json command(const Command& command) const {
+    auto argv = Json::array(), env = Json::array(), secrets = Json::array();
+    for (const auto& word : command.argv) argv.push_back(bytes(word));
+    for (const auto& [name, value] : command.env) env.push_back({{"name", bytes(name)}, {"value", bytes(value)}});
+    for (const auto& [name, value] : command.secrets) secrets.push_back(Writer{}.bytes(name));
+    return {{"code", command.code ? code(*command.code) : Json()},
+            {"argv", argv},
+            {"context", bytes_or_null(command.context)},
+            {"env", env},
+            {"secrets", secrets},
+            {"user", bytes_or_null(command.user)},
+            {"workdir", bytes_or_null(command.workdir)}};
+  }
+
+  Json input(const Input& input) const {
+    Json json{{"name", bytes(input.name)}, {"guest_path", bytes(input.guest_path)}, {"digest", input.digest}};
+    if (!input.entries) {
+      json["host_path"] = bytes(input.host_path);
+      return json;
+    }
+    auto& entries = json["entries"] = Json::array();
+    for (const auto& entry : *input.entries) {
+      entries.push_back({{"kind", kKinds.at(static_cast<std::size_t>(entry.kind))},
+                         {"path", bytes(entry.path)},
+                         {"mode", entry.mode},
+                         {"data", bytes(entry.data)}});
+    }
+    return json;
+  }
+
+ private:
+  Variables secrets_;
+};
+
+std::string read_bytes(const Json& value) {
+  return value.is_object() ? from_base64(value.at("base64").get<std::string>()) : value.get<std::string>();
+}
+
+std::optional<std::string> read_optional_bytes(const Json& value) {
+  return value.is_null() ? std::nullopt : std::optional{read_bytes(value)};
+}
+
+Code read_code(const Json& json) {
+  Code code{.source = read_bytes(json.at("source")), .file_name = read_bytes(json.at("file_name"))};
+  if (const auto name = unless_null<std::string>(json.at("lang"))) code.language = parse_language("lang", *name);
+  return code;
+}
+
+Command read_command(const Json& json, const Limits& limits) {
+  Command command{.context = read_optional_bytes(json.at("context")),
+                  .user = read_optional_bytes(json.at("user")),
+                  .workdir = read_optional_bytes(json.at("workdir")),
+                  .timeout = limits.timeout,
+                  .cpu_time = limits.cpu_time,
+                  .processes = limits.processes,
+                  .output_limit = limits.output_bytes,
+                  .artifact_limit = limits.artifact_bytes};
+  if (const auto& code = json.at("code"); !code.is_null()) command.code = read_code(code);
+  for (const auto& word : json.at("argv")) command.argv.push_back(read_bytes(word));
+  for (const auto& entry : json.at("env")) command.env[read_bytes(entry.at("name"))] = read_bytes(entry.at("value"));
+  for (const auto& name : json.at("secrets")) command.secrets[read_bytes(name)] = "";
+  if (!command.code && command.argv.empty()) throw BadInput{"it has nothing to run"};
+  return command;
+}
+
+Input read_input_file(const Json& json) {
+  Input input{.name = read_bytes(json.at("name")),
+              .guest_path = read_bytes(json.at("guest_path")),
+              .digest = json.at("digest")};
+  if (!json.contains("entries")) {
+    input.host_path = read_bytes(json.at("host_path"));
+    return input;
+  }
+  auto& entries = input.entries.emplace();
+  for (const auto& entry : json.at("entries")) {
+    const auto* kind = std::ranges::find(kKinds, entry.at("kind").get<std::string>());
+    if (kind == kKinds.end()) throw BadInput{"an input is of an unknown kind"};
+    entries.push_back({.kind = static_cast<Input::Entry::Kind>(kind - kKinds.begin()),
+                       .path = read_bytes(entry.at("path")),
+                       .mode = entry.at("mode"),
+                       .data = read_bytes(entry.at("data"))});
+  }
+  return input;
+}
+
+Record read_fields(const Json& json) {
+  const auto& input = json.at("stdin");
+  Record record{.input = read_optional_bytes(input.at("data")),
+                .input_size = input.at("size"),
+                .result = result_from_json(json.at("result"))};
+  if (!record.result.record) throw BadInput{"it has no limits"};
+  const auto& [image, request, limits, jail] = *record.result.record;
+  record.recipe = {.sandbox = {.image = json.at("image"),
+                               .memory_bytes = limits.memory_bytes,
+                               .disk_bytes = limits.disk_bytes,
+                               .cpus = limits.cpus},
+                   .image = image,
+                   .command = read_command(json.at("command"), limits),
+                   .input_digest = input.at("digest")};
+  for (const auto& file : json.at("files")) record.recipe.inputs.push_back(read_input_file(file));
+  for (const auto& path : json.value("mounts", Json::array()))
+    record.recipe.sandbox.mounts.push_back({.guest_path = read_bytes(path)});
+  record.recipe.sandbox.network = Network{.allow = json.value("allow", std::vector<std::string>{})};
+  return record;
+}
+
+}  // namespace
+
+Result as_recorded(Result result, const Variables& secrets) {
+  const auto hide = [&secrets](auto&... texts) { ((texts = mask(std::move(texts), secrets)), ...); };
+  for (auto* stream : {&result.out, &result.err}) {
+    hide(stream->data);
+    if (stream->data.size() <= kDefaultOutputLimit) continue;
+    stream->data.resize(kDefaultOutputLimit);
+    stream->truncated = true;
+  }
+  hide(result.failure, result.console);
+  if (result.error) hide(result.error->type, result.error->message, result.error->traceback);
+  for (auto& artifact : result.artifacts) hide(artifact.path);
+  if (result.results) {
+    for (auto& display : *result.results) {
+      for (auto& [mime, data] : display) hide(data);
+    }
+  }
+  return parse_result(result.json());
+}
+
+void write_record(const std::string& path, const Record& record) {
+  const auto& recipe = record.recipe;
+  const Writer writer{recipe.command.secrets};
+  auto files = Json::array();
+  for (const auto& input : recipe.inputs) files.push_back(writer.input(input));
+  auto mounts = Json::array();
+  for (const auto& mount : recipe.sandbox.mounts) mounts.push_back(writer.bytes(mount.guest_path));
+  const Json json{
+      {"format", kRecordFormat},
+      {"version", kVersion},
+      {"image", recipe.sandbox.image},
+      {"command", writer.command(recipe.command)},
+      {"files", std::move(files)},
+      {"mounts", std::move(mounts)},
+      {"allow", recipe.sandbox.network.value_or(Network{}).allow},
+      {"stdin",
+       {{"size", record.input_size}, {"digest", recipe.input_digest}, {"data", writer.bytes_or_null(record.input)}}},
+      {"result", result_to_json(as_recorded(record.result, recipe.command.secrets))}};
+  replace_file(path, dump_indented(json), 0600);
+}
+
+Record read_record(const std::string& path) {
+  const auto damaged = [&path](std::string_view reason) {
+    return BadInput{quote(path), " is damaged, or is no record: ", reason, "; thaw run --record writes one"};
+  };
+  std::int64_t version = 0;
+  try {
+    const auto json = parse_json(read_file(path, kMaxRecordBytes));
+    if (!json.is_object() || json.value("format", "") != kRecordFormat) throw BadInput{"it does not name the format"};
+    version = json.at("version");
+    if (version < kVersion) throw BadInput{"its version is unknown"};
+    if (version == kVersion) return read_fields(json);
+  } catch (const std::system_error& error) {
+    throw BadInput{"cannot read ", quote(path), ": ", error.code().message(), "; check the path"};
+  } catch (const BadInput& error) {
+    throw damaged(error.what());
+  } catch (const Json::exception& error) {
+    throw damaged(reason_of(error));
+  }
+  throw BadInput{quote(path), " is a record of version ", version, ", and this thaw reads version ",
+                 kVersion,    "; use a newer thaw"};
+}
+
+std::string Replay::json() const {
+  auto list = Json::array();
+  for (const auto& [field, recorded, replayed] : differences) {
+    list.push_back({{"field", field}, {"recorded", recorded}, {"replayed", replayed}});
+  }
+  return dump({{"same", differences.empty()}, {"differences", list}, {"result", result_to_json(result)}});
+}
+
+}  // namespace thaw

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "sandbox/run/provenance.h"
+
+namespace thaw {
+
+struct Record {
+  Recipe recipe;                     // Once it has been read back, its secrets have no values.
+  std::optional<std::string> input;  // Standard input, unless it was too large.
+  std::uint64_t input_size = 0;
+  Result result;  // With its provenance, which has the limits.
+};
+
+// Whole or not at all, with the secrets masked.
+void write_record(const std::string& path, const Record& record);
+
+// Throws BadInput, naming the file.
+Record read_record(const std::string& path);
+
+// What a record would hold of this result once it has been read back.
+Result as_recorded(Result result, const Variables& secrets);
+
+}  // namespace thaw

@@ -1,0 +1,196 @@
+#include "sandbox/run/replay.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+
+#include "base/error.h"
+#include "base/io.h"
+#include "base/units.h"
+#include "sandbox/model/command.h"
+#include "sandbox/run/record_file.h"
+#include "sandbox/store/bytes.h"
+
+namespace thaw {
+namespace {
+
+constexpr std::string_view kNone = "none";
+
+std::string describe(const std::optional<int>& number) { return number ? concat(*number) : concat(kNone); }
+std::string describe(bool flag) { return flag ? "true" : "false"; }
+
+std::string describe(const std::optional<CodeError>& error) {
+  if (!error) return concat(kNone);
+  return concat(error->type, " at ", error->line.value_or(0), ':', error->column.value_or(0), ": ", error->message);
+}
+
+std::string describe(const std::optional<std::vector<Display>>& results) {
+  std::string text;
+  for (const auto& display : results.value_or(std::vector<Display>{})) {
+    for (const auto& [mime, data] : display) text += concat(mime, ": ", data, '\n');
+  }
+  return text;
+}
+
+class Comparison {
+ public:
+  void values(const std::string& field, std::string_view recorded, std::string_view replayed) {
+    if (recorded == replayed) return;
+    const auto same = common_size(recorded, replayed);
+    found_.push_back({printable(field), excerpt(recorded, same), excerpt(replayed, same)});
+  }
+
+  void texts(std::string_view field, std::string_view recorded, std::string_view replayed) {
+    const auto same = recorded.substr(0, common_size(recorded, replayed));
+    const auto line = [start = same.rfind('\n') + 1](std::string_view text) {
+      text.remove_prefix(start);
+      const auto end = text.find('\n');
+      return text.empty() ? "(the end)" : concat('\'', text.substr(0, end == text.npos ? end : end + 1), '\'');
+    };
+    values(concat(field, ", line ", std::ranges::count(same, '\n') + 1), line(recorded), line(replayed));
+  }
+
+  void artifacts(const std::vector<Artifact>& recorded, const std::vector<Artifact>& replayed) {
+    const auto facts = [](const Artifact& file) { return concat(file.size, " bytes of ", file.mime); };
+    std::map<std::string, std::pair<std::optional<std::string>, std::optional<std::string>>> both;
+    for (const auto& file : recorded) both[file.path].first = facts(file);
+    for (const auto& file : replayed) both[file.path].second = facts(file);
+    for (const auto& [path, sides] : both) {
+      values(concat("artifacts, '", path, '\''), sides.first.value_or(concat(kNone)),
+             sides.second.value_or(concat(kNone)));
+    }
+  }
+
+  std::vector<Difference> finish() { return std::move(found_); }
+
+ private:
+  static std::size_t common_size(std::string_view a, std::string_view b) {
+    return static_cast<std::size_t>(std::ranges::mismatch(a, b).in1 - a.begin());
+  }
+
+  static std::string excerpt(std::string_view text, std::size_t around) {
+    constexpr std::size_t kBefore = 40, kLength = 120;
+    const auto start = text.size() <= kLength ? 0 : around - std::min(around, kBefore);
+    return concat(start > 0 ? "..." : "", printable(text.substr(start, kLength)),
+                  text.size() - start > kLength ? "..." : "");
+  }
+
+  std::vector<Difference> found_;
+};
+
+void supply_secrets(Variables& wanted, const Variables& given) {
+  for (auto& [name, value] : wanted) {
+    const auto found = given.find(name);
+    if (found == given.end()) {
+      throw BadInput{"the record needs the secret ", quote(name), "; if you trust its code, give it with --secret"};
+    }
+    value = found->second;
+  }
+}
+
+// The recorded path is only ever shown, never opened.
+void supply_files(Recipe& recipe, const std::vector<std::string>& paths) {
+  std::vector<InputFile> files;
+  files.reserve(paths.size());
+  for (const auto& path : paths) files.push_back({.host_path = path});
+  const auto given = examine_inputs(files, recipe.command.secrets);
+  for (auto& input : recipe.inputs) {
+    if (input.entries) continue;
+    const auto found = std::ranges::find(given, input.digest, &Input::digest);
+    if (found == given.end()) {
+      throw BadInput{"the record does not hold its input ", quote(input.host_path),
+                     given.empty() ? "; give it with --file" : ", and no --file has the same contents and modes"};
+    }
+    input.host_path = found->host_path;
+  }
+}
+
+// What the record says of the host is only ever compared.
+void supply_host(Recipe& recipe, const ReplayOptions& options) {
+  auto& sandbox = recipe.sandbox;
+  const UserAndDir place{recipe.command};
+  auto given = options.mounts;
+  for (auto& mount : given) mount.guest_path = place.path_of(mount.guest_path);
+  for (const auto& mount : sandbox.mounts) {
+    const auto is_there = [&](const Mount& one) {
+      return std::filesystem::path{one.guest_path + '/'}.lexically_normal() == mount.guest_path + '/';
+    };
+    if (std::ranges::none_of(given, is_there))
+      throw BadInput{"the run had a mount; give --mount HOST:", printable(mount.guest_path)};
+  }
+  if (sandbox.network && !sandbox.network->allow.empty() && !options.network) {
+    throw BadInput{"the run had a network; give its rules again, as in --allow ",
+                   printable(sandbox.network->allow.front())};
+  }
+  sandbox.mounts = std::move(given);
+  sandbox.network = options.network;
+}
+
+void check_standard_input(const Record& record, int fd) {
+  struct stat status{};
+  if (fd < 0 || ::fstat(fd, &status) < 0 || !S_ISREG(status.st_mode)) {
+    throw BadInput{"the record does not hold its ", record.input_size,
+                   " bytes of standard input; redirect it from a file"};
+  }
+  const BadInput differs{"standard input is not what was recorded; redirect it from the same file"};
+  if (static_cast<std::uint64_t>(status.st_size) < record.input_size) throw BadInput{differs};
+  Digest digest{record.recipe.command.secrets};
+  std::string buffer;
+  for (std::uint64_t offset = 0; offset < record.input_size; offset += buffer.size()) {
+    buffer.resize(std::min(kMiB, record.input_size - offset));
+    read_at(fd, std::as_writable_bytes(std::span{buffer}), offset);
+    digest.add(buffer);
+  }
+  if (digest.finish() != record.recipe.input_digest) throw BadInput{differs};
+  check(::lseek(fd, 0, SEEK_SET), "rewinding standard input");
+}
+
+}  // namespace
+
+std::vector<Difference> differences(const Result& recorded, const Result& replayed) {
+  Comparison compare;
+  compare.values("status", status_name(recorded.status), status_name(replayed.status));
+  compare.values("exit_code", describe(recorded.exit_code), describe(replayed.exit_code));
+  compare.values("signal", describe(recorded.signal), describe(replayed.signal));
+  compare.texts("stdout", recorded.out.data, replayed.out.data);
+  compare.texts("stderr", recorded.err.data, replayed.err.data);
+  compare.values("stdout_truncated", describe(recorded.out.truncated), describe(replayed.out.truncated));
+  compare.values("stderr_truncated", describe(recorded.err.truncated), describe(replayed.err.truncated));
+  compare.values("error", describe(recorded.error), describe(replayed.error));
+  compare.artifacts(recorded.artifacts, replayed.artifacts);
+  compare.texts("results", describe(recorded.results), describe(replayed.results));
+  if (recorded.record && replayed.record) compare.values("image", recorded.record->image, replayed.record->image);
+  return compare.finish();
+}
+
+Replay replay(const std::string& record, const ReplayOptions& options) {
+  auto kept = read_record(record);
+  auto& recipe = kept.recipe;
+  supply_secrets(recipe.command.secrets, options.secrets);
+  supply_files(recipe, options.files);
+  supply_host(recipe, options);
+  if (!kept.input) check_standard_input(kept, options.input_fd);
+
+  recipe.command.list_artifacts = true;
+  recipe.sandbox.locations = options.locations;
+  recipe.sandbox.progress = options.progress;
+  recipe.sandbox.require_jail = options.require_jail;
+  recipe.sandbox.workload = workload_of(recipe.command);
+  Sandbox sandbox{recipe.sandbox};
+  auto owner = sandbox.with({.user = recipe.command.user, .workdir = recipe.command.workdir});
+  for (const auto& input : recipe.inputs) restore_input(owner, input);
+
+  auto result = run(sandbox, {.command = recipe.command, .input = kept.input.value_or("")},
+                    {.input_fd = kept.input ? -1 : options.input_fd});
+  // That run knew nothing of the input files.
+  recipe.image = sandbox.image_digest();
+  recipe.sandbox.mounts = sandbox.options().mounts;
+  recipe.jail = jail_of(sandbox);
+  result.record = provenance_of(recipe);
+  auto found = differences(kept.result, as_recorded(result, recipe.command.secrets));
+  return {.result = std::move(result), .differences = std::move(found)};
+}
+
+}  // namespace thaw

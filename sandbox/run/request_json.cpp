@@ -1,0 +1,220 @@
+#include "sandbox/run/request_json.h"
+
+#include <algorithm>
+
+#include "base/units.h"
+#include "sandbox/model/result_json.h"
+
+namespace thaw {
+namespace {
+
+// A value with its name, for messages. These never quote a variable's value, which may be a secret.
+class Field {
+ public:
+  Field(std::string name, const Json& value) : name_{std::move(name)}, value_{value} {}
+
+  const std::string& name() const { return name_; }
+
+  std::string bytes() const {
+    expect(value_.is_string(), "a string");
+    return value_;
+  }
+
+  std::string text() const {
+    auto text = bytes();
+    if (text.find('\0') != std::string::npos) throw BadInput{printable(name_), ": a NUL character cannot be used here"};
+    return text;
+  }
+
+  std::uint64_t size() const {
+    expect(value_.is_string(), R"(a size with its unit, as in "256M")");
+    return parse_size(name_, text());
+  }
+
+  std::chrono::milliseconds time() const {
+    expect(value_.is_string() || value_.is_number(), R"(a number of seconds, or a time as in "500ms")");
+    return parse_duration(name_, value_.is_number_float() ? std::to_string(value_.get<double>()) : spelled());
+  }
+
+  std::uint32_t count() const {
+    expect(value_.is_string() || value_.is_number(), "a whole number");
+    const auto digits = spelled();
+    return parse_count(name_, digits.ends_with(".0") ? digits.substr(0, digits.size() - 2) : digits);
+  }
+
+  bool flag() const {
+    expect(value_.is_boolean(), "true or false");
+    return value_;
+  }
+
+  Language language() const { return parse_language(name_, text()); }
+
+  std::vector<std::string> words() const {
+    expect(value_.is_array(), "a list of strings");
+    std::vector<std::string> words;
+    for (const auto& word : value_) words.push_back(Field{concat(name_, '[', words.size(), ']'), word}.text());
+    return words;
+  }
+
+  std::vector<std::string> command() const {
+    expect(value_.is_string() || value_.is_array(), "a list of strings, or one string for bash");
+    if (value_.is_string()) return {"bash", "-c", "--", text()};
+    if (value_.empty()) throw BadInput{name_, ": the list is empty; give a program and its arguments"};
+    return words();
+  }
+
+  void add_variables(Variables& variables) const {
+    expect(value_.is_object(), "an object from names to strings");
+    for (const auto& [name, value] : value_.items()) {
+      if (name.empty() || name.find_first_of(std::string_view{"=\0", 2}) != std::string::npos) {
+        throw BadInput{name_, ": a variable's name cannot be empty, nor hold '=' or NUL"};
+      }
+      variables[name] = Field{concat(name_, '.', name), value}.text();
+    }
+  }
+
+  void add_files(std::vector<InputFile>& files) const {
+    expect(value_.is_object(), "an object from names to strings");
+    for (const auto& [name, value] : value_.items()) {
+      if (name.empty() || name.ends_with('/') || name.find('\0') != std::string::npos) {
+        throw BadInput{name_, ": ", quote(name), " is not a file's name"};
+      }
+      files.push_back({.contents = Field{concat(name_, '.', name), value}.bytes(), .guest_path = name});
+    }
+  }
+
+ private:
+  void expect(bool holds, std::string_view wanted) const {
+    if (!holds) throw BadInput{printable(name_), ": found a JSON ", value_.type_name(), "; give ", wanted};
+  }
+  std::string spelled() const { return value_.is_string() ? text() : dump(value_); }
+
+  std::string name_;
+  const Json& value_;
+};
+
+// The fields that only make sense together.
+struct Program {
+  std::optional<std::string> source;
+  std::optional<Language> language;
+  std::optional<std::vector<std::string>> command, args;
+
+  void apply(Command& target) const {
+    if (source && command) throw BadInput{"there are both code and command; give one of them"};
+    if (command) {
+      target.code.reset();
+      target.argv = *command;
+    } else if (source) {
+      target.code = Code{.source = *source, .language = target.code ? target.code->language : std::nullopt};
+      target.argv.clear();
+    } else if (target.code && target.code->source.empty()) {
+      target.code.reset();  // It only carried a default language.
+    }
+    if (target.code && language) target.code->language = language;
+    if (!args) return;
+    if (!target.code && target.argv.empty()) throw BadInput{"args: there is nothing to run; give code or a command"};
+    target.argv.insert(target.argv.end(), args->begin(), args->end());
+  }
+};
+
+// Each of these returns whether the field is one of its own.
+
+bool read_program(const Field& field, Program& program) {
+  const auto& name = field.name();
+  if (name == "code") return program.source = field.bytes(), true;
+  if (name == "lang") return program.language = field.language(), true;
+  if (name == "command") return program.command = field.command(), true;
+  if (name == "args") return program.args = field.words(), true;
+  return false;
+}
+
+bool read_setting(const Field& field, Request& request) {
+  const auto& name = field.name();
+  auto& command = request.command;
+  if (name == "stdin") return request.input = field.bytes(), true;
+  if (name == "files") return field.add_files(request.files), true;
+  if (name == "env") return field.add_variables(command.env), true;
+  if (name == "secrets") return field.add_variables(command.secrets), true;
+  if (name == "user") return command.user = field.text(), true;
+  if (name == "workdir") return command.workdir = field.text(), true;
+  if (name == "timeout") return command.timeout = field.time(), true;
+  if (name == "cpu_time") return command.cpu_time = field.time(), true;
+  if (name == "processes") return command.processes = field.count(), true;
+  if (name == "output_limit") return command.output_limit = field.size(), true;
+  if (name == "artifact_limit") return command.artifact_limit = field.size(), true;
+  if (name == "image") return request.sandbox.image = field.text(), true;
+  if (name == "memory") return request.sandbox.memory_bytes = field.size(), true;
+  if (name == "disk") return request.sandbox.disk_bytes = field.size(), true;
+  if (name == "cpus") return request.sandbox.cpus = field.count(), true;
+  return false;
+}
+
+bool read_host_access(const Field& field, SandboxOptions& sandbox) {
+  const auto& name = field.name();
+  const auto network = [&]() -> Network& { return sandbox.network ? *sandbox.network : sandbox.network.emplace(); };
+  const auto parse_each = [&](auto& list, auto parse) {
+    list.clear();
+    std::ranges::transform(field.words(), std::back_inserter(list), parse);
+  };
+  if (name == "mounts") return parse_each(sandbox.mounts, parse_mount), true;
+  if (name == "allow") return network().allow = field.words(), true;
+  if (name == "publish") return parse_each(network().publish, parse_published_port), true;
+  if (name == "connection_limit") return network().connection_limit = field.count(), true;
+  if (name == "byte_limit") return network().byte_limit = field.size(), true;
+  return false;
+}
+
+bool read_host_setting(const Field& field, JsonRequest& target) {
+  const auto& name = field.name();
+  auto& request = target.request;
+  if (name == "prefix") return request.sandbox.locations.prefix = field.text(), true;
+  if (name == "home") return request.sandbox.locations.home = field.text(), true;
+  if (name == "require_jail") return request.sandbox.require_jail = field.flag(), true;
+  if (name == "from") return request.sandbox.from = field.text(), true;
+  if (name == "context") return request.command.context = field.text(), true;
+  if (name == "out") return request.command.out = field.text(), true;
+  if (name == "record") return target.record = field.text(), true;
+  if (name == "cache") return target.cache = field.time(), true;
+  if (name == "idle") return target.expiry.idle = field.time(), true;
+  if (name == "lifetime") return target.expiry.lifetime = field.time(), true;
+  if (name == "pool_size") return target.pool.size = field.count(), true;
+  if (name == "pool_memory") return target.pool.memory_bytes = field.size(), true;
+  return read_host_access(field, request.sandbox);
+}
+
+}  // namespace
+
+void read_request(std::string_view json, Author author, JsonRequest& target) {
+  const auto object = parse_json(json);
+  if (!object.is_object()) throw BadInput{"found a JSON ", object.type_name(), "; a request is an object"};
+  if (object.contains("id")) target.id = dump(object["id"]);
+  Program program;
+  for (const auto& [key, value] : object.items()) {
+    // Tables that are exported as JSON have null for an empty cell.
+    if (key == "id" || value.is_null()) continue;
+    auto name = key;
+    std::ranges::replace(name, '-', '_');
+    const Field field{name, value};
+    const bool known = read_program(field, program) || read_setting(field, target.request) ||
+                       (author == Author::kEmbedder && read_host_setting(field, target));
+    if (!known) throw BadInput{"unknown field ", quote(key), "; thaw batch --help lists the fields"};
+  }
+  program.apply(target.request.command);
+}
+
+Request parse_request(std::string_view json, Request base) {
+  JsonRequest target{.request = std::move(base)};
+  read_request(json, Author::kBatch, target);
+  return std::move(target.request);
+}
+
+// It has every field of a real result, so that a reader needs no special case.
+std::string invalid_request_json(std::string_view message) {
+  Result result;
+  result.error = {.type = "InvalidRequest", .message = std::string{message}};
+  auto json = result_to_json(result);
+  json["status"] = "invalid_request";
+  return dump(json);
+}
+
+}  // namespace thaw

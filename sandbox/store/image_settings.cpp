@@ -1,0 +1,88 @@
+#include "sandbox/store/image_settings.h"
+
+#include <xxhash.h>
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "base/codec.h"
+#include "base/io.h"
+#include "base/units.h"
+
+namespace thaw::images {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr std::uint32_t kVersion = 1;
+constexpr std::array<char, 8> kMagic{'t', 'h', 'a', 'w', 'i', 'm', 'a', 'g'};
+constexpr std::size_t kMaxSettings = kMiB;
+constexpr std::size_t kMaxVariable = 128 * kKiB;  // The kernel's, with its name and its end.
+
+struct Footer {
+  std::uint64_t checksum;
+  std::uint32_t size, version;
+  std::array<char, 8> magic;
+};
+
+void check_variable(const std::string& name, const std::string& value) {
+  const auto entry = concat(name, '=', value);
+  if (name.empty() || entry.find('\0') != std::string::npos || entry.size() >= kMaxVariable) {
+    throw BadInput{"the image's variable ", quote(name.substr(0, 100)), " has no name, holds a NUL or is too long"};
+  }
+}
+
+}  // namespace
+
+void check_warm_up(const WarmUp& warm_up) {
+  if (warm_up.command.empty() && !warm_up.ready.empty()) throw BadInput{"--ready waits for a --warm-up; give both"};
+  for (const auto& text : {warm_up.command, warm_up.ready}) {
+    if (!is_utf8(text) || text.find('\0') != std::string::npos)
+      throw BadInput{"a warm-up has to be UTF-8, without a NUL"};
+  }
+}
+
+std::string trailer_for(const ImageSettings& settings) {
+  for (const auto& [name, value] : settings.env) check_variable(name, value);
+  Json json{{"env", settings.env}, {"user", settings.user}, {"workdir", settings.workdir}};
+  if (const auto& [command, ready] = settings.warm_up; !command.empty())
+    json.update({{"warm_up", command}, {"ready", ready}});
+  auto text = json.dump();
+  if (text.size() > kMaxSettings) throw BadInput{"the image's settings are larger than ", format_size(kMaxSettings)};
+  text += encode(Footer{.checksum = XXH3_64bits(text.data(), text.size()),
+                        .size = static_cast<std::uint32_t>(text.size()),
+                        .version = kVersion,
+                        .magic = kMagic});
+  return std::string(round_up(text.size(), kPageSize) - text.size(), '\0') + text;
+}
+
+std::optional<ImageSettings> read_settings(int image) {
+  Footer footer{};
+  const auto size = file_size(image);
+  if (size < sizeof footer) return std::nullopt;
+  const auto end = size - sizeof footer;
+  read_at(image, std::as_writable_bytes(std::span{&footer, 1}), end);
+  if (footer.magic != kMagic) return std::nullopt;
+  if (footer.version > kVersion) {
+    throw BadInput{"the image has format ", footer.version, ", and this thaw reads up to ", kVersion,
+                   "; use a newer one"};
+  }
+  std::string text(std::min<std::uint64_t>({footer.size, end, kMaxSettings}), '\0');
+  read_at(image, std::as_writable_bytes(std::span{text}), end - text.size());
+  if (XXH3_64bits(text.data(), text.size()) != footer.checksum) throw BadInput{"the image's settings are damaged"};
+  try {
+    const auto json = Json::parse(text);
+    return ImageSettings{.env = json.at("env"),
+                         .user = json.at("user"),
+                         .workdir = json.at("workdir"),
+                         .warm_up = {json.value("warm_up", ""), json.value("ready", "")}};
+  } catch (const Json::exception&) {
+    throw BadInput{"the image's settings are damaged"};
+  }
+}
+
+ImageSettings settings_of(const std::string& name, int image) {
+  return name == kDefaultName ? ImageSettings{} : read_settings(image).value_or(ImageSettings{});
+}
+
+}  // namespace thaw::images

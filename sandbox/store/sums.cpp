@@ -1,0 +1,104 @@
+#include "sandbox/store/sums.h"
+
+#include <xxhash.h>
+
+#include <memory>
+
+#include "base/codec.h"
+#include "base/io.h"
+#include "base/sealed_file.h"
+#include "base/units.h"
+#include "sandbox/store/bytes.h"
+#include "sandbox/store/stored_files.h"
+
+namespace thaw {
+namespace {
+
+constexpr FileFormat kSumsFormat{.magic = "thawsums", .name = "list of checksums", .version = 1};
+
+class Xxh3 {
+ public:
+  Xxh3() {
+    if (!state_) throw std::bad_alloc{};
+    XXH3_128bits_reset(state_.get());
+  }
+
+  void add(std::span<const std::byte> bytes) { XXH3_128bits_update(state_.get(), bytes.data(), bytes.size()); }
+  XXH128_hash_t finish() const { return XXH3_128bits_digest(state_.get()); }
+
+ private:
+  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_{XXH3_createState(), XXH3_freeState};
+};
+
+void visit_all(int file, const auto& visit) {
+  std::vector<char> buffer(256 * kKiB);
+  for (std::uint64_t offset = 0, size = file_size(file); offset < size; offset += buffer.size()) {
+    const auto part = std::span{buffer}.first(std::min<std::uint64_t>(buffer.size(), size - offset));
+    read_at(file, std::as_writable_bytes(part), offset);
+    visit(part);
+  }
+}
+
+std::optional<Sum> noted_in(const std::string& path, const std::string& name, FileId wanted) {
+  const auto folder = hold_folder(path), file = open_within(folder.get(), name);
+  if (!file || identify(file.get()) != wanted) return std::nullopt;
+  try {
+    const auto sums = read_sums(open_within(folder.get(), kSumsFile).get());
+    if (const auto found = sums.find(name); found != sums.end()) return found->second;
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): it has no sums, or none yet.
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Sum sum_of(int file) {
+  Xxh3 hash;
+  visit_data(file, [&](std::uint64_t offset, std::span<const std::byte> pages) {
+    for (std::size_t at = 0; at < pages.size(); at += kPageSize, offset += kPageSize) {
+      hash.add(std::as_bytes(std::span{&offset, 1}));
+      hash.add(pages.subspan(at, std::min<std::size_t>(kPageSize, pages.size() - at)));
+    }
+  });
+  const auto [low, high] = hash.finish();
+  return {.size = file_size(file), .low = low, .high = high};
+}
+
+// Looking for it here, at a save, leaves a restore and a fork with nothing to open or pass on.
+std::optional<Sum> noted_sum(const std::string& home, const std::string& name, int file) {
+  const auto wanted = identify(file);
+  for (const char* kind : {"/templates/", "/stored/"}) {
+    for (const auto& folder : list_folder(home + kind)) {
+      if (const auto sum = noted_in(concat(home, kind, folder), name, wanted)) return sum;
+    }
+  }
+  return std::nullopt;
+}
+
+void write_sums(const std::string& folder, const Sums& sums) {
+  const auto path = concat(folder, '/', kSumsFile);
+  const auto file = begin_file(path);
+  write_sealed(file.get(), kSumsFormat, encode(sums));
+  finish_file(file.get(), path);
+}
+
+Sums read_sums(int file) { return decode<Sums>(read_sealed(file, kSumsFormat)); }
+
+std::string digest_of_contents(int file) {
+  Xxh3 hash;
+  visit_all(file, [&](std::span<const char> part) { hash.add(std::as_bytes(part)); });
+  const auto [low, high] = hash.finish();
+  return concat("xxh3:", hex(high), '-', hex(low));
+}
+
+std::optional<bool> has_digest(int file, const std::string& digest) {
+  if (digest.starts_with("sha256:")) {
+    Digest sha256;
+    visit_all(file, [&](std::span<const char> part) { sha256.add({part.data(), part.size()}); });
+    return sha256.finish() == digest;
+  }
+  if (!digest.starts_with("xxh3:")) return std::nullopt;
+  return digest_of_contents(file) == digest;
+}
+
+}  // namespace thaw

@@ -1,0 +1,141 @@
+#include "thaw/sandbox.h"
+
+#include <csignal>
+
+#include "base/quiet_thread.h"
+#include "guest/protocol/files.h"
+#include "sandbox/store/snapshot_store.h"
+#include "sandbox/store/stored_files.h"
+
+namespace thaw {
+namespace {
+
+Manifest manifest_of(Backend& backend, const SandboxOptions& options) {
+  auto manifest = backend.manifest();
+  manifest.options = options;
+  manifest.options.network = backend.network();
+  return for_saving(std::move(manifest));
+}
+
+}  // namespace
+
+std::string image_digest(const SandboxOptions& options) {
+  if (options.from.empty()) return Installation{options.locations}.image(options.image).digest;
+  const auto saved = SnapshotStore{options.locations}.open(SnapshotKind::kSaved, options.from);
+  std::string digest;
+  with_context(cannot_resume(options.from), [&] { digest = read_manifest(saved.manifest.get()).image_digest; });
+  return digest;
+}
+
+Sandbox::Sandbox(const SandboxOptions& options) : Sandbox{std::make_unique<LocalBackend>(options)} {}
+Sandbox::Sandbox(std::unique_ptr<Backend> backend)
+    : backend_{std::move(backend)}, options_{backend_->manifest().options} {}
+Sandbox::Sandbox(std::shared_ptr<Backend> backend, SandboxOptions options)
+    : backend_{std::move(backend)}, options_{std::move(options)} {}
+Sandbox::Sandbox(Sandbox&&) noexcept = default;
+Sandbox& Sandbox::operator=(Sandbox&&) noexcept = default;
+Sandbox::~Sandbox() = default;
+
+const std::vector<Phase>& Sandbox::phases() const { return backend_->phases(); }
+std::string Sandbox::image_digest() const { return backend_->manifest().image_digest; }
+bool Sandbox::is_running() const { return backend_->init().is_open(); }
+
+const jail::Gaps& Sandbox::jail_gaps() const { return backend_->jail_gaps(); }
+
+void Sandbox::require_jail() const {
+  if (!jail_gaps().empty()) throw std::runtime_error{jail::describe_refusal(jail_gaps())};
+}
+
+Sandbox Sandbox::with(const Command& defaults) const {
+  auto options = options_;
+  options.defaults = replace_defaults(defaults, options_.defaults);
+  check_defaults(options.defaults);
+  return {backend_, std::move(options)};
+}
+
+// A secret that this command does not get as a variable may still be in a file.
+Process Sandbox::start(const Command& command) {
+  if (command.context && !command.secrets.empty()) {
+    throw BadInput{"an interpreter would keep a cell's secret, for later cells to print; give it to the sandbox"};
+  }
+  auto whole = merge_defaults(command, options_.defaults);
+  ExecContext context{.masked = options_.defaults.secrets, .disk_bytes = options_.disk_bytes};
+  if (const auto now = network(); now.has_proxy()) {
+    whole.env.merge(net::proxy_variables(now));
+    context.traffic = [weak = std::weak_ptr{backend_}](Clock::time_point since) {
+      const auto backend = weak.lock();
+      return backend ? backend->traffic_since(since) : net::Traffic{.truncated = true};
+    };
+  }
+  return backend_->init().start(std::move(whole), std::move(context));
+}
+
+Result Sandbox::run(Command command, std::string_view input) {
+  command.has_input = !input.empty();
+  auto process = start(command);
+  const auto feed = [&] {
+    process.write(input);
+    process.close_input();
+  };
+  if (input.size() <= exec::kInputWindow) {
+    if (command.has_input) feed();
+    return process.collect();
+  }
+
+  // More than the first credit, so the command may want its output read before it takes the rest.
+  auto feeder = start_quiet_thread(feed);
+  try {
+    auto result = process.collect();
+    feeder.join();
+    return result;
+  } catch (...) {
+    process.signal(SIGKILL);
+    feeder.join();
+    throw;
+  }
+}
+
+Result Sandbox::eval(std::string source, Language language) {
+  return run({.code = Code{std::move(source), language}, .context = "default"});
+}
+
+int Sandbox::connect(std::uint16_t port) {
+  if (port == 0) throw BadInput{"there is no port 0"};
+  return net::open_tunnel([this](int socket) { backend_->join_to_init(socket); }, port).release();
+}
+
+Network Sandbox::network() const { return backend_->network(); }
+void Sandbox::set_network(const Network& network) { backend_->set_network(network); }
+
+Usage Sandbox::usage() {
+  const std::string failure = "cannot measure the sandbox";
+  const auto operation = backend_->init().ask(exec::Measure{});
+  const auto piece = operation->read().value_or(Piece{});
+  operation->finish(failure);
+  std::string_view rest = piece.data;
+  const auto usage = take_record<exec::Usage>(rest, failure);
+  return {static_cast<double>(usage.cpu_us) / 1000, usage.memory_used, usage.memory, usage.disk_used, usage.disk};
+}
+
+std::vector<Sandbox> Sandbox::fork(unsigned count) {
+  const auto snapshot = snapshot_for_fork(*backend_, manifest_of(*backend_, options_));
+  std::vector<Sandbox> copies;
+  auto options = options_;  // The snapshot has these two.
+  options.mounts.clear();
+  options.network.reset();
+  while (copies.size() < count) copies.emplace_back(std::make_unique<LocalBackend>(options, snapshot));
+  return copies;
+}
+
+void Sandbox::save(const std::string& name) {
+  const SnapshotStore store{options_.locations};
+  with_context("cannot save " + quote(name), [&] {
+    SnapshotStore::Draft draft{store, SnapshotKind::kSaved, name};
+    const auto snapshot =
+        backend_->new_snapshot(manifest_of(*backend_, options_), [&](const char* part) { return draft.make(part); });
+    backend_->capture(snapshot);
+    draft.commit(snapshot);
+  });
+}
+
+}  // namespace thaw

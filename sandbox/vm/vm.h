@@ -1,0 +1,85 @@
+#pragma once
+
+#include <atomic>
+
+#include "base/kvm_host.h"
+#include "sandbox/exec/init_client.h"
+#include "sandbox/store/installation.h"
+#include "thaw/image.h"
+#include "vmm/client/monitor.h"
+
+namespace thaw {
+
+constexpr std::string_view kKernelArguments =
+    "console=ttyS0 quiet reboot=t panic=-1"  // The console only ever carries a failure.
+    " tsc=nowatchdog"  // A restore sets the TSC and kvmclock in turn, which the watchdog would take for a fault.
+    " noreplace-smp"   // Patching the kernel for a single CPU would write to most of its code.
+    " rcupdate.rcu_expedited=1"  // Or a warm interpreter's copy would wait for ticks to enter its cgroup.
+    " swiotlb=noforce";          // No device needs bounce buffers, which take 64 MiB of a large guest.
+
+// All that a guest is made from, checked and opened. Throws BadInput.
+struct VmSpec {
+  // A saved sandbox brings its own image.
+  explicit VmSpec(const SandboxOptions& options, std::optional<Asset> own_image = std::nullopt);
+
+  bool has_scratch_disk() const;
+  bool has_template_for_its_disk() const;  // Or else one template serves all sizes.
+
+  std::uint32_t cpus;
+  std::uint64_t memory_bytes, disk_bytes;
+  Tuning tuning;
+  bool require_jail;
+  Installation installation;
+  Asset image, kernel, initrd;
+  ImageSettings image_settings;
+  std::vector<UniqueFd> mounts;  // For the spare disk.
+  std::string monitor;
+  HostCpu cpu;
+  UniqueFd kvm;
+};
+
+struct SnapshotFiles {
+  UniqueFd state, memory, changes;
+  UniqueFd working_set;  // Optional.
+};
+
+// A monitor, and a client of the init inside it. The guest has its own entropy and the right time.
+class Vm {
+ public:
+  // A probe is a clone of a template to record a working set from.
+  enum class Origin { kTemplate, kProbe, kSaved };
+
+  // A template sees none of the mounts of the sandbox that it is first built for.
+  enum class Purpose { kUse, kTemplate };
+
+  // Boots. `requested` is when the caller's wait began.
+  Vm(const VmSpec& spec, Clock::time_point requested, Purpose purpose = Purpose::kUse);
+  // Restores. Throws BadInput if the monitor refuses the snapshot.
+  Vm(const VmSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested);
+  ~Vm() { monitor_.kill(); }
+
+  InitClient& init() { return init_; }
+  Monitor& monitor() { return monitor_; }
+  const std::vector<Phase>& phases() const { return phases_; }
+  SnapshotFiles take_base() { return std::move(restored_from_); }  // Its memory and working set, unless it booted.
+
+  // Joins a stream socket to the init, which has been woken by then.
+  void connect(int socket);
+
+  // As the monitor's, but of a guest that is in use. `then` is called before that goes on.
+  void snapshot(int state_file, int changes_file, int memory_file, const std::function<void()>& then = {});
+  bool was_held() const { return held_until_.load() > Clock::now() - kGrace; }
+
+ private:
+  struct Launch;
+  Vm(const VmSpec& spec, const Launch& launch, InitClient::Connection connection, Clock::time_point requested);
+
+  Clock::time_point spawned_ = Clock::now();
+  std::atomic<Clock::time_point> held_until_ = Clock::time_point::min();
+  Monitor monitor_;
+  InitClient init_;
+  std::vector<Phase> phases_;
+  SnapshotFiles restored_from_;
+};
+
+}  // namespace thaw
