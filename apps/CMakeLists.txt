@@ -8,14 +8,13 @@ add_library(thaw_mcp STATIC
 target_link_libraries(thaw_mcp PUBLIC libthaw PRIVATE nlohmann_json::nlohmann_json)
 
 thaw_program(thaw
-  cli/batch.cpp cli/doctor.cpp cli/eval.cpp cli/image.cpp cli/live.cpp cli/main.cpp cli/mcp.cpp cli/options.cpp
-  cli/replay.cpp cli/report.cpp cli/run.cpp cli/serve.cpp cli/shell.cpp cli/verify.cpp)
+  cli/admin.cpp cli/batch.cpp cli/eval.cpp cli/image.cpp cli/live.cpp cli/main.cpp cli/mcp.cpp cli/options.cpp
+  cli/report.cpp cli/run.cpp cli/shell.cpp)
 target_link_libraries(thaw PRIVATE libthaw thaw_command_line thaw_mcp)
 
 add_library(thaw_service STATIC
-  serve/background_command.cpp serve/cells.cpp serve/disconnect_watcher.cpp serve/fields.cpp serve/launcher.cpp
-  serve/log.cpp serve/metrics.cpp serve/record_store.cpp serve/registry.cpp serve/running_sandbox.cpp
-  serve/sandbox_entry.cpp serve/service.cpp serve/times.cpp
+  serve/cells.cpp serve/fields.cpp serve/launcher.cpp serve/log.cpp serve/metrics.cpp serve/record_store.cpp
+  serve/registry.cpp serve/running_sandbox.cpp serve/service.cpp
   serve/routes/call.cpp serve/routes/connect.cpp serve/routes/filesystem.cpp serve/routes/guest_user.cpp
   serve/routes/interpreter.cpp serve/routes/listings.cpp serve/routes/ports.cpp serve/routes/processes.cpp
   serve/routes/runs.cpp serve/routes/sandbox_json.cpp serve/routes/sandboxes.cpp serve/routes/transfers.cpp)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <poll.h>
 #include <sys/stat.h>
 #include <sys/types.h>
 
@@ -10,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/timeline.h"
 #include "base/unique_fd.h"
 
 // Files and pipes. Every descriptor made here closes on exec.
@@ -74,5 +76,14 @@ class Event {
  private:
   UniqueFd fd_;
 };
+
+// A signal does not end these waits. Past its deadline, each still looks once.
+
+// Returns what `poll` does.
+int poll_until(std::span<pollfd> fds, Clock::time_point deadline);
+
+// Its other end's closing counts too.
+bool becomes_readable(int fd, Clock::time_point deadline);
+inline bool is_readable(int fd) { return becomes_readable(fd, {}); }
 
 }  // namespace thaw

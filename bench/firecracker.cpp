@@ -13,7 +13,7 @@
 #include "base/units.h"
 #include "bench/jailer.h"
 #include "bench/peer.h"
-#include "sandbox/vm/template_builder.h"
+#include "sandbox/vm/templates.h"
 
 namespace thaw::bench {
 namespace {

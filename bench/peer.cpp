@@ -9,7 +9,6 @@
 #include <array>
 
 #include "base/io.h"
-#include "base/poll.h"
 #include "base/units.h"
 
 namespace thaw::bench {

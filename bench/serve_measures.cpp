@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "base/child_process.h"
+#include "base/io.h"
 #include "base/json.h"
-#include "base/poll.h"
 #include "base/random_name.h"
 #include "base/units.h"
 #include "bench/measures.h"

@@ -6,8 +6,7 @@
 
 #include "base/io.h"
 #include "base/units.h"
-#include "sandbox/vm/template_builder.h"
-#include "sandbox/vm/template_cache.h"
+#include "sandbox/vm/templates.h"
 
 namespace thaw::bench {
 namespace {

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "base/units.h"
-#include "http/parser.h"
+#include "http/message.h"
 
 namespace thaw::http {
 namespace {

@@ -6,7 +6,7 @@
 #include <array>
 
 #include "base/error.h"
-#include "base/poll.h"
+#include "base/io.h"
 #include "base/units.h"
 
 namespace thaw::http {

@@ -9,7 +9,7 @@
 
 #include "base/io.h"
 #include "base/timeline.h"
-#include "http/parser.h"
+#include "http/message.h"
 
 namespace thaw::http {
 

@@ -1,9 +1,11 @@
 #include "http/message.h"
 
 #include <algorithm>
+#include <boost/beast/http/basic_parser.hpp>
+#include <boost/beast/http/status.hpp>
 
 #include "base/text.h"
-#include "http/parser.h"
+#include "base/units.h"
 
 namespace thaw::http {
 
@@ -56,6 +58,124 @@ std::string response_head(int status, const Pairs& headers) {
 
 std::string chunk_of(std::string_view data) {
   return data.empty() ? "" : concat(hex(data.size()), "\r\n", data, "\r\n");
+}
+
+namespace beast = boost::beast;
+
+class Parser::State {
+ public:
+  virtual ~State() = default;
+
+  // Returns whether it took anything.
+  virtual bool take(std::string& input) = 0;
+
+  Head head;
+  std::string body;
+  std::size_t head_size = 0;
+  bool has_head = false, is_done = false;
+};
+
+namespace {
+
+Error head_too_large() { return {431, "the headers take more than ", format_size(kMaxHead)}; }
+
+template <bool kIsRequest>
+class BeastState final : public Parser::State, beast::http::basic_parser<kIsRequest> {
+  using Base = beast::http::basic_parser<kIsRequest>;
+  using Text = beast::string_view;
+  using Error = beast::error_code;
+
+ public:
+  BeastState() {
+    Base::header_limit(kMaxHead);
+    Base::body_limit(UINT64_MAX);  // Each route has its own.
+  }
+
+  bool take(std::string& input) override {
+    if (input.empty() || has_failed_) return false;
+    Error error;
+    const auto count = Base::put(boost::asio::const_buffer{input.data(), input.size()}, error);
+    has_failed_ = error && error != beast::http::error::need_more;
+    if (error == beast::http::error::header_limit) throw head_too_large();
+    if (has_failed_) throw Error{400, "not valid HTTP/1.1: ", error.message()};
+    input.erase(0, count);
+    if (!has_head) head_size += count;
+    if (!has_head && Base::is_header_done()) complete_head();
+    State::is_done = Base::is_done();
+    return count != 0;
+  }
+
+ private:
+  void complete_head() {
+    has_head = true;
+    head.is_chunked = Base::chunked();
+    head.keeps_alive = Base::keep_alive() && head.knows_chunks;
+    head.upgrades = Base::upgrade();
+    if (const auto length = Base::content_length()) head.length = *length;
+    // Beast would take such a request for one without a body, and the body for the next request.
+    const auto is_odd_coding = [](const auto& pair) {
+      return same_but_for_case(pair.first, "Transfer-Encoding") && !same_but_for_case(pair.second, "chunked");
+    };
+    if (kIsRequest && std::ranges::any_of(head.headers, is_odd_coding)) {
+      throw Error{501, "the only Transfer-Encoding is chunked"};
+    }
+  }
+
+  void on_request_impl(beast::http::verb, Text method, Text target, int version, Error&) override {
+    head.method = std::string{method};
+    head.target = std::string{target};
+    head.knows_chunks = version >= 11;
+  }
+  void on_response_impl(int status, Text, int, Error&) override { head.status = status; }
+  void on_field_impl(beast::http::field, Text name, Text value, Error&) override {
+    if (!has_head) head.headers.emplace_back(std::string{name}, std::string{value});  // Trailers are dropped.
+  }
+  std::size_t on_body_impl(Text data, Error&) override {
+    body.append(data.data(), data.size());
+    return data.size();
+  }
+  std::size_t on_chunk_body_impl(std::uint64_t, Text data, Error& error) override { return on_body_impl(data, error); }
+  void on_header_impl(Error&) override {}
+  void on_body_init_impl(const boost::optional<std::uint64_t>&, Error&) override {}
+  void on_chunk_header_impl(std::uint64_t, Text, Error&) override {}
+  void on_finish_impl(Error&) override {}
+
+  bool has_failed_ = false;
+};
+
+}  // namespace
+
+Parser::Parser(Kind kind) {
+  if (kind == Kind::kRequest) {
+    state_ = std::make_unique<BeastState<true>>();
+  } else {
+    state_ = std::make_unique<BeastState<false>>();
+  }
+}
+
+Parser::Parser(Parser&&) noexcept = default;
+Parser& Parser::operator=(Parser&&) noexcept = default;
+Parser::~Parser() = default;
+
+const Head& Parser::head() const { return state_->head; }
+bool Parser::is_done() const { return state_->is_done; }
+
+bool Parser::read_head(std::string& input) {
+  while (!state_->has_head && state_->take(input)) {
+  }
+  if (state_->head_size + (state_->has_head ? 0 : input.size()) > kMaxHead) throw head_too_large();
+  return state_->has_head;
+}
+
+std::string Parser::read_body(std::string& input) {
+  while (!state_->is_done && state_->take(input)) {
+  }
+  if (!state_->is_done && input.size() > kMaxHead) throw head_too_large();  // Of a chunk.
+  return std::exchange(state_->body, {});
+}
+
+std::string reason_phrase(int status) {
+  return std::string{beast::http::obsolete_reason(beast::http::int_to_status(static_cast<unsigned>(status)))};
 }
 
 }  // namespace thaw::http

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -9,6 +11,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "http/message.h"
 
 namespace thaw::http {
 
@@ -51,5 +54,32 @@ std::string response_head(int status, const Pairs& headers);
 std::string header_lines(const Pairs& headers);
 std::string chunk_of(std::string_view data);
 constexpr std::string_view kLastChunk = "0\r\n\r\n";
+
+constexpr std::size_t kMaxHead = 32 << 10;
+
+// Reads one message. Each call takes what it can use from the front of `input`, and throws Error for a fault.
+class Parser {
+ public:
+  enum class Kind { kRequest, kResponse };
+
+  Parser() : Parser{Kind::kRequest} {}
+  explicit Parser(Kind kind);
+  Parser(Parser&&) noexcept;
+  Parser& operator=(Parser&&) noexcept;
+  ~Parser();
+
+  bool read_head(std::string& input);         // Returns whether it is whole.
+  std::string read_body(std::string& input);  // Without the chunks' framing.
+
+  const Head& head() const;
+  bool is_done() const;
+
+  class State;
+
+ private:
+  std::unique_ptr<State> state_;
+};
+
+std::string reason_phrase(int status);
 
 }  // namespace thaw::http

@@ -3,20 +3,18 @@ add_library(libthaw STATIC
   model/result.cpp model/script.cpp
   store/bytes.cpp store/image_settings.cpp store/image_store.cpp store/installation.cpp store/snapshot_store.cpp
   store/stored_files.cpp store/sums.cpp
-  exec/artifacts.cpp exec/copy.cpp exec/destination.cpp exec/execution.cpp exec/guest_files.cpp exec/init_client.cpp
-  exec/operation.cpp exec/operation_state.cpp exec/process.cpp exec/reports.cpp exec/session.cpp exec/streams.cpp
+  exec/artifacts.cpp exec/copy.cpp exec/execution.cpp exec/guest_files.cpp exec/init_client.cpp exec/operation.cpp
+  exec/operation_state.cpp exec/reports.cpp exec/session.cpp
   network/gateway.cpp network/tunnel.cpp
-  images/account.cpp images/fingerprint.cpp images/images.cpp images/import.cpp images/mounts.cpp
-  images/pack_cache.cpp images/warm_up.cpp
-  vm/backend.cpp vm/host_memory.cpp vm/sandbox.cpp vm/sandbox_files.cpp vm/scratch_disk.cpp vm/template_builder.cpp
-  vm/template_cache.cpp vm/vm.cpp
-  live/client.cpp live/listing.cpp live/live.cpp live/protocol.cpp
+  images/import.cpp images/mounts.cpp images/pack_cache.cpp images/warm_up.cpp
+  vm/backend.cpp vm/host_memory.cpp vm/sandbox.cpp vm/scratch_disk.cpp vm/templates.cpp vm/vm.cpp
+  live/client.cpp live/live.cpp live/protocol.cpp
   build/builder.cpp build/context.cpp build/dockerfile.cpp build/plan.cpp build/step_cache.cpp build/steps.cpp
   build/words.cpp
-  run/batch.cpp run/feeder.cpp run/inputs.cpp run/pool.cpp run/provenance.cpp run/record_file.cpp run/replay.cpp
-  run/request_json.cpp run/result_cache.cpp run/run.cpp run/splitter.cpp
+  run/batch.cpp run/feeder.cpp run/inputs.cpp run/pool.cpp run/record_file.cpp run/replay.cpp run/request_json.cpp
+  run/result_cache.cpp run/run.cpp run/splitter.cpp
   admin/doctor.cpp admin/folder_check.cpp admin/gc.cpp admin/verify.cpp
-  c/handles.cpp c/job.cpp c/job_json.cpp c/live.cpp c/sandbox.cpp)
+  c/handles.cpp c/job.cpp c/job_json.cpp c/sandbox.cpp)
 set_target_properties(libthaw PROPERTIES OUTPUT_NAME thaw)
 target_compile_features(libthaw PUBLIC cxx_std_20)
 target_include_directories(libthaw PUBLIC include)

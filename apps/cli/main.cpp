@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <vector>
 
 #include "apps/cli/options.h"
@@ -10,6 +11,18 @@
 #include "base/io.h"
 
 namespace thaw::cli {
+
+// The server is a program of its own, so that its libraries add nothing to the start of every `thaw run`.
+void become_server(Words words) {
+  const auto program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("thaw-serve").string();
+  std::vector<std::string> argv{program};
+  argv.insert(argv.end(), words.begin(), words.end());
+  ::execv(program.c_str(), pointers_to(argv).data());
+  throw BadInput{"cannot run the server, ", quote(program), ": ", describe_errno(errno), "; run scripts/setup"};
+}
+
+constexpr Subcommand kServe{.name = "serve", .summary = "serve sandboxes to E2B's clients, over HTTP"};
+
 namespace {
 
 constexpr std::array kSubcommands{&kRun,   &kBatch,   &kReplay, &kCreate, &kExec,   &kShell, &kEval,

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "apps/serve/times.h"
+#include "apps/serve/log.h"
 #include "base/json.h"
 #include "http/message.h"
 

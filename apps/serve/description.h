@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "apps/serve/times.h"
+#include "apps/serve/log.h"
 #include "thaw/code.h"
 #include "thaw/command.h"
 

@@ -1,9 +1,191 @@
 #include "apps/serve/registry.h"
 
+#include <algorithm>
+#include <thread>
+
 #include "apps/serve/log.h"
 #include "apps/serve/tokens.h"
 
 namespace thaw::serve {
+
+using namespace std::chrono_literals;
+using enum SandboxEntry::State;
+
+http::Error no_such_sandbox(std::string_view id) {
+  return {404, "the sandbox ", quote(id), " was not found: it may have been killed, or have timed out"};
+}
+
+SandboxEntry::SandboxEntry(Launcher& launcher, RecordStore& records, Description description,
+                           std::shared_ptr<RunningSandbox> machine)
+    : launcher_{launcher},
+      records_{records},
+      id_{description.id},
+      description_{std::move(description)},
+      machine_{std::move(machine)},
+      state_{machine_ ? kRunning : kPaused} {}
+
+SandboxEntry::State SandboxEntry::state() const {
+  const std::lock_guard lock{mutex_};
+  return state_;
+}
+
+Description SandboxEntry::describe() const {
+  const std::lock_guard lock{mutex_};
+  return description_;
+}
+
+std::shared_ptr<RunningSandbox> SandboxEntry::running() const {
+  const std::lock_guard lock{mutex_};
+  if (state_ == kOver) throw no_such_sandbox(id_);
+  if (state_ == kPaused) throw sandbox_paused();
+  return machine_;
+}
+
+std::shared_ptr<RunningSandbox> SandboxEntry::machine() {
+  const std::lock_guard turn{transition_};
+  if (state() == kPaused && describe().resumes_on_traffic) resume_locked(kUsualTimeout);
+  if (state() != kRunning || !running()->is_running()) throw sandbox_gone();
+  return running();
+}
+
+void SandboxEntry::set_timeout(std::chrono::seconds timeout) {
+  const std::lock_guard turn{transition_};
+  running();
+  with_description([&](Description& own) { own.ends = wall_clock() + timeout; });
+}
+
+void SandboxEntry::set_network(const NetworkRestriction& restriction) {
+  const std::lock_guard turn{transition_};
+  running()->handle().set_network(launcher_.network_for(restriction));
+  with_description([&](Description& own) { own.network = restriction; });
+}
+
+Description SandboxEntry::for_a_copy(const RunningSandbox& machine) const {
+  auto copy = describe();
+  for (const auto& job : machine.jobs.all()) copy.contents.inherited.push_back(job->info());
+  auto& jobs = copy.contents.inherited;
+  if (jobs.size() > RunningSandbox::kMaxStreams) jobs.erase(jobs.begin(), jobs.end() - RunningSandbox::kMaxStreams);
+  return copy;
+}
+
+void SandboxEntry::release(State next) {
+  std::unique_lock lock{mutex_};
+  const auto machine = std::move(machine_);
+  state_ = next;
+  lock.unlock();
+  if (machine) machine->end();
+  samples_.clear();
+}
+
+void SandboxEntry::pause() {
+  const std::lock_guard turn{transition_};
+  pause_locked();
+}
+
+void SandboxEntry::pause_locked() {
+  const auto machine = running();
+  const auto name = RecordStore::paused_name(id_);
+  auto paused = for_a_copy(*machine);
+  paused.ends = wall_clock();
+  records_.keep(name, paused, [&] { machine->handle().save(name); });
+  with_description([&](Description& own) { own = std::move(paused); });
+  release(kPaused);
+}
+
+// The pause stays on disk until the next one, so a crash costs only what has happened since.
+void SandboxEntry::resume_locked(std::chrono::seconds timeout) {
+  auto machine = launcher_.start(launcher_.from_saved(RecordStore::paused_name(id_)).sandbox, describe().network);
+  const std::lock_guard lock{mutex_};
+  machine_ = std::move(machine);
+  state_ = kRunning;
+  description_.ends = wall_clock() + timeout;
+}
+
+bool SandboxEntry::connect(std::chrono::seconds timeout) {
+  const std::lock_guard turn{transition_};
+  if (state() == kPaused) {
+    resume_locked(timeout);
+    return true;
+  }
+  running();
+  with_description([&](Description& own) { own.ends = std::max<Moment>(own.ends, wall_clock() + timeout); });
+  return false;
+}
+
+bool SandboxEntry::kill() {
+  const std::lock_guard turn{transition_};
+  if (state() == kOver) return false;
+  release(kOver);
+  records_.remove(RecordStore::paused_name(id_));
+  return true;
+}
+
+void SandboxEntry::snapshot(const std::string& name) {
+  const std::lock_guard turn{transition_};
+  const auto machine = running();
+  const Description origin{.id = id_, .started = wall_clock(), .contents = for_a_copy(*machine).contents};
+  records_.keep(name, origin, [&] { machine->handle().save(name); });
+}
+
+std::pair<std::vector<std::shared_ptr<RunningSandbox>>, Description> SandboxEntry::fork(unsigned count) {
+  const std::lock_guard turn{transition_};
+  const auto machine = running();
+  auto description = for_a_copy(*machine);
+  return {launcher_.fork(*machine, count), std::move(description)};
+}
+
+std::vector<UsageSample> SandboxEntry::sample_usage() {
+  constexpr std::size_t kMaxSamples = 720;
+  constexpr auto kShortest = 100ms;  // Over which a share of the CPU means something.
+  const std::lock_guard turn{transition_};
+  if (state() == kPaused) return {};
+  auto guest = running()->handle();
+  const auto before = samples_.empty() ? UsageSample{wall_clock(), guest.usage()} : samples_.back();
+  std::this_thread::sleep_for(std::min(kShortest, before.time + kShortest - wall_clock()));
+  UsageSample sample{wall_clock(), guest.usage()};
+  const auto available =
+      static_cast<double>(std::max(sample.time - before.time, kShortest).count()) * guest.options().cpus;
+  sample.cpu_percent = std::clamp(100 * (sample.usage.cpu_ms - before.usage.cpu_ms) / available, 0.0, 100.0);
+  if (samples_.size() == kMaxSamples) samples_.pop_front();
+  samples_.push_back(sample);
+  return {samples_.begin(), samples_.end()};
+}
+
+bool SandboxEntry::is_due() const {
+  const std::lock_guard lock{mutex_};
+  return machine_ && (description_.ends <= wall_clock() || !machine_->is_running());
+}
+
+void SandboxEntry::expire() {
+  const std::lock_guard turn{transition_};
+  if (!is_due()) return;
+  const auto name = RecordStore::paused_name(id_);
+  if (!running()->is_running()) {
+    const auto paused = records_.find(name);
+    if (paused) with_description([&](Description& own) { own = *paused; });
+    release(paused ? kPaused : kOver);
+  } else if (describe().pauses_at_end) {
+    // If the pause fails, as on a full disk, nothing is lost, and it is tried again then.
+    with_description([](Description& own) { own.ends = wall_clock() + 1min; });
+    pause_locked();
+  } else {
+    release(kOver);
+    records_.remove(name);
+  }
+}
+
+void SandboxEntry::close() {
+  const std::lock_guard turn{transition_};
+  try {
+    if (state() == kRunning && (describe().pauses_at_end || records_.find(RecordStore::paused_name(id_))))
+      pause_locked();
+  } catch (const std::exception&) {
+    release(kOver);
+    throw;
+  }
+  release(kOver);
+}
+
 namespace {
 
 void log_failed_pause(const SandboxEntry& sandbox, const std::exception& error) {

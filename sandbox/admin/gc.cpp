@@ -7,7 +7,7 @@
 #include "sandbox/run/result_cache.h"
 #include "sandbox/store/image_store.h"
 #include "sandbox/store/snapshot_store.h"
-#include "sandbox/vm/template_cache.h"
+#include "sandbox/vm/templates.h"
 
 namespace thaw {
 namespace {

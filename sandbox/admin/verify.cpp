@@ -8,7 +8,7 @@
 #include "sandbox/admin/folder_check.h"
 #include "sandbox/store/image_store.h"
 #include "sandbox/store/snapshot_store.h"
-#include "sandbox/vm/template_cache.h"
+#include "sandbox/vm/templates.h"
 
 namespace thaw {
 namespace {

@@ -5,8 +5,8 @@
 #include "base/io.h"
 #include "base/units.h"
 #include "guest/protocol/files.h"
-#include "sandbox/images/account.h"
 #include "sandbox/images/pack_request.h"
+#include "sandbox/images/warm_up.h"
 #include "sandbox/model/policy.h"
 
 namespace thaw::images {

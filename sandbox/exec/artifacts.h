@@ -1,6 +1,6 @@
 #pragma once
 
-#include "sandbox/exec/destination.h"
+#include "sandbox/exec/copy.h"
 #include "sandbox/exec/guest_files.h"
 
 namespace thaw {

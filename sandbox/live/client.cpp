@@ -3,7 +3,6 @@
 #include <sys/socket.h>
 
 #include "base/io.h"
-#include "base/poll.h"
 #include "sandbox/store/image_settings.h"
 
 namespace thaw::keeper {

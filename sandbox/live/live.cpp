@@ -1,11 +1,14 @@
 #include "thaw/live.h"
 
 #include <algorithm>
+#include <array>
+#include <ctime>
 #include <filesystem>
 #include <set>
 #include <tuple>
 
 #include "base/io.h"
+#include "base/json.h"
 #include "base/random_name.h"
 #include "base/timeline.h"
 #include "sandbox/images/mounts.h"
@@ -14,6 +17,31 @@
 #include "sandbox/store/stored_files.h"
 
 namespace thaw {
+
+std::string Listing::json() const {
+  constexpr std::array kStates{"running", "paused", "saved"};
+  Json object{{"name", name}, {"state", kStates.at(static_cast<std::size_t>(state))}};
+  if (problem.empty()) {
+    const auto seconds = std::chrono::system_clock::to_time_t(created);
+    std::tm utc{};
+    std::array<char, 64> text{};
+    std::strftime(text.data(), text.size(), "%FT%TZ", ::gmtime_r(&seconds, &utc));
+    object.update({{"image", image},
+                   {"memory_bytes", memory_bytes},
+                   {"disk_bytes", disk_bytes},
+                   {"cpus", cpus},
+                   {"created", text.data()},
+                   {"ports", Json::array()}});
+    for (const auto& port : ports) {
+      object["ports"].push_back(
+          {{"address", port.address}, {"host_port", port.host_port}, {"guest_port", port.guest_port}});
+    }
+  } else {
+    object["problem"] = problem;
+  }
+  return dump(object);
+}
+
 namespace {
 
 using keeper::Reply;

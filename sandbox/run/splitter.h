@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/json_nesting.h"
+#include "base/json.h"
 
 namespace thaw {
 

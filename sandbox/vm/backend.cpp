@@ -8,7 +8,7 @@
 #include "sandbox/store/snapshot_store.h"
 #include "sandbox/store/stored_files.h"
 #include "sandbox/vm/scratch_disk.h"
-#include "sandbox/vm/template_cache.h"
+#include "sandbox/vm/templates.h"
 
 namespace thaw {
 namespace {

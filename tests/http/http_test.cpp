@@ -1,7 +1,7 @@
 #include <random>
 #include <thread>
 
-#include "base/poll.h"
+#include "base/io.h"
 #include "base/socket.h"
 #include "base/units.h"
 #include "http/bodies.h"

@@ -9,7 +9,7 @@
 
 #include "base/units.h"
 #include "sandbox/live/protocol.h"
-#include "sandbox/vm/template_cache.h"
+#include "sandbox/vm/templates.h"
 #include "tests/kvm/support.h"
 #include "tests/support/fault_injection.h"
 #include "thaw/live.h"

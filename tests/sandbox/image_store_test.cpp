@@ -6,7 +6,7 @@
 
 #include "base/units.h"
 #include "sandbox/store/bytes.h"
-#include "sandbox/vm/template_cache.h"
+#include "sandbox/vm/templates.h"
 #include "tests/support/images.h"
 #include "thaw/live.h"
 #include "thaw/verify.h"

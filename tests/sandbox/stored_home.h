@@ -9,7 +9,7 @@
 #include "sandbox/run/result_cache.h"
 #include "sandbox/store/bytes.h"
 #include "sandbox/store/snapshot_store.h"
-#include "sandbox/vm/template_cache.h"
+#include "sandbox/vm/templates.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 #include "thaw/verify.h"

@@ -4,7 +4,7 @@
 #include <sys/socket.h>
 
 #include "base/error.h"
-#include "base/poll.h"
+#include "base/io.h"
 
 namespace thaw::test {
 namespace {

@@ -9,7 +9,6 @@
 #include <array>
 
 #include "base/io.h"
-#include "base/poll.h"
 #include "guest/protocol.h"
 #include "sandbox/store/stored_files.h"
 

@@ -1,6 +1,29 @@
 #include "apps/serve/routes/call.h"
 
+#include "base/io.h"
+
 namespace thaw::serve {
+
+DisconnectWatcher::DisconnectWatcher(http::Exchange& exchange, Clock::duration interval, std::function<void(bool)> tick)
+    : thread_{[this, &exchange, interval, tick = std::move(tick)] {
+        using enum http::Exchange::Woken;
+        try {
+          auto woken = kLate;
+          while (woken == kLate) {
+            woken = exchange.await(done_.fd(), Clock::now() + interval);
+            if (woken == kReady) return;
+            tick(woken != kLate);
+          }
+          while (!becomes_readable(done_.fd(), Clock::now() + interval)) tick(true);
+        } catch (const std::exception&) {
+          exchange.cut();
+        }
+      }} {}
+
+DisconnectWatcher::~DisconnectWatcher() {
+  done_.raise();
+  thread_.join();
+}
 
 void Call::reply(int status, const Json& body, http::Pairs headers) const {
   exchange.reply(status, "application/json", dump(body), std::move(headers));

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <array>
 
-#include "apps/serve/disconnect_watcher.h"
+#include "apps/serve/routes/call.h"
 #include "apps/serve/routes/connect.h"
 #include "apps/serve/routes/guest_user.h"
 #include "apps/serve/tokens.h"

@@ -3,7 +3,7 @@
 #include <csignal>
 
 #include "apps/serve/cells.h"
-#include "apps/serve/disconnect_watcher.h"
+#include "apps/serve/routes/call.h"
 #include "apps/serve/routes/guest_user.h"
 #include "apps/serve/tokens.h"
 

@@ -1,7 +1,6 @@
 #include <array>
 #include <csignal>
 
-#include "apps/serve/disconnect_watcher.h"
 #include "apps/serve/routes/call.h"
 #include "apps/serve/tokens.h"
 

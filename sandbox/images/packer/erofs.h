@@ -42,4 +42,8 @@ class Erofs {
   std::uint64_t size_ = 0;
 };
 
+// Adds the files of a stored image, whose contents stay where they are. Extended attributes are left out.
+// Throws BadInput.
+void add_erofs(Tree& tree, int image);
+
 }  // namespace thaw::images

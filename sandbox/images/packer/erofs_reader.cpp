@@ -1,10 +1,9 @@
-#include "sandbox/images/packer/erofs_reader.h"
-
 #include <climits>
 
 #include "base/codec.h"
 #include "base/io.h"
 #include "base/units.h"
+#include "sandbox/images/packer/erofs.h"
 #include "sandbox/images/packer/erofs_format.h"
 
 namespace thaw::images {

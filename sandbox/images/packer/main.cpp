@@ -9,7 +9,6 @@
 #include "base/units.h"
 #include "sandbox/images/pack_request.h"
 #include "sandbox/images/packer/erofs.h"
-#include "sandbox/images/packer/erofs_reader.h"
 #include "sandbox/images/packer/folder.h"
 #include "sandbox/images/packer/oci.h"
 #include "sandbox/images/packer/root_defaults.h"

@@ -11,7 +11,6 @@
 
 #include "base/error.h"
 #include "base/io.h"
-#include "base/poll.h"
 #include "base/units.h"
 
 namespace thaw::images {

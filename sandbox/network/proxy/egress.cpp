@@ -3,7 +3,7 @@
 #include <ifaddrs.h>
 #include <netdb.h>
 
-#include "base/poll.h"
+#include "base/io.h"
 #include "base/socket.h"
 #include "sandbox/network/proxy/relay.h"
 #include "sandbox/network/proxy/request.h"

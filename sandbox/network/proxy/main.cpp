@@ -4,7 +4,6 @@
 #include <thread>
 
 #include "base/io.h"
-#include "base/poll.h"
 #include "base/socket.h"
 #include "base/units.h"
 #include "sandbox/network/proxy/confinement.h"

@@ -4,7 +4,7 @@
 #include <boost/beast/http/parser.hpp>
 
 #include "base/error.h"
-#include "base/poll.h"
+#include "base/io.h"
 #include "base/timeline.h"
 #include "base/units.h"
 
