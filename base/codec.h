@@ -12,13 +12,18 @@
 
 #include "base/error.h"
 
-// The one binary encoding, for stored state and for both protocols.
+// The one binary encoding, for stored state and for every protocol.
 //
 // A type lists its fields once, in `void fields(auto& codec)`. Numbers, and the kernel's own structures, are their
 // little-endian bytes. A string, a vector or a map has a 32-bit count in front, and an optional has a bool.
+//
+// A type grows by `codec.since(N, fields...)`. Those are left out of data whose version is below N, and then keep their
+// defaults. A file's version is in its envelope, and that of a message to the init is the init's revision.
 namespace thaw {
 
 class Encoder;
+
+constexpr std::uint32_t kNewestVersion = UINT32_MAX;
 
 template <typename T>
 concept HasFields = requires(T value, Encoder& codec) { value.fields(codec); };
@@ -32,8 +37,11 @@ concept PlainBytes = std::is_trivially_copyable_v<T> && !HasFields<T> && !std::i
 
 class Encoder {
  public:
-  explicit Encoder(std::string& out) : out_{out} {}
+  explicit Encoder(std::string& out, std::uint32_t version = kNewestVersion) : out_{out}, version_{version} {}
   void operator()(const auto&... values) { (put(values), ...); }
+  void since(std::uint32_t version, const auto&... values) {
+    if (version_ >= version) (put(values), ...);
+  }
 
  private:
   // `fields` serves both directions, so it cannot be const.
@@ -76,18 +84,22 @@ class Encoder {
   }
 
   std::string& out_;
+  std::uint32_t version_;
 };
 
-// Throws BadInput. What it allocates is in proportion to the bytes that it has been given.
+// Throws RequestError. What it allocates is in proportion to the bytes that it has been given.
 class Decoder {
  public:
-  explicit Decoder(std::string_view in) : in_{in} {}
+  explicit Decoder(std::string_view in, std::uint32_t version = kNewestVersion) : in_{in}, version_{version} {}
   void operator()(auto&... values) { (get(values), ...); }
+  void since(std::uint32_t version, auto&... values) {
+    if (version_ >= version) (get(values), ...);
+  }
   std::string_view rest() const { return in_; }
 
  private:
   std::string_view take(std::size_t size) {
-    if (size > in_.size()) throw BadInput{"the data ends early"};
+    if (size > in_.size()) throw RequestError{"the data ends early"};
     const auto taken = in_.substr(0, size);
     in_.remove_prefix(size);
     return taken;
@@ -139,20 +151,23 @@ class Decoder {
   }
 
   std::string_view in_;
+  std::uint32_t version_;
 };
 
-std::string encode(const auto&... values) {
+std::string encode_version(std::uint32_t version, const auto&... values) {
   std::string out;
-  Encoder{out}(values...);
+  Encoder{out, version}(values...);
   return out;
 }
 
+std::string encode(const auto&... values) { return encode_version(kNewestVersion, values...); }
+
 template <typename T>
-T decode(std::string_view data) {
+T decode(std::string_view data, std::uint32_t version = kNewestVersion) {
   T value{};
-  Decoder decoder{data};
+  Decoder decoder{data, version};
   decoder(value);
-  if (!decoder.rest().empty()) throw BadInput{"the data goes on past its end"};
+  if (!decoder.rest().empty()) throw RequestError{"the data goes on past its end"};
   return value;
 }
 

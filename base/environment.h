@@ -7,7 +7,7 @@
 namespace thaw {
 
 inline std::optional<std::string> find_variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never change the environment.
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): no thread of ours changes the environment.
   return value == nullptr ? std::nullopt : std::optional<std::string>{value};
 }
 

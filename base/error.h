@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cerrno>
+#include <functional>
 #include <stdexcept>
 #include <system_error>
 
@@ -8,12 +9,17 @@
 
 namespace thaw {
 
-// Input that cannot be used. The message is one line, and names the cause.
-class BadInput : public std::runtime_error {
- public:
-  template <typename... Parts>
-  explicit BadInput(std::string_view first, const Parts&... rest) : std::runtime_error{concat(first, rest...)} {}
-};
+// A parser throws RequestError, since it does not know where its input came from. Whoever gives it a guest's bytes, or
+// stored ones, turns that into the guest's or the host's error.
+
+[[noreturn]] void throw_error(ErrorKind kind, const std::string& message, int error = EIO);
+
+// Puts `context` in front of what `work` throws, and keeps whose fault that is.
+void with_context(const std::string& context, const std::function<void()>& work);
+
+// The library's messages name an argument as C++ does, between backticks. These name it as a front end's users do.
+std::string with_field_names(std::string message);  // Of JSON and Python.
+std::string with_flag_names(std::string message);
 
 // The host's failure. Where it has run out of something, the message begins with that and its remedy.
 [[noreturn]] void throw_system_error(int error, const std::string& operation);
@@ -41,6 +47,8 @@ auto retry_interrupted(const auto& call) {
 
 // Whether the host has run out of something, as opposed to refusing.
 inline bool is_shortage(int error) { return error == ENOMEM || error == EMFILE || error == ENFILE || error == EAGAIN; }
+
+inline bool is_out_of_space(int error) { return error == ENOSPC || error == EDQUOT || error == EFBIG; }
 
 inline std::string describe_errno(int error) { return std::generic_category().message(error); }
 

@@ -15,6 +15,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <filesystem>
 #include <memory>
 
 #include "base/error.h"
@@ -64,7 +65,7 @@ void read_at(int fd, std::span<std::byte> buffer, std::uint64_t offset) {
   while (!buffer.empty()) {
     const auto count = transfer(fd, POLLIN, "reading",
                                 [&] { return ::pread(fd, buffer.data(), buffer.size(), static_cast<off_t>(offset)); });
-    if (count == 0) throw BadInput{"the file ends early, at byte ", offset};
+    if (count == 0) throw RequestError{"the file ends early, at byte ", offset};
     buffer = buffer.subspan(count);
     offset += count;
   }
@@ -85,7 +86,7 @@ std::string read_to_end(int fd, std::size_t limit) {
   std::string data;
   std::array<char, 16 * kKiB> buffer;  // NOLINT(*-member-init): filled by the read.
   while (const auto count = read_some(fd, buffer)) {
-    if (count > limit - data.size()) throw BadInput{"the file is larger than ", format_size(limit)};
+    if (count > limit - data.size()) throw RequestError{"the file is larger than ", format_size(limit)};
     data.append(buffer.data(), count);
   }
   return data;
@@ -93,7 +94,7 @@ std::string read_to_end(int fd, std::size_t limit) {
 
 std::string read_whole(int file, std::size_t limit) {
   const auto size = file_size(file);
-  if (size > limit) throw BadInput{"the file is larger than ", format_size(limit)};
+  if (size > limit) throw RequestError{"the file is larger than ", format_size(limit)};
   std::string data(size, '\0');
   read_at(file, std::as_writable_bytes(std::span{data}), 0);
   return data;
@@ -108,7 +109,7 @@ void write_file(const std::string& path, std::string_view data, mode_t mode) {
   try {
     write_all(file.get(), data);
   } catch (const std::system_error& error) {
-    throw std::system_error{error.code(), concat("cannot write ", quote(path))};
+    throw_system_error(error.code().value(), concat("cannot write ", quote(path)));
   }
 }
 
@@ -132,6 +133,33 @@ std::vector<std::string> list_folder(const std::string& path) {
   }
   std::ranges::sort(names);
   return names;
+}
+
+UniqueFd hold_folder(const std::string& path) {
+  return UniqueFd{::open(path.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC)};
+}
+
+UniqueFd open_within(int folder, const std::string& name) {
+  return UniqueFd{::openat(folder, name.c_str(), O_RDONLY | O_CLOEXEC)};
+}
+
+FileId identify(int file) {
+  const auto status = stat_of(file);
+  return {status.st_dev, status.st_ino};
+}
+
+std::string name_linked_to(const std::string& link) {
+  std::error_code error;
+  auto name = std::filesystem::read_symlink(link, error).filename().string();
+  if (error && error != std::errc::no_such_file_or_directory && error != std::errc::invalid_argument) {
+    throw_system_error(error.value(), concat("cannot read ", quote(link)));
+  }
+  return name;
+}
+
+bool leads_to(const std::string& path, int file) {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 && FileId{status.st_dev, status.st_ino} == identify(file);
 }
 
 UniqueFd lock_file(const std::string& path, Lock kind) {

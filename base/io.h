@@ -25,11 +25,11 @@ std::uint64_t file_size(int fd);  // Of a regular file or a block device.
 std::size_t read_some(int fd, std::span<char> buffer);
 void write_all(int fd, std::string_view data);
 
-// Throws BadInput if the file ends early.
+// Throws RequestError if the file ends early.
 void read_at(int fd, std::span<std::byte> buffer, std::uint64_t offset);
 void write_at(int fd, std::span<const std::byte> data, std::uint64_t offset);
 
-// Throw BadInput past `limit`.
+// Throw RequestError past `limit`.
 std::string read_to_end(int fd, std::size_t limit);
 std::string read_whole(int file, std::size_t limit);  // Whatever its position.
 std::string read_file(const std::string& path, std::size_t limit);
@@ -40,6 +40,19 @@ bool shows_kernel_state(const std::string& path);
 
 // Sorted names. A folder that is not there has none.
 std::vector<std::string> list_folder(const std::string& path);
+
+// A descriptor to open its files through, so that they are all of one folder even if that is replaced meanwhile.
+// These two return none, and leave `errno`, on a failure.
+UniqueFd hold_folder(const std::string& path);
+UniqueFd open_within(int folder, const std::string& name);
+
+using FileId = std::pair<dev_t, ino_t>;
+FileId identify(int file);
+bool leads_to(const std::string& path, int file);
+
+// The last part of a link's target, or nothing if there is no link. Any other failure is thrown, since a target that is
+// missed would be taken for garbage.
+std::string name_linked_to(const std::string& link);
 
 // Makes the file if need be. The lock lasts while the descriptor is open; kIfFree returns none rather than wait.
 enum class Lock { kShared, kExclusive, kIfFree };

@@ -67,16 +67,16 @@ inline bool is_nested_deeper(std::string_view text, std::size_t limit) {
   return false;
 }
 
-// Throws BadInput.
+// Throws RequestError.
 inline Json parse_json(std::string_view text) {
   constexpr std::size_t kMaxDepth = 64;
-  if (is_nested_deeper(text, kMaxDepth)) throw BadInput{"the JSON is nested more than ", kMaxDepth, " deep"};
+  if (is_nested_deeper(text, kMaxDepth)) throw RequestError{"the JSON is nested more than ", kMaxDepth, " deep"};
   try {
     return Json::parse(text);
   } catch (const Json::parse_error& error) {
-    throw BadInput{"not valid JSON at byte ", error.byte, ": ", reason_of(error)};
+    throw RequestError{"not valid JSON at byte ", error.byte, ": ", reason_of(error)};
   } catch (const Json::exception& error) {
-    throw BadInput{"not valid JSON: ", reason_of(error)};
+    throw RequestError{"not valid JSON: ", reason_of(error)};
   }
 }
 

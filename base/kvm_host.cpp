@@ -16,7 +16,7 @@ std::string describe_cpu() {
     return read_file(path, 64 * kKiB);
   } catch (const std::runtime_error&) {
     if (::access(path, F_OK) == 0) throw;
-    throw BadInput{path, " is missing; mount /sys, or pass it into this container"};
+    throw HostError{path, " is missing; mount /sys, or pass it into this container"};
   }
 }
 
@@ -37,18 +37,18 @@ bool HostCpu::has_svm() const { return has_flag("00C2"); }
 
 UniqueFd open_kvm(const HostCpu& cpu, const std::string& device) {
   if (!cpu.has_vmx() && !cpu.has_svm()) {
-    throw BadInput{
+    throw HostError{
         "no usable KVM: this CPU offers neither VT-x (vmx) nor AMD-V (svm); enable (nested) virtualization, "
         "or run this command under thaw-with-kvm (in a checkout, scripts/with-kvm), which emulates a host"};
   }
   UniqueFd kvm{::open(device.c_str(), O_RDWR | O_CLOEXEC)};
   if (kvm) return kvm;
   if (errno == EACCES || errno == EPERM) {
-    throw BadInput{"no permission on ", device, ": run `sudo usermod -aG kvm $USER` and log in again"};
+    throw HostError{"no permission on ", device, ": run `sudo usermod -aG kvm $USER` and log in again"};
   }
   if (errno == ENOENT || errno == ENODEV || errno == ENXIO) {
-    throw BadInput{"no usable KVM: ", device, " is missing; run `sudo modprobe ",
-                   cpu.has_vmx() ? "kvm_intel" : "kvm_amd", "`, or pass the device into this container"};
+    throw HostError{"no usable KVM: ", device, " is missing; run `sudo modprobe ",
+                    cpu.has_vmx() ? "kvm_intel" : "kvm_amd", "`, or pass the device into this container"};
   }
   throw_errno("cannot open ", device);
 }

@@ -23,7 +23,7 @@ class HostCpu {
   std::string description_;
 };
 
-// Throws BadInput, with the remedy. The CPU's flags are checked first: without them a /dev/kvm is a software
+// Throws HostError, with the remedy. The CPU's flags are checked first: without them a /dev/kvm is a software
 // hypervisor, which cannot run Linux.
 UniqueFd open_kvm(const HostCpu& cpu, const std::string& device = "/dev/kvm");
 

@@ -2,7 +2,6 @@
 
 #include <sys/random.h>
 
-#include <array>
 #include <string>
 
 #include "base/error.h"
@@ -11,12 +10,11 @@ namespace thaw {
 
 constexpr std::size_t kRandomNameSize = 12;
 
-// Hexadecimal digits.
-inline std::string random_name() {
-  std::array<unsigned char, kRandomNameSize> bytes{};
-  check(::getentropy(bytes.data(), bytes.size()), "getting entropy");
-  std::string name;
-  for (const auto byte : bytes) name += hex(byte % 16U);
+// Up to 256 hexadecimal digits.
+inline std::string random_name(std::size_t size = kRandomNameSize) {
+  std::string name(size, '\0');
+  check(::getentropy(name.data(), size), "getting entropy");
+  for (auto& byte : name) byte = kHexDigits[static_cast<unsigned char>(byte) % kHexDigits.size()];
   return name;
 }
 

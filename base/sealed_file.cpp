@@ -21,34 +21,38 @@ constexpr std::uint64_t kMaxContents = 256 * kMiB;
 
 }  // namespace
 
-void write_sealed(int file, const FileFormat& format, std::string_view contents) {
-  if (contents.size() > kMaxContents) throw BadInput{"the ", format.name, " is too large to be read back"};
+std::string sealed(const FileFormat& format, std::string_view contents) {
+  if (contents.size() > kMaxContents) throw RequestError{"the ", format.name, " is too large to be read back"};
   auto bytes = std::string{format.magic};
   Encoder{bytes}(format.version, std::uint64_t{contents.size()}, XXH3_64bits(contents.data(), contents.size()));
-  bytes += contents;
+  return bytes += contents;
+}
+
+void write_sealed(int file, const FileFormat& format, std::string_view contents) {
+  const auto bytes = sealed(format, contents);
   write_at(file, std::as_bytes(std::span{bytes}), 0);
 }
 
 std::string read_sealed(int file, const FileFormat& format) {
   const auto size = file_size(file);
   Envelope envelope{};
-  if (size < sizeof envelope) throw BadInput{"the ", format.name, " is truncated"};
+  if (size < sizeof envelope) throw RequestError{"the ", format.name, " is truncated"};
   read_at(file, std::as_writable_bytes(std::span{&envelope, 1}), 0);
   if (std::string_view{envelope.magic.data(), envelope.magic.size()} != format.magic || envelope.version == 0) {
-    throw BadInput{"this file is no ", format.name};
+    throw RequestError{"this file is no ", format.name};
   }
   if (const auto version = envelope.version; version > format.version) {
     const auto readable = concat("this thaw reads up to ", format.version);
     throw NewerFormat{"the ", format.name, " has format ", version, ", and ", readable, "; use a newer one"};
   }
-  if (envelope.size > size - sizeof envelope) throw BadInput{"the ", format.name, " is truncated"};
+  if (envelope.size > size - sizeof envelope) throw RequestError{"the ", format.name, " is truncated"};
   if (envelope.size < size - sizeof envelope || envelope.size > kMaxContents) {
-    throw BadInput{"the ", format.name, " is damaged: its length is wrong"};
+    throw RequestError{"the ", format.name, " is damaged: its length is wrong"};
   }
   std::string contents(envelope.size, '\0');
   read_at(file, std::as_writable_bytes(std::span{contents}), sizeof envelope);
   if (XXH3_64bits(contents.data(), contents.size()) != envelope.checksum) {
-    throw BadInput{"the ", format.name, " is damaged: its checksum is wrong"};
+    throw RequestError{"the ", format.name, " is damaged: its checksum is wrong"};
   }
   return contents;
 }

@@ -86,7 +86,8 @@ bool send_all(int socket, std::string_view data) {
 }
 
 bool send_datagram(int socket, std::string_view data, std::span<const int> fds) {
-  if (data.size() > Datagram::kMaxBytes || fds.size() > Datagram::kMaxFds) throw BadInput{"the message is too large"};
+  if (data.size() > Datagram::kMaxBytes || fds.size() > Datagram::kMaxFds)
+    throw RequestError{"the message is too large"};
   iovec part{.iov_base = const_cast<char*>(data.data()), .iov_len = data.size()};
   ControlBuffer control;
   msghdr message{};
@@ -131,7 +132,7 @@ std::optional<Datagram> receive_datagram(int socket) {
       datagram.fds.emplace_back(fd);
     }
   }
-  if ((message.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) != 0) throw BadInput{"a message did not arrive whole"};
+  if ((message.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) != 0) throw RequestError{"a message did not arrive whole"};
   if (count == 0) return std::nullopt;
   return datagram;
 }

@@ -16,7 +16,7 @@ std::uint32_t base64_digit(char digit) {
   if (digit >= '0' && digit <= '9') return static_cast<std::uint32_t>(digit - '0' + 52);
   if (digit == '+') return 62;
   if (digit == '/') return 63;
-  throw BadInput{"some data is not base64"};
+  throw RequestError{"some data is not base64"};
 }
 
 }  // namespace
@@ -80,7 +80,7 @@ std::string base64(std::string_view bytes) {
 }
 
 std::string from_base64(std::string_view text) {
-  if (text.size() % 4 != 0) throw BadInput{"some base64 data is cut short"};
+  if (text.size() % 4 != 0) throw RequestError{"some base64 data is cut short"};
   for (int pads = 0; pads < 2 && text.ends_with('='); ++pads) text.remove_suffix(1);
   std::string bytes;
   bytes.reserve(text.size() / 4 * 3 + 2);

@@ -8,26 +8,15 @@
 #include <string_view>
 #include <vector>
 
+#include "thaw/error.h"
+
 namespace thaw {
 
 constexpr std::string_view kBlanks = " \t";
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 constexpr std::string_view kHexDigits = "0123456789abcdef";
 
-// Joins strings and numbers into a message.
-template <typename... Parts>
-std::string concat(const Parts&... parts) {
-  std::string text;
-  const auto append = [&text]<typename Part>(const Part& part) {
-    if constexpr (std::integral<Part> && !std::same_as<Part, char>) {
-      text += std::to_string(part);
-    } else {
-      text += part;
-    }
-  };
-  (append(parts), ...);
-  return text;
-}
+using detail::concat;
 
 template <typename Items, typename ToText = std::identity>
 std::string joined(const Items& items, std::string_view separator, const ToText& to_text = {}) {
@@ -49,7 +38,7 @@ std::string quote(std::string_view text);
 bool is_utf8(std::string_view text);
 
 std::string base64(std::string_view bytes);
-std::string from_base64(std::string_view text);  // Throws BadInput.
+std::string from_base64(std::string_view text);  // Throws RequestError.
 
 // A percent sign that begins no escape stays.
 std::string percent_decoded(std::string_view text);

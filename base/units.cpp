@@ -64,14 +64,15 @@ std::optional<std::uint64_t> parse_quantity(std::string_view text, std::span<con
 
 std::uint64_t parse_size(std::string_view option, std::string_view text) {
   const auto bytes = parse_quantity(text, kSizeUnits, kMaxBytes);
-  if (!bytes) throw BadInput{option, ": ", quote(text), " is not a size; give a number and a unit, as in 256M or 2G"};
+  if (!bytes)
+    throw RequestError{option, ": ", quote(text), " is not a size; give a number and a unit, as in 256M or 2G"};
   return *bytes;
 }
 
 std::chrono::milliseconds parse_duration(std::string_view option, std::string_view text) {
   const auto count = parse_quantity(text, kTimeUnits, kMaxMilliseconds);
   if (count.value_or(0) == 0) {
-    throw BadInput{option, ": ", quote(text), " is not a usable time; give one above zero, as in 500ms, 5s or 2m"};
+    throw RequestError{option, ": ", quote(text), " is not a usable time; give one above zero, as in 500ms, 5s or 2m"};
   }
   return std::chrono::milliseconds{count.value_or(0)};
 }
@@ -79,7 +80,7 @@ std::chrono::milliseconds parse_duration(std::string_view option, std::string_vi
 std::uint32_t parse_count(std::string_view option, std::string_view text) {
   const auto count = parse_number(text).value_or(0);
   if (count == 0 || count > std::numeric_limits<std::uint32_t>::max()) {
-    throw BadInput{option, ": ", quote(text), " is not a count; give a whole number above zero"};
+    throw RequestError{option, ": ", quote(text), " is not a count; give a whole number above zero"};
   }
   return static_cast<std::uint32_t>(count);
 }

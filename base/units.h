@@ -15,7 +15,7 @@ constexpr std::uint64_t kPageSize = 4 * kKiB;
 constexpr std::uint64_t round_down(std::uint64_t value, std::uint64_t unit) { return value - value % unit; }
 constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) { return round_down(value + unit - 1, unit); }
 
-// These throw BadInput, naming `option`.
+// These throw RequestError, naming `option`.
 
 // `256M`, `256MB`, `256MiB`, `1.5g`: all binary units. A bare number is refused, since tools disagree on its unit.
 std::uint64_t parse_size(std::string_view option, std::string_view text);

@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 void prepare_for_jailer(const std::string& jailer) {
   version_of("--jailer", jailer);
   if (::unshare(CLONE_NEWNS) < 0 || ::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr) < 0) {
-    throw BadInput{"--jailer: cannot make a mount namespace: ", describe_errno(errno), "; run as root"};
+    throw RequestError{"--jailer: cannot make a mount namespace: ", describe_errno(errno), "; run as root"};
   }
 }
 

@@ -5,7 +5,7 @@
 // Firecracker's jailer, at its cheapest: with its chroot, but with no cgroup, and no PID or network namespace.
 namespace thaw::bench {
 
-// Moves us to a mount namespace of our own, so that no cell outlives us. Throws BadInput.
+// Moves us to a mount namespace of our own, so that no cell outlives us. Throws RequestError.
 void prepare_for_jailer(const std::string& jailer);
 
 // A chroot for one monitor, in which `paths` are what they are outside.

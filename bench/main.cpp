@@ -61,7 +61,7 @@ SandboxOptions sandbox_options(const CommandLine& line) {
   if (const auto text = line.value("cpus")) options.cpus = parse_count("--cpus", *text);
   const auto mode = line.value("prefetch").value_or("prefetched");
   if (mode != "prefetched" && mode != "lazy" && mode != "eager") {
-    throw BadInput{"--prefetch: ", quote(mode), " is unknown; give lazy, prefetched or eager"};
+    throw RequestError{"--prefetch: ", quote(mode), " is unknown; give lazy, prefetched or eager"};
   }
   if (mode != "prefetched") options.tuning.memory = mode == "lazy" ? Tuning::Memory::kLazy : Tuning::Memory::kEager;
   return options;
@@ -74,7 +74,7 @@ std::vector<Scenario> chosen_scenarios(const CommandLine& line, const SandboxOpt
   const auto names = line.values("scenario");
   for (const auto& name : names) {
     if (std::ranges::count(scenarios, name, &Scenario::name) == 0) {
-      throw BadInput{"--scenario: ", quote(name), " is unknown; see thaw-bench --help"};
+      throw RequestError{"--scenario: ", quote(name), " is unknown; see thaw-bench --help"};
     }
   }
   std::erase_if(scenarios,
@@ -144,8 +144,8 @@ void run_variant(const Scenario& scenario, const Variant& variant, std::span<con
   cli::say(concat(scenario.name, variant.name.empty() ? "" : ": ", variant.name));
   for (const auto& system : systems) {
     system->prepare(variant.options);
-    require_success(
-        system->restore(variant.options)->init().start({.argv = {"true"}}).wait());  // Fills the host's caches.
+    require_success(start_process(system->restore(variant.options)->init(), {.argv = {"true"}})
+                        .wait());  // Fills the host's caches.
   }
   const auto take = [&](unsigned runs, Stopwatch::Mode mode, std::vector<Sample> Series::* kind) {
     for (unsigned run = 0; run < runs; ++run) {
@@ -203,8 +203,9 @@ int bench(cli::Words words) {
     cli::print_help(usage(), described);
     return 0;
   }
-  if (!line.operands().empty()) throw BadInput{quote(line.operands().front()), " is no option; see thaw-bench --help"};
-  if (line.has("jailer") && !line.has("firecracker")) throw BadInput{"--jailer: give --firecracker too"};
+  if (!line.operands().empty())
+    throw RequestError{quote(line.operands().front()), " is no option; see thaw-bench --help"};
+  if (line.has("jailer") && !line.has("firecracker")) throw RequestError{"--jailer: give --firecracker too"};
   const auto options = sandbox_options(line);
   const auto scenarios = chosen_scenarios(line, options);
   const auto templates = parse_count("--templates", line.value("templates").value_or("1"));

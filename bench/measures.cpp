@@ -16,7 +16,7 @@ constexpr std::uint64_t kStreamBytes = 16 * kMiB, kDiskBytes = 32 * kMiB;
 
 Outcome run(Instance& instance, Command command) {
   command.timeout = kTimeout;
-  return require_success(instance.init().start(std::move(command)).wait());
+  return require_success(start_process(instance.init(), std::move(command)).wait());
 }
 
 void add_faults(Sample& sample, const Faults& now, const Faults& before = {}) {
@@ -157,7 +157,8 @@ Sample stream_from_guest(const Trial& trial) {
 Sample stream_to_guest(const Trial& trial) {
   const std::string data(kStreamBytes, 'x');
   const auto work = [&](Instance& instance) {
-    auto process = instance.init().start(
+    auto process = start_process(
+        instance.init(),
         {.argv = {"dd", "of=/dev/null", "bs=64K", "status=none"}, .timeout = kTimeout, .has_input = true});
     process.write(data);
     process.close_input();

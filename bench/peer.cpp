@@ -61,17 +61,17 @@ std::string PeerInstance::read_line(int fd) const {
 
 void PeerInstance::attach(UniqueFd socket, bool skip_first_line) {
   socket_ = std::move(socket);
-  init_
-      .emplace(Session::Peer{.socket = socket_.get(),
-                             .kill = [] {},
-                             .stop_reason = [] { return monitor::Stopped{.reason = "the connection closed"}; },
-                             .skip_preamble = skip_first_line ? skip_line : nullptr},
-               InitClient::Connection::kNew)
-      .wake(requested_);
+  init_ = std::make_shared<InitClient>(
+      InitClient::Peer{.socket = socket_.get(),
+                       .kill = [] {},
+                       .stop_reason = [] { return monitor::Stopped{.reason = "the connection closed"}; },
+                       .skip_preamble = skip_first_line ? skip_line : nullptr},
+      InitClient::Connection::kNew);
+  init_->wake(requested_);
 }
 
 void PeerInstance::detach() {
-  init_.reset();
+  if (init_) std::exchange(init_, nullptr)->close();
   socket_.reset();
 }
 
@@ -97,7 +97,7 @@ std::string version_of(std::string_view option, const std::string& program) {
     const auto text = run_program({program, "--version"}).out;
     return text.substr(0, text.find('\n'));
   } catch (const std::system_error& error) {
-    throw BadInput{option, ": ", error.what(), "; give the program's path"};
+    throw RequestError{option, ": ", error.what(), "; give the program's path"};
   }
 }
 

@@ -2,14 +2,14 @@
 
 #include <optional>
 
-#include "base/temp_folder.h"
+#include "base/draft.h"
 #include "bench/system.h"
 
 // What Firecracker's and QEMU's harnesses share. Nothing here sleeps: each wait is on a descriptor.
 namespace thaw::bench {
 
-struct WorkFolder : TempFolder {
-  explicit WorkFolder(const std::string& parent) : TempFolder{parent + "/thaw-bench-"} {}
+struct WorkFolder : Draft {
+  explicit WorkFolder(const std::string& parent) : Draft{parent + "/thaw-bench-"} {}
 };
 
 // Sockets need a short path, on a local file system.
@@ -20,14 +20,16 @@ class PeerInstance : public Instance {
   // First, as with thaw, so that the guest does not live to see its connection close.
   ~PeerInstance() override {
     if (process_) process_->kill();
+    detach();
   }
 
-  InitClient& init() override { return init_.value(); }  // NOLINT(*-optional-access): constructors attach.
+  InitClient& init() override { return *init_; }
   pid_t pid() override { return process_->pid(); }
   std::vector<Phase> phases() override { return phases_; }
 
  protected:
   PeerInstance() = default;
+
   void spawn(const std::string& program, std::vector<Argument> arguments);
   void end_phase(std::string name);
 
@@ -47,10 +49,10 @@ class PeerInstance : public Instance {
   std::string program_;
   std::unique_ptr<ChildProcess> process_;
   UniqueFd socket_;
-  std::optional<InitClient> init_;
+  std::shared_ptr<InitClient> init_;
 };
 
-// The first line that `program --version` prints. Throws BadInput, naming `option`.
+// The first line that `program --version` prints. Throws RequestError, naming `option`.
 std::string version_of(std::string_view option, const std::string& program);
 
 struct Ran {

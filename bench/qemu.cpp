@@ -28,7 +28,7 @@ class Switchboard {
  public:
   Switchboard() : listener_{::socket(AF_VSOCK, SOCK_STREAM | SOCK_CLOEXEC, 0)} {
     if (!listener_ || ::access("/dev/vhost-vsock", R_OK | W_OK) < 0) {
-      throw BadInput{"--qemu needs /dev/vhost-vsock: run `sudo modprobe vhost_vsock`, and join its group"};
+      throw RequestError{"--qemu needs /dev/vhost-vsock: run `sudo modprobe vhost_vsock`, and join its group"};
     }
     sockaddr_vm address{.svm_family = AF_VSOCK, .svm_port = exec::kPort, .svm_cid = VMADDR_CID_ANY};
     check(::bind(listener_.get(), reinterpret_cast<sockaddr*>(&address), sizeof address), "binding a vsock port");

@@ -42,7 +42,8 @@ class Thaw final : public System {
 
   std::string prepare(const SandboxOptions& options) override {
     restore(options);
-    return template_folder(VmSpec{options});
+    const VmSpec spec{options};
+    return template_cache(spec.installation).path(template_name(spec));
   }
 
   std::unique_ptr<Instance> restore(const SandboxOptions& options) override {

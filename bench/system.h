@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "bench/stopwatch.h"
+#include "sandbox/exec/execution.h"
 #include "sandbox/vm/vm.h"
 
 // The monitors under comparison. All run the same kernel, image and init, and are spoken to by the same client.

@@ -11,7 +11,7 @@ void check_runs(const PageRuns& runs, std::uint64_t bytes, std::string_view whol
   std::uint64_t end = 0;
   for (const auto& run : runs) {
     if (run.count == 0 || run.first < end || run.end() > bytes / kPageSize) {
-      throw BadInput{"a list of pages does not fit the snapshot's ", whole};
+      throw RequestError{"a list of pages does not fit the snapshot's ", whole};
     }
     end = run.end();
   }

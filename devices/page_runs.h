@@ -38,7 +38,7 @@ inline void extend(PageRuns& runs, PageRun run, std::uint32_t gap = 0) {
   }
 }
 
-// Throws BadInput, naming `whole`, unless the runs are in order and within its `bytes`.
+// Throws RequestError, naming `whole`, unless the runs are in order and within its `bytes`.
 void check_runs(const PageRuns& runs, std::uint64_t bytes, std::string_view whole);
 
 std::uint64_t bytes_in(const PageRuns& runs);

@@ -22,7 +22,7 @@ ScratchStorage::ScratchStorage(UniqueFd file, StoredBlocks stored)
     : file_{std::move(file)}, stored_{std::move(stored)} {
   char byte = 0;
   if (check(::pread(file_.get(), &byte, 1, 0), "reading the scratch file") != 0) {
-    throw BadInput{"the scratch file is not empty; give an empty one, since it is written over"};
+    throw RequestError{"the scratch file is not empty; give an empty one, since it is written over"};
   }
 }
 

@@ -11,7 +11,7 @@ namespace thaw {
 // A copy-on-write disk over stored blocks. What the guest writes goes to a temporary file, at its own offset.
 class ScratchStorage final : public Storage {
  public:
-  // Throws BadInput unless the file is empty.
+  // Throws RequestError unless the file is empty.
   ScratchStorage(UniqueFd file, StoredBlocks stored);
 
   Shape shape() const override { return {.kind = DiskKind::kScratch, .bytes = stored_.disk_bytes()}; }

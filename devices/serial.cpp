@@ -31,7 +31,7 @@ Serial::Serial(std::function<void(char)> output, std::function<void()> interrupt
       interrupt_{std::move(interrupt)},
       state_{std::move(state)},
       line_high_{pending_cause() != kCauseNone} {
-  if (state_.input.size() > kMaxInput) throw BadInput{"the saved serial port holds too much input"};
+  if (state_.input.size() > kMaxInput) throw RequestError{"the saved serial port holds too much input"};
 }
 
 std::uint8_t Serial::pending_cause() const {

@@ -21,7 +21,7 @@ bool FileStorage::flush() { return shape_.kind == DiskKind::kReadOnly || ::fdata
 
 SpareStorage::SpareStorage(std::vector<UniqueFd> files, std::size_t slots, std::uint64_t slot_bytes)
     : files_{std::move(files)}, slots_{slots}, slot_bytes_{slot_bytes} {
-  if (files_.size() > slots) throw BadInput{"the spare disk takes at most ", slots, " files"};
+  if (files_.size() > slots) throw RequestError{"the spare disk takes at most ", slots, " files"};
 }
 
 bool SpareStorage::read(std::uint64_t offset, Writer& data) const {

@@ -17,8 +17,8 @@ std::uint64_t seek(int file, std::uint64_t from, int what, std::uint64_t size) {
 
 StoredBlocks::StoredBlocks(std::uint64_t disk_bytes, UniqueFd file) : disk_bytes_{disk_bytes}, file_{std::move(file)} {
   if (disk_bytes == 0 || disk_bytes > kMaxBytes || disk_bytes % kPageSize != 0) {
-    throw BadInput{"a scratch disk cannot have ", disk_bytes, " bytes; give it whole blocks of 4K, up to ",
-                   format_size(kMaxBytes)};
+    throw RequestError{"a scratch disk cannot have ", disk_bytes, " bytes; give it whole blocks of 4K, up to ",
+                       format_size(kMaxBytes)};
   }
 }
 

@@ -16,7 +16,7 @@ class StoredBlocks {
 
   StoredBlocks() = default;  // Of no disk.
 
-  // These throw BadInput.
+  // These throw RequestError.
   static StoredBlocks of_image(UniqueFd sparse_file);
   // The runs lie back to back in `file`, from `offset` on. Without runs, it need not be open.
   static StoredBlocks packed(std::uint64_t disk_bytes, PageRuns runs, UniqueFd file, std::uint64_t offset);

@@ -31,13 +31,14 @@ VirtioMmio::VirtioMmio(EventLoop& loop, GuestMemory memory, VirtioDevice& device
       interrupt_{std::move(interrupt)},
       state_{std::move(state)} {
   if (state_.queues.empty()) state_.queues.resize(description_.queue_count);
-  if (state_.queues.size() != description_.queue_count) throw BadInput{"a saved device has the wrong number of queues"};
+  if (state_.queues.size() != description_.queue_count)
+    throw RequestError{"a saved device has the wrong number of queues"};
   device_.on_work([this] { serve(); });
   if (!has_status(virtio::kStatusDriverOk) || has_status(virtio::kStatusNeedsReset)) return;
   try {
     activate();
   } catch (const GuestFault& fault) {
-    throw BadInput{"a saved device is invalid: ", fault.what()};
+    throw RequestError{"a saved device is invalid: ", fault.what()};
   }
 }
 

@@ -28,7 +28,7 @@ class VirtioMmio {
  public:
   static constexpr std::uint64_t kWindowSize = 0x1000;
 
-  // Throws BadInput for a state that no driver could have brought about.
+  // Throws RequestError for a state that no driver could have brought about.
   VirtioMmio(EventLoop& loop, GuestMemory memory, VirtioDevice& device, std::function<void()> interrupt,
              TransportState state);
   VirtioMmio(const VirtioMmio&) = delete;

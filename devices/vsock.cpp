@@ -41,7 +41,7 @@ VsockState Vsock::state() const {
     } else if (connection.idle()) {
       state.channel = {.ports = ports, .credit = connection.credit()};
     } else {
-      throw BadInput{"the channel to the guest is busy; take a snapshot when it is idle"};
+      throw RequestError{"the channel to the guest is busy; take a snapshot when it is idle"};
     }
   }
   return state;

@@ -41,7 +41,7 @@ class Vsock final : public VirtioDevice {
 
   Vsock(EventLoop& loop, VsockHost host, const VsockState& state);
 
-  // Throws BadInput unless the channel is idle.
+  // Throws RequestError unless the channel is idle.
   VsockState state() const;
 
   // Connects `socket` to a port in the guest, or closes it. With `greet`, it first gets "OK <host port>\n".

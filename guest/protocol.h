@@ -20,6 +20,10 @@ namespace thaw::exec {
 
 constexpr std::uint32_t kVersion = 1;
 
+// What an init can do. A saved sandbox keeps its init, so its manifest has that one's revision: the host sends it no
+// newer request, and leaves out the fields that a request has gained since. Raise this for either kind of addition.
+constexpr std::uint32_t kRevision = 2;
+
 // The init dials this port on the host at boot, and again if that connection is lost, as it is when another monitor
 // restores the guest. It also listens on it. It opens each connection with Hello.
 constexpr std::uint32_t kPort = 1024;
@@ -85,6 +89,10 @@ enum class Type : std::uint8_t {
   kDone = 71,
   kReport = 72,  // Raw bytes from the driver's channel.
 };
+
+constexpr std::uint32_t first_revision_with(Type type) {
+  return type >= Type::kInspect && type <= Type::kTunnel ? 2 : 1;
+}
 
 template <Type T>
 struct Empty {
@@ -289,13 +297,13 @@ std::string pack(std::uint32_t operation, const Message& message) {
   return pack(Frame{Message::kType, operation, encode(message)});
 }
 
-// The next whole frame, which is valid until more is pushed. Throws BadInput for one above `max_payload`.
+// The next whole frame, which is valid until more is pushed. Throws RequestError for one above `max_payload`.
 inline std::optional<Frame> take_frame(ByteQueue& received, std::size_t max_payload) {
   const auto bytes = received.view();
   if (bytes.size() < sizeof(Header)) return std::nullopt;
   const auto header = decode<Header>(bytes.substr(0, sizeof(Header)));
   const std::size_t size = header.size;
-  if (size > max_payload) throw BadInput{"a frame of ", size, " bytes"};
+  if (size > max_payload) throw RequestError{"a frame of ", size, " bytes"};
   if (bytes.size() - sizeof(Header) < size) return std::nullopt;
   received.pop(sizeof(Header) + size);
   return Frame{header.type, header.operation, bytes.substr(sizeof(Header), size)};

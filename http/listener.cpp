@@ -31,7 +31,7 @@ tcp::endpoint parse_endpoint(const std::string& text) {
   const auto address = asio::ip::make_address(host == "localhost" ? "127.0.0.1" : host, error);
   const auto port = parse_number(text.substr(colon + 1)).value_or(UINT64_MAX);
   if (error || port > UINT16_MAX) {
-    throw BadInput{"--listen: ", quote(text), " is not ADDRESS:PORT; give numbers, as in 127.0.0.1:8429"};
+    throw RequestError{"--listen: ", quote(text), " is not ADDRESS:PORT; give numbers, as in 127.0.0.1:8429"};
   }
   return {address, static_cast<std::uint16_t>(port)};
 }
@@ -59,7 +59,7 @@ class Listener::Loop {
     try {
       acceptor_ = tcp::acceptor{context_, endpoint_};
     } catch (const std::system_error& error) {
-      throw BadInput{"--listen: cannot listen on ", quote(address), ": ", error.code().message(), "; give another"};
+      throw RequestError{"--listen: cannot listen on ", quote(address), ": ", error.code().message(), "; give another"};
     }
     acceptor_.non_blocking(true);
     acceptor_.set_option(tcp::no_delay{true});  // Its connections inherit that.

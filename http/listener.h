@@ -36,7 +36,7 @@ class Responder {
 // Reads requests' heads on one thread, so that an idle or slow connection costs no other.
 class Listener {
  public:
-  // ADDRESS:PORT, where port 0 takes a free one. Throws BadInput.
+  // ADDRESS:PORT, where port 0 takes a free one. Throws RequestError.
   Listener(const std::string& address, const ListenerLimits& limits);
   ~Listener();
 

@@ -83,7 +83,7 @@ template <bool kIsRequest>
 class BeastState final : public Parser::State, beast::http::basic_parser<kIsRequest> {
   using Base = beast::http::basic_parser<kIsRequest>;
   using Text = beast::string_view;
-  using Error = beast::error_code;
+  using ErrorCode = beast::error_code;
 
  public:
   BeastState() {
@@ -93,7 +93,7 @@ class BeastState final : public Parser::State, beast::http::basic_parser<kIsRequ
 
   bool take(std::string& input) override {
     if (input.empty() || has_failed_) return false;
-    Error error;
+    ErrorCode error;
     const auto count = Base::put(boost::asio::const_buffer{input.data(), input.size()}, error);
     has_failed_ = error && error != beast::http::error::need_more;
     if (error == beast::http::error::header_limit) throw head_too_large();
@@ -121,24 +121,26 @@ class BeastState final : public Parser::State, beast::http::basic_parser<kIsRequ
     }
   }
 
-  void on_request_impl(beast::http::verb, Text method, Text target, int version, Error&) override {
+  void on_request_impl(beast::http::verb, Text method, Text target, int version, ErrorCode&) override {
     head.method = std::string{method};
     head.target = std::string{target};
     head.knows_chunks = version >= 11;
   }
-  void on_response_impl(int status, Text, int, Error&) override { head.status = status; }
-  void on_field_impl(beast::http::field, Text name, Text value, Error&) override {
+  void on_response_impl(int status, Text, int, ErrorCode&) override { head.status = status; }
+  void on_field_impl(beast::http::field, Text name, Text value, ErrorCode&) override {
     if (!has_head) head.headers.emplace_back(std::string{name}, std::string{value});  // Trailers are dropped.
   }
-  std::size_t on_body_impl(Text data, Error&) override {
+  std::size_t on_body_impl(Text data, ErrorCode&) override {
     body.append(data.data(), data.size());
     return data.size();
   }
-  std::size_t on_chunk_body_impl(std::uint64_t, Text data, Error& error) override { return on_body_impl(data, error); }
-  void on_header_impl(Error&) override {}
-  void on_body_init_impl(const boost::optional<std::uint64_t>&, Error&) override {}
-  void on_chunk_header_impl(std::uint64_t, Text, Error&) override {}
-  void on_finish_impl(Error&) override {}
+  std::size_t on_chunk_body_impl(std::uint64_t, Text data, ErrorCode& error) override {
+    return on_body_impl(data, error);
+  }
+  void on_header_impl(ErrorCode&) override {}
+  void on_body_init_impl(const boost::optional<std::uint64_t>&, ErrorCode&) override {}
+  void on_chunk_header_impl(std::uint64_t, Text, ErrorCode&) override {}
+  void on_finish_impl(ErrorCode&) override {}
 
   bool has_failed_ = false;
 };

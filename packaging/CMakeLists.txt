@@ -48,17 +48,30 @@ configure_file(install_guest_files.cmake.in install_guest_files.cmake @ONLY)
 install(SCRIPT ${CMAKE_CURRENT_BINARY_DIR}/install_guest_files.cmake COMPONENT guest)
 
 # libthaw.so offers only the C interface, whose binary form is stable. This one's holds within a minor version.
+# It exports the classes and functions that the public headers declare, and the type information of the errors.
+file(GLOB headers ${root}/sandbox/include/thaw/*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
+set(exports "")
+foreach(header IN LISTS headers)
+  file(READ ${header} text)
+  string(REGEX MATCHALL "\n(class|struct) [A-Za-z]+ [{:]|\n[A-Za-z][A-Za-z0-9_:<>]* [a-z_]+[(]" found "${text}")
+  list(TRANSFORM found REPLACE "^\n[^ ]+ ([A-Za-z_]+).*" "thaw::\\1[!A-Za-z0-9_]*")
+  list(APPEND exports ${found})
+endforeach()
+set(exports_map ${CMAKE_CURRENT_BINARY_DIR}/exports++.map)
+file(CONFIGURE OUTPUT ${exports_map}
+     CONTENT "{ global: thaw_*; extern \"C++\" { ${exports}; typeinfo*thaw::[A-Z]*Error; }; local: *; };\n")
 get_target_property(objects thaw_shared SOURCES)
 get_target_property(libraries thaw_shared LINK_LIBRARIES)
 list(FILTER libraries EXCLUDE REGEX "^::@")
 add_library(thaw_shared_cpp SHARED ${objects})
 set_target_properties(thaw_shared_cpp PROPERTIES
   OUTPUT_NAME thaw++ SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINKER_LANGUAGE CXX
-  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports++.map)
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib LINK_DEPENDS ${exports_map})
 add_dependencies(thaw_shared_cpp libthaw)
 target_link_libraries(thaw_shared_cpp PRIVATE ${libraries})
 target_link_options(thaw_shared_cpp PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports++.map LINKER:--no-undefined)
+  LINKER:--version-script=${exports_map} LINKER:--no-undefined)
 
 add_custom_command(OUTPUT thaw.1 COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/man_page.py $<TARGET_FILE:thaw> thaw.1
                    DEPENDS thaw man_page.py VERBATIM)

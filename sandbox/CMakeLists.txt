@@ -1,23 +1,21 @@
 add_library(libthaw STATIC
   model/address.cpp model/command.cpp model/manifest.cpp model/masker.cpp model/network.cpp model/policy.cpp
   model/result.cpp model/script.cpp
-  store/bytes.cpp store/image_settings.cpp store/image_store.cpp store/installation.cpp store/snapshot_store.cpp
-  store/stored_files.cpp store/sums.cpp
+  store/cache_dir.cpp store/image_settings.cpp store/image_store.cpp store/installation.cpp store/snapshot.cpp
+  store/sums.cpp
   exec/artifacts.cpp exec/copy.cpp exec/execution.cpp exec/guest_files.cpp exec/init_client.cpp exec/operation.cpp
-  exec/operation_state.cpp exec/reports.cpp exec/session.cpp
+  exec/reports.cpp
   network/gateway.cpp network/tunnel.cpp
-  images/import.cpp images/mounts.cpp images/pack_cache.cpp images/warm_up.cpp
-  vm/backend.cpp vm/host_memory.cpp vm/sandbox.cpp vm/scratch_disk.cpp vm/templates.cpp vm/vm.cpp
-  live/client.cpp live/live.cpp live/protocol.cpp
-  build/builder.cpp build/context.cpp build/dockerfile.cpp build/plan.cpp build/step_cache.cpp build/steps.cpp
-  build/words.cpp
+  images/import.cpp images/mounts.cpp images/warm_up.cpp
+  vm/backend.cpp vm/host_memory.cpp vm/sandbox.cpp vm/templates.cpp vm/vm.cpp
+  live/client.cpp live/live.cpp
+  build/builder.cpp build/context.cpp build/dockerfile.cpp build/plan.cpp build/steps.cpp build/words.cpp
   run/batch.cpp run/feeder.cpp run/inputs.cpp run/pool.cpp run/record_file.cpp run/replay.cpp run/request_json.cpp
   run/result_cache.cpp run/run.cpp run/splitter.cpp
   admin/doctor.cpp admin/folder_check.cpp admin/gc.cpp admin/verify.cpp
-  c/handles.cpp c/job.cpp c/job_json.cpp c/sandbox.cpp)
+  c/handles.cpp c/job.cpp c/sandbox.cpp)
 set_target_properties(libthaw PROPERTIES OUTPUT_NAME thaw)
 target_compile_features(libthaw PUBLIC cxx_std_20)
-target_include_directories(libthaw PUBLIC include)
 target_link_libraries(libthaw PUBLIC thaw_monitor_client Threads::Threads PRIVATE nlohmann_json::nlohmann_json)
 
 # From the objects rather than the archives, whose static dependencies need not be position-independent.
@@ -32,7 +30,7 @@ target_link_libraries(thaw_shared PRIVATE Threads::Threads md xxhash)
 target_link_options(thaw_shared PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/c/exports.map LINKER:--no-undefined)
 
-thaw_program(thaw-keeper live/keeper.cpp live/main.cpp)
+thaw_program(thaw-keeper live/keeper.cpp)
 target_link_libraries(thaw-keeper PRIVATE libthaw)
 
 # A program of its own, so that no parser of archives is in `thaw` or in an embedder.

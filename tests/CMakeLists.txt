@@ -28,7 +28,7 @@ target_link_libraries(test_images PUBLIC test_support libthaw nlohmann_json::nlo
 add_executable(native-tests
   apps/mcp_tools_test.cpp http/http_test.cpp apps/serve_test.cpp devices/event_loop_test.cpp
   devices/vsock_test.cpp fuzz/seeded_test.cpp sandbox/image_store_test.cpp support/fault_injection.cpp sandbox/monitor_test.cpp
-  sandbox/runs_test.cpp sandbox/session_test.cpp sandbox/store_test.cpp)
+  sandbox/runs_test.cpp sandbox/init_client_test.cpp sandbox/store_test.cpp)
 if(NOT THAW_SANITIZE STREQUAL thread)
   target_sources(native-tests PRIVATE
     apps/bad_input_test.cpp apps/mcp_test.cpp
@@ -70,8 +70,8 @@ add_executable(kvm-tests
   kvm/counts_test.cpp kvm/embedding_test.cpp kvm/files_test.cpp kvm/guest_test.cpp kvm/hostile_test.cpp
   kvm/images_test.cpp kvm/jail_test.cpp
   kvm/leaks_test.cpp kvm/limits_test.cpp kvm/live_test.cpp kvm/manual_test.cpp kvm/monitor_test.cpp kvm/mounts_test.cpp
-  kvm/network_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/stored_test.cpp kvm/templates_test.cpp
-  support/fault_injection.cpp)
+  kvm/network_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/serve_test.cpp kvm/stored_test.cpp
+  kvm/templates_test.cpp  support/fault_injection.cpp)
 target_link_libraries(kvm-tests PRIVATE test_images libthaw nlohmann_json::nlohmann_json ${SECCOMP_LIBRARY})
 
 # A suite has one host with KVM at a time, and takes one core unless it says otherwise. COST is about its seconds in the

@@ -17,5 +17,5 @@ thaw_program(thaw-vmm
   console.cpp control.cpp dialer.cpp files.cpp main.cpp
   jail/jail.cpp ${CMAKE_CURRENT_BINARY_DIR}/filter.cpp
   standalone/jailed_monitor.cpp standalone/standalone.cpp standalone/terminal.cpp standalone/vsock_listener.cpp)
-target_link_libraries(thaw-vmm PRIVATE thaw_monitor)
+target_link_libraries(thaw-vmm PRIVATE thaw_monitor thaw_monitor_client)
 add_dependencies(thaw-vmm thaw-sweeper)

@@ -44,12 +44,12 @@ Board::Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Mes
   if (!state.disks.empty() && state.disks.back().shape.kind == DiskKind::kSpare) {
     attachments.disks.push_back({.kind = DiskKind::kSpare});
   } else if (!attachments.spare_files.empty()) {
-    throw BadInput{"the machine has no spare disk for a mount, as it booted without one; start a new one"};
+    throw RequestError{"the machine has no spare disk for a mount, as it booted without one; start a new one"};
   }
-  if (attachments.disks.size() > kMaxDisks) throw BadInput{"a machine takes at most ", kMaxDisks, " disks"};
+  if (attachments.disks.size() > kMaxDisks) throw RequestError{"a machine takes at most ", kMaxDisks, " disks"};
   if (attachments.disks.size() != state.disks.size()) {
-    throw BadInput{"the snapshot had ", state.disks.size(), " disks, not ", attachments.disks.size(),
-                   "; give the same ones, in the same order"};
+    throw RequestError{"the snapshot had ", state.disks.size(), " disks, not ", attachments.disks.size(),
+                       "; give the same ones, in the same order"};
   }
   const auto plug = [&](VirtioDevice& device, const TransportState& transport) {
     const auto pin = layout::kFirstVirtioPin + static_cast<unsigned>(transports_.size());
@@ -62,8 +62,8 @@ Board::Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Mes
     auto storage = open_storage(std::move(attachments.disks[index]), attachments);
     auto& disk = *disks_.emplace_back(std::make_unique<Block>(std::move(storage), concat("disk", index)));
     if (disk.shape() != saved.shape) {
-      throw BadInput{concat("disk ", index + 1), " was ", describe_disk(saved.shape), " at the snapshot, and is now ",
-                     describe_disk(disk.shape())};
+      throw RequestError{concat("disk ", index + 1), " was ", describe_disk(saved.shape),
+                         " at the snapshot, and is now ", describe_disk(disk.shape())};
     }
     plug(disk, saved.transport);
   }

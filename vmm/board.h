@@ -53,7 +53,7 @@ class Board {
 
   static BoardState power_on_state(const Attachments& attachments);
 
-  // Throws BadInput unless the disks match the state.
+  // Throws RequestError unless the disks match the state.
   Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Message)> deliver, Attachments attachments,
         const BoardState& state);
   Board(const Board&) = delete;

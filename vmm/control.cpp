@@ -12,14 +12,13 @@
 namespace thaw {
 namespace {
 
-constexpr std::size_t kMaxMessage = 2048;
-
-void require_fds(const Datagram& request, std::size_t count) {
-  if (request.fds.size() != count) throw BadInput{"a request came with ", request.fds.size(), " files, not ", count};
+void require_fds(const rpc::Message& request, std::size_t count) {
+  if (request.fds.size() != count)
+    throw RequestError{"a request came with ", request.fds.size(), " files, not ", count};
 }
 
-void carry_out(Machine& machine, Datagram& request, bool& stays_paused) {
-  switch (const auto type = monitor::type_of(request.data)) {
+void carry_out(Machine& machine, rpc::Message& request, bool& stays_paused) {
+  switch (const auto type = request.type<monitor::Type>()) {
     case monitor::Type::kSnapshot: {
       const bool with_changes = request.fds.size() > 2;
       require_fds(request, with_changes ? 3 : 2);
@@ -49,17 +48,17 @@ void carry_out(Machine& machine, Datagram& request, bool& stays_paused) {
       stays_paused = true;
       break;
     case monitor::Type::kResume: stays_paused = false; break;
-    default: throw BadInput{"an unknown request; this thaw-vmm speaks version ", monitor::kVersion};
+    default: throw RequestError{"an unknown request; this thaw-vmm speaks version ", monitor::kVersion};
   }
 }
 
 // The owner is told only when we have let go of its files.
-void answer(Machine& machine, int socket, Datagram request, bool& stays_paused) {
+void answer(Machine& machine, int socket, rpc::Message request, bool& stays_paused) {
   try {
-    if (monitor::type_of(request.data) == monitor::Type::kStop) return machine.end("the owner has stopped it");
+    if (request.type<monitor::Type>() == monitor::Type::kStop) return machine.end("the owner has stopped it");
     carry_out(machine, request, stays_paused);
     request.fds.clear();
-    send_datagram(socket, monitor::pack(monitor::Done{}));
+    rpc::send(socket, monitor::Done{});
   } catch (const std::runtime_error& error) {
     report_failure(socket, error);
   }
@@ -77,9 +76,9 @@ Jail::Needs needs_of(Machine& machine) {
 }  // namespace
 
 bool report_failure(int socket, const std::exception& error) {
-  const monitor::Failed failed{.bad_input = dynamic_cast<const BadInput*>(&error) != nullptr,
-                               .message = std::string{error.what()}.substr(0, kMaxMessage)};
-  return send_datagram(socket, monitor::pack(failed));
+  auto failed = rpc::Failed::of(error);
+  if (failed.kind != ErrorKind::kRequest) failed.kind = ErrorKind::kHost;
+  return rpc::send(socket, failed);
 }
 
 // Nothing here waits for the guest unless the owner asks, so that the owner's end is always noticed.
@@ -87,11 +86,11 @@ void run_controlled(Machine& machine, Jail& jail, const Owner& owner) {
   const int socket = owner.control;
   const auto seal = [&, needs = needs_of(machine)] {
     jail.seal(needs);
-    if (owner.wants_jail_report) send_datagram(socket, monitor::pack(monitor::Jailed{jail.gaps()}));
+    if (owner.wants_jail_report) rpc::send(socket, monitor::Jailed{jail.gaps()});
   };
   machine.start(seal, [owner](monitor::Started started) {
     started.timeline.entered = owner.entered_ns;
-    const auto message = monitor::pack(started);
+    const auto message = rpc::pack(started);
     ::send(owner.control, message.data(), message.size(), MSG_NOSIGNAL);  // A failure shows in the loop below.
   });
   ConsoleInput console{owner.console};
@@ -99,12 +98,12 @@ void run_controlled(Machine& machine, Jail& jail, const Owner& owner) {
     std::array waits{pollfd{socket, POLLIN, 0}, pollfd{machine.ended_fd(), POLLIN, 0}, pollfd{console.fd(), POLLIN, 0}};
     ::poll(waits.data(), waits.size(), console.timeout());
     if (const auto ending = waits[1].revents != 0 ? machine.ending() : std::nullopt) {
-      send_datagram(socket, monitor::pack(*ending));
+      rpc::send(socket, *ending);
       return;
     }
     console.pump(machine, waits[2].revents != 0);
     if (waits[0].revents == 0) continue;
-    auto request = receive_datagram(socket);
+    auto request = rpc::receive(socket, rpc::Size::kDatagram);
     if (!request) return;
     answer(machine, socket, std::move(*request), stays_paused);
   }

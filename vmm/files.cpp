@@ -22,11 +22,11 @@ MonitorFiles::MonitorFiles(const MonitorOptions& options)
       console{open_named("--console-socket", options.console_socket, O_RDWR)},
       dialer{open_named("--dialer", options.dialer, O_RDWR)} {
   for (const auto& [name, kind] : options.disks) {
-    if (name.empty()) throw BadInput{option_for(kind), " needs a file"};
+    if (name.empty()) throw RequestError{option_for(kind), " needs a file"};
     disks.push_back({open_named(option_for(kind), name, kind == DiskKind::kReadOnly ? O_RDONLY : O_RDWR), kind});
   }
   for (const auto& name : options.spare_files) {
-    if (name.empty()) throw BadInput{"--spare-file needs a file"};
+    if (name.empty()) throw RequestError{"--spare-file needs a file"};
     spare_files.push_back(open_named("--spare-file", name, O_RDONLY));
   }
 }
@@ -41,16 +41,16 @@ UniqueFd open_named(std::string_view option, const std::string& name, int flags)
     const auto number = parse_number(name.substr(3)).value_or(0);
     if (number <= STDERR_FILENO || number > std::numeric_limits<int>::max() ||
         ::fcntl(static_cast<int>(number), F_GETFD) < 0) {
-      throw BadInput{option, ": ", quote(name), " is no open descriptor above 2"};
+      throw RequestError{option, ": ", quote(name), " is no open descriptor above 2"};
     }
     return UniqueFd{static_cast<int>(number)};
   }
   // Without O_NONBLOCK a named pipe would hold us here.
   UniqueFd file{::open(name.c_str(), flags | O_CLOEXEC | O_NONBLOCK)};
-  if (!file) throw BadInput{option, ": cannot open ", quote(name), ": ", describe_errno(errno), "; check the path"};
+  if (!file) throw RequestError{option, ": cannot open ", quote(name), ": ", describe_errno(errno), "; check the path"};
   const auto status = stat_of(file.get());
   if (!S_ISREG(status.st_mode) && !S_ISBLK(status.st_mode)) {
-    throw BadInput{option, ": ", quote(name), " is not a file; check the path"};
+    throw RequestError{option, ": ", quote(name), " is not a file; check the path"};
   }
   return file;
 }

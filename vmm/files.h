@@ -5,7 +5,7 @@
 
 namespace thaw {
 
-// The files that the options name, but for KVM and the control socket. Throws BadInput, naming the option.
+// The files that the options name, but for KVM and the control socket. Throws RequestError, naming the option.
 struct MonitorFiles {
   explicit MonitorFiles(const MonitorOptions& options);
 
@@ -18,7 +18,7 @@ struct MonitorFiles {
 
 const char* option_for(DiskKind kind);
 
-// A path, or `fd:N`. No name gives no file. Throws BadInput, naming `option`.
+// A path, or `fd:N`. No name gives no file. Throws RequestError, naming `option`.
 UniqueFd open_named(std::string_view option, const std::string& name, int flags);
 
 }  // namespace thaw

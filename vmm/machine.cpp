@@ -120,9 +120,9 @@ std::optional<monitor::Stopped> Machine::ending() {
 // The lock keeps the devices still, so that they raise no interrupt after the vCPUs are saved.
 MachineState Machine::save(DataFiles files) {
   const auto held = loop_.lock();
-  if (ending_) throw BadInput{"the machine has ended: ", ending_->reason};
+  if (ending_) throw RequestError{"the machine has ended: ", ending_->reason};
   const auto* scratch = board_.scratch();
-  if (scratch != nullptr && files.changes < 0) throw BadInput{"a snapshot of a scratch disk needs a changes file"};
+  if (scratch != nullptr && files.changes < 0) throw RequestError{"a snapshot of a scratch disk needs a changes file"};
   MachineState state{
       .memory_bytes = ram_.bytes().size(), .cpuid = cpuid_, .tsc_khz = tsc_khz_, .board = board_.state()};
   for (const auto& vcpu : vcpus_) state.vcpus.push_back(vcpu.save(msrs_to_save_));

@@ -22,7 +22,7 @@ class Machine {
     int memory = -1, changes = -1;
   };
 
-  // Boots a machine of a shape that `check_shape` has passed. Both constructors throw BadInput, and keep nothing of
+  // Boots a machine of a shape that `check_shape` has passed. Both constructors throw RequestError, and keep nothing of
   // `kvm`.
   Machine(const Kvm& kvm, Attachments attachments, BootSource source, std::uint32_t cpus, std::uint64_t memory_bytes,
           const Techniques& techniques);

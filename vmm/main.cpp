@@ -59,7 +59,7 @@ Attachments attach(const MonitorOptions& options, MonitorFiles& files, StoredBlo
 // The resource limits follow from these.
 void check_bounds(const MachineState& state, const MonitorOptions& options) {
   const auto require = [](std::uint64_t asked, std::optional<std::uint64_t> most, const char* what) {
-    if (most && asked > *most) throw BadInput{"the snapshot asks for ", asked, what, ", and may have ", *most};
+    if (most && asked > *most) throw RequestError{"the snapshot asks for ", asked, what, ", and may have ", *most};
   };
   require(state.vcpus.size(), options.most_cpus, " CPUs");
   require(state.memory_bytes, options.most_memory_bytes, " bytes of memory");
@@ -135,7 +135,7 @@ int main(int argc, char** argv) {
       if (control && report_failure(control.get(), error)) return kFailed;
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is no socket, so standard error has to do.
     }
-    std::fprintf(stderr, "thaw-vmm: %s\n", error.what());
+    std::fprintf(stderr, "thaw-vmm: %s\n", with_flag_names(error.what()).c_str());
   }
   return kFailed;
 }

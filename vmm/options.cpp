@@ -77,7 +77,7 @@ void store(Options& options, const std::string& value) {
 
 void store_channel(Options& options, const std::string& value) {
   const auto equals = value.find('=');
-  if (equals == std::string::npos) throw BadInput{"--channel: ", quote(value), " is not PORT=FILE"};
+  if (equals == std::string::npos) throw RequestError{"--channel: ", quote(value), " is not PORT=FILE"};
   options.channel_port = parse_count("--channel", value.substr(0, equals));
   options.channel = value.substr(equals + 1);
 }
@@ -100,7 +100,7 @@ void switch_off(Options& options, const std::string& name) {
   static_assert(kSwitches.size() == monitor::kTechniques.size());
   const auto* found = std::ranges::find(monitor::kTechniques, name, &monitor::Technique::name);
   if (found == monitor::kTechniques.end())
-    throw BadInput{"--without: ", quote(name), " is unknown; see thaw-vmm --help"};
+    throw RequestError{"--without: ", quote(name), " is unknown; see thaw-vmm --help"};
   options.techniques.*kSwitches.at(static_cast<std::size_t>(found - monitor::kTechniques.begin())) = false;
 }
 
@@ -162,7 +162,7 @@ constexpr auto kFlags = std::to_array<Flag>({
 
 template <typename... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
-  throw BadInput{concat(parts...), "; see thaw-vmm --help"};
+  throw RequestError{concat(parts...), "; see thaw-vmm --help"};
 }
 
 // `boot_flag` is one of those given that only a boot takes.

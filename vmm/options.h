@@ -56,7 +56,7 @@ struct MonitorOptions {
 
 extern const std::string_view kMonitorUsage;
 
-// Throws BadInput.
+// Throws RequestError.
 MonitorOptions parse_monitor_options(std::span<char*> arguments);
 
 }  // namespace thaw

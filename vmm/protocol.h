@@ -5,10 +5,10 @@
 #include <string>
 #include <string_view>
 
-#include "base/codec.h"
 #include "base/jail/gaps.h"
+#include "base/rpc.h"
 
-// What `thaw-vmm` and its owner say over `--control`, a SOCK_SEQPACKET socket. A message is a type and its fields.
+// What `thaw-vmm` and its owner say over `--control`, in the messages of base/rpc.h.
 // The monitor sends Started or Failed first, and then answers each request, in order, with Done or Failed.
 // With `--report-jail`, Jailed goes ahead of Started. It ends after Stopped, or when the owner closes the socket.
 namespace thaw::monitor {
@@ -77,25 +77,9 @@ struct Jailed {
   void fields(auto& codec) { codec(gaps); }
 };
 
-template <Type Which>
-struct Empty {
-  static constexpr Type kType = Which;
-  void fields(auto& /*codec*/) {}
-};
-
-using Done = Empty<Type::kDone>;
-
-struct Failed {
-  static constexpr Type kType = Type::kFailed;
-  bool bad_input = false;  // As opposed to a failure of the host's.
-  std::string message;
-  void fields(auto& codec) { codec(bad_input, message); }
-
-  [[noreturn]] void raise() const {
-    if (bad_input) throw BadInput{printable(message)};
-    throw std::runtime_error{printable(message)};
-  }
-};
+using rpc::Done;
+using rpc::Empty;
+using rpc::Failed;  // Its kind is kRequest for a request or a file that cannot be used, and else kHost.
 
 // The reason when the guest has shut down, rebooted or panicked, as opposed to failing in KVM.
 constexpr const char* kGuestReset = "the guest reset";
@@ -138,18 +122,5 @@ using Resume = Empty<Type::kResume>;
 
 // Is answered with Stopped, for the console's last lines.
 using Stop = Empty<Type::kStop>;
-
-template <typename Message>
-std::string pack(const Message& message) {
-  return encode(Message::kType, message);
-}
-
-inline Type type_of(std::string_view packed) { return decode<Type>(packed.substr(0, 1)); }
-
-template <typename Message>
-Message unpack(std::string_view packed) {
-  if (type_of(packed) != Message::kType) throw BadInput{"an unexpected message on the monitor's control socket"};
-  return decode<Message>(packed.substr(1));
-}
 
 }  // namespace thaw::monitor

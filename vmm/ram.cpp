@@ -60,11 +60,11 @@ Ram::Ram(std::uint64_t size, FilePages memory, FilePages changes) : Ram{size, fa
   check_runs(memory.runs, size, "memory");
   check_runs(changes.runs, size, "memory");
   if (const auto found = file_size(memory.file); found != size) {
-    throw BadInput{"the snapshot's memory file has ", found, " bytes instead of ", size};
+    throw RequestError{"the snapshot's memory file has ", found, " bytes instead of ", size};
   }
-  if (changes.runs.size() > kMaxChangedRuns) throw BadInput{"the snapshot lists too many runs of changed pages"};
+  if (changes.runs.size() > kMaxChangedRuns) throw RequestError{"the snapshot lists too many runs of changed pages"};
   if (!changes.runs.empty() && file_size(changes.file) < bytes_in(changes.runs)) {
-    throw BadInput{"the snapshot's changes file is truncated"};
+    throw RequestError{"the snapshot's changes file is truncated"};
   }
   is_restored_ = true;
   extents_ = std::move(memory.runs);

@@ -32,7 +32,7 @@ class Ram {
   Ram(std::uint64_t size, bool huge_pages);
 
   // A private mapping of `memory`, a flat copy with data only in its runs, and over that of `changes`, whose runs lie
-  // back to back. The files must not change while this lives. Throws BadInput.
+  // back to back. The files must not change while this lives. Throws RequestError.
   Ram(std::uint64_t size, FilePages memory, FilePages changes = {});
 
   std::span<std::byte> bytes() const { return bytes_; }

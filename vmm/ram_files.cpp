@@ -40,7 +40,8 @@ PageRuns save_whole(const Ram& ram, int memory_file) {
 }
 
 PageRuns save_changes(const Ram& ram, int changes_file) {
-  if (!ram.is_restored()) throw BadInput{"a machine that booted has no memory file to differ from; take a snapshot"};
+  if (!ram.is_restored())
+    throw RequestError{"a machine that booted has no memory file to differ from; take a snapshot"};
   auto runs = joined_down_to(united(ram.changes(), mapped_pages(ram.bytes()).own, kChangeGap), Ram::kMaxChangedRuns);
   std::uint64_t offset = 0;
   for (const auto& run : runs) write_at(changes_file, run.in(ram.bytes()), std::exchange(offset, offset + run.bytes()));

@@ -9,7 +9,7 @@ namespace thaw {
 PageRuns save_whole(const Ram& ram, int memory_file);
 
 // Packs the pages that may differ from the memory file that `ram` was restored from, and returns which they are.
-// Throws BadInput if it was not restored.
+// Throws RequestError if it was not restored.
 PageRuns save_changes(const Ram& ram, int changes_file);
 
 }  // namespace thaw

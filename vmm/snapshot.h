@@ -10,7 +10,7 @@
 
 namespace thaw {
 
-// All of a machine but its memory. A change to these fields, at any depth, is a new format.
+// All of a machine but its memory. A new field, at any depth, goes in `codec.since`, with a new version of the format.
 struct MachineState {
   std::uint64_t memory_bytes = 0;
   PageRuns extents;                        // Where the memory file has data.
@@ -25,16 +25,16 @@ struct MachineState {
   }
 };
 
-// Throws BadInput for a machine that we do not build.
+// Throws RequestError for a machine that we do not build.
 void check_shape(std::uint64_t cpus, std::uint64_t memory_bytes);
 
-// Throws BadInput unless the file is as long as the state says. Where that lists nothing, it need not be open.
+// Throws RequestError unless the file is as long as the state says. Where that lists nothing, it need not be open.
 void check_changes(const MachineState& state, int changes_file);
 
-// The scratch disk as it was saved, with a descriptor of its own. Throws BadInput.
+// The scratch disk as it was saved, with a descriptor of its own. Throws RequestError.
 StoredBlocks saved_scratch_blocks(const MachineState& state, int changes_file);
 
-// The readers throw BadInput.
+// The readers throw RequestError.
 void write_state(int file, const MachineState& state);
 MachineState read_state(int file);
 void write_working_set(int file, const WorkingSet& pages);

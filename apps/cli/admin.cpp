@@ -32,7 +32,7 @@ int doctor(const CommandLine& /*line*/) {
   const auto findings = examine_host();
   for (const auto& finding : findings) write_all(STDOUT_FILENO, row(finding));
   const auto blocking = std::ranges::find(findings, Finding::Verdict::kBlocking, &Finding::verdict);
-  if (blocking != findings.end()) throw BadInput{blocking->detail};
+  if (blocking != findings.end()) throw RequestError{blocking->detail};
   write_all(STDOUT_FILENO, "This host can run sandboxes.\n");
   return 0;
 }

@@ -46,7 +46,7 @@ std::string_view without_dashes(std::string_view word) {
   }
   // What follows a short option may be its value, and that a secret.
   const bool is_long = word.starts_with("--");
-  throw BadInput{"unknown option ", quote(is_long ? word : word.substr(0, 2)), hint_for(word, names, program)};
+  throw RequestError{"unknown option ", quote(is_long ? word : word.substr(0, 2)), hint_for(word, names, program)};
 }
 
 // Takes the options off the front of `words`. Each value is joined to its option, lest Boost take it for another one.
@@ -91,7 +91,7 @@ CommandLine::CommandLine(std::string_view name, const po::options_description& o
     }
     po::store(po::command_line_parser{taken}.options(options).style(kStyle).run(), values_);
   } catch (const po::error& error) {
-    throw BadInput{printable(error.what()), "; see ", name, " --help"};
+    throw RequestError{printable(error.what()), "; see ", name, " --help"};
   }
   after_separator_ = !operands_.empty() && operands_.front() == "--";
   if (after_separator_) operands_ = operands_.subspan(1);
@@ -138,7 +138,7 @@ void print_help(std::string_view usage, const po::options_description& options) 
 }
 
 void say(std::string_view message) {
-  const auto line = concat("thaw: ", printable(message), '\n');
+  const auto line = concat("thaw: ", printable(with_flag_names(std::string{message})), '\n');
   retry_interrupted([&] { return ::write(STDERR_FILENO, line.data(), line.size()); });
 }
 

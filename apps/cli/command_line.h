@@ -19,7 +19,7 @@ constexpr int kFailed = 125;
 // A subcommand's words. Options end at the first operand, so that what follows belongs to the user's program.
 class CommandLine {
  public:
-  // Throws BadInput. `name` is what the user typed, for messages.
+  // Throws RequestError. `name` is what the user typed, for messages.
   // Up to `subjects` words, such as a sandbox's id, may stand among the options without ending them.
   CommandLine(std::string_view name, const po::options_description& options, Words words, std::size_t subjects = 0);
 

@@ -38,13 +38,13 @@ Code read_cell(const CommandLine& line) {
   const auto& words = line.subjects();
   Code code{.language = read_language(line)};
   if (const auto source = line.value("code")) {
-    if (words.size() > 1) throw BadInput{quote(words[1]), " comes with -c; give the code in one way"};
+    if (words.size() > 1) throw RequestError{quote(words[1]), " comes with -c; give the code in one way"};
     code.source = *source;
   } else if (words.size() > 1 && words[1] != "-") {
     code.source = read_source(words[1]);
     code.file_name = words[1].substr(words[1].rfind('/') + 1);
   } else if (words.size() == 1 && piped_input() < 0) {
-    throw BadInput{"there is nothing to run; give -c CODE, FILE or standard input"};
+    throw RequestError{"there is nothing to run; give -c CODE, FILE or standard input"};
   } else {
     code.source = read_to_end(STDIN_FILENO, kMaxSource);
   }
@@ -77,7 +77,7 @@ int wait_and_report(Process& cell, const CommandLine& line) {
 int eval(const CommandLine& line) {
   for (const char* option : kOptionsOfCreate) {
     if (!line.has(option)) continue;
-    throw BadInput{"--", option, ": an interpreter keeps what it started with; give this option to thaw create"};
+    throw RequestError{"--", option, ": an interpreter keeps what it started with; give this option to thaw create"};
   }
   auto request = read_request(line);
   request.command.code = read_cell(line);

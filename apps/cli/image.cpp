@@ -71,13 +71,13 @@ int show(const CommandLine& line, const Image& image) {
 }
 
 int import(const CommandLine& line, Words words) {
-  if (words.size() != 2) throw BadInput{"image import needs a source and a name; see thaw image --help"};
+  if (words.size() != 2) throw RequestError{"image import needs a source and a name; see thaw image --help"};
   return show(line, Images{}.import(words[0], words[1], read_import_options(line, std::chrono::seconds{2})));
 }
 
 int build(const CommandLine& line, Words words) {
   const auto tag = line.value("tag");
-  if (words.size() != (tag ? 1 : 2)) throw BadInput{"image build needs a folder and a name; see thaw image --help"};
+  if (words.size() != (tag ? 1 : 2)) throw RequestError{"image build needs a folder and a name; see thaw image --help"};
   BuildOptions options{.dockerfile = line.value("file").value_or(""),
                        .arguments = read_variables(line, "build-arg"),
                        .secrets = read_secrets(line),
@@ -90,7 +90,7 @@ int build(const CommandLine& line, Words words) {
 }
 
 int list(const CommandLine& line, Words words) {
-  if (!words.empty()) throw BadInput{quote(words.front()), " is one word too many; see thaw image --help"};
+  if (!words.empty()) throw RequestError{quote(words.front()), " is one word too many; see thaw image --help"};
   const auto images = Images{}.list();
   if (line.has("json")) {
     for (const auto& image : images) print_line(image.json());
@@ -116,7 +116,7 @@ int list(const CommandLine& line, Words words) {
 
 // One that fails does not hold up the others.
 int remove(Words names) {
-  if (names.empty()) throw BadInput{"image rm needs a name or a digest; see thaw image --help"};
+  if (names.empty()) throw RequestError{"image rm needs a name or a digest; see thaw image --help"};
   int code = 0;
   for (const auto& name : names) {
     try {
@@ -136,7 +136,7 @@ int image(const CommandLine& line) {
   if (action == "build") return build(line, words);
   if (action == "ls") return list(line, words);
   if (action == "rm") return remove(words);
-  throw BadInput{"unknown command ", quote("image " + action), "; see thaw image --help"};
+  throw RequestError{"unknown command ", quote("image " + action), "; see thaw image --help"};
 }
 
 }  // namespace

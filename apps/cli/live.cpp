@@ -36,8 +36,8 @@ struct CopyPath {
 };
 
 CopyPath read_copy_path(const std::string& word) {
-  if (word.empty()) throw BadInput{"a path is empty; see thaw cp --help"};
-  if (word == "-") throw BadInput{"cp takes no stream; pipe it through thaw exec ID -- tar"};
+  if (word.empty()) throw RequestError{"a path is empty; see thaw cp --help"};
+  if (word == "-") throw RequestError{"cp takes no stream; pipe it through thaw exec ID -- tar"};
   const auto colon = word.find(':');
   if (colon == 0 || colon == std::string::npos || word.starts_with('.') || word.find('/') < colon)
     return {.path = word};
@@ -47,7 +47,7 @@ CopyPath read_copy_path(const std::string& word) {
 int copy(const CommandLine& line) {
   const auto from = read_copy_path(line.subjects()[0]), to = read_copy_path(line.subjects()[1]);
   if (from.id.empty() == to.id.empty()) {
-    throw BadInput{"exactly one of the two must be ID:PATH; put ./ before a host path that holds a colon"};
+    throw RequestError{"exactly one of the two must be ID:PATH; put ./ before a host path that holds a colon"};
   }
   auto sandbox = LiveSandboxes{}.attach(from.id + to.id).with({.user = line.value("user")});
   if (from.id.empty()) {

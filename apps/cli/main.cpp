@@ -18,7 +18,7 @@ void become_server(Words words) {
   std::vector<std::string> argv{program};
   argv.insert(argv.end(), words.begin(), words.end());
   ::execv(program.c_str(), pointers_to(argv).data());
-  throw BadInput{"cannot run the server, ", quote(program), ": ", describe_errno(errno), "; run scripts/setup"};
+  throw RequestError{"cannot run the server, ", quote(program), ": ", describe_errno(errno), "; run scripts/setup"};
 }
 
 constexpr Subcommand kServe{.name = "serve", .summary = "serve sandboxes to E2B's clients, over HTTP"};
@@ -55,16 +55,16 @@ std::string usage() {
 [[noreturn]] void refuse_command(std::string_view word) {
   if (word.starts_with('-')) {
     word = word.substr(0, word.find('='));
-    throw BadInput{"unknown option ", quote(word), hint_for(word, {"--help", "--version"}, "thaw")};
+    throw RequestError{"unknown option ", quote(word), hint_for(word, {"--help", "--version"}, "thaw")};
   }
   if (word.find_first_of("./") != std::string_view::npos) {
-    throw BadInput{"unknown command ", quote(word), "; to run a file, put `thaw run` before it"};
+    throw RequestError{"unknown command ", quote(word), "; to run a file, put `thaw run` before it"};
   }
   std::vector<std::string> names{"--version"};
   for (const auto* command : kSubcommands) names.emplace_back(command->name);
   const auto* other = std::ranges::find(kOtherNames, word, [](const auto& entry) { return entry.first; });
-  throw BadInput{"unknown command ", quote(word),
-                 hint_for(other == kOtherNames.end() ? word : other->second, names, "thaw")};
+  throw RequestError{"unknown command ", quote(word),
+                     hint_for(other == kOtherNames.end() ? word : other->second, names, "thaw")};
 }
 
 int invoke(const Subcommand& command, Words words) {
@@ -80,19 +80,19 @@ int invoke(const Subcommand& command, Words words) {
   }
   try {
     if (line.subjects().size() < command.least) {
-      throw BadInput{command.name, " needs ", command.subjects, "; see ", name, " --help"};
+      throw RequestError{command.name, " needs ", command.subjects, "; see ", name, " --help"};
     }
     if (!command.takes_program && !line.operands().empty()) {
-      throw BadInput{quote(line.operands().front()), " is one word too many; see ", name, " --help"};
+      throw RequestError{quote(line.operands().front()), " is one word too many; see ", name, " --help"};
     }
     return command.run(line);
   } catch (const std::exception& error) {
-    throw BadInput{hide_secrets(error.what(), secrets_to_hide(line))};
+    throw RequestError{hide_secrets(error.what(), secrets_to_hide(line))};
   }
 }
 
 int dispatch(Words words) {
-  if (words.empty()) throw BadInput{"no command given; see thaw --help"};
+  if (words.empty()) throw RequestError{"no command given; see thaw --help"};
   const auto& name = words.front();
   if (name == kServe.name) become_server(words.subspan(1));
   for (const auto* command : kSubcommands) {

@@ -91,24 +91,28 @@ void add_publish_option(AddOption& add) {
       "reach a server inside from this host's loopback, or from ADDRESS: in front");
 }
 
+// Defaults come from a command's options. No flag gives `workload`, `locations`, `tuning` or `upstream`.
 SandboxOptions read_machine(const CommandLine& line, SandboxOptions machine) {
-  machine.cold = line.has("cold");
-  machine.progress = show_step;
-  machine.require_jail = line.has("require-jail");
+  auto& [image, memory_bytes, disk_bytes, cpus, from, defaults, cold, workload, locations, tuning, progress,
+         require_jail, mounts, network, upstream] = machine;
   if (const auto name = line.value("from")) {
-    if (name->empty()) throw BadInput{"--from: the name is empty; thaw ls lists the saved sandboxes"};
+    if (name->empty()) throw RequestError{"--from: the name is empty; thaw ls lists the saved sandboxes"};
     for (const char* option : {"image", "memory", "disk", "cpus", "cold"}) {
-      if (line.has(option))
-        throw BadInput{"--", option, ": a saved sandbox goes on as it was; leave out this or --from"};
+      if (line.has(option)) {
+        throw RequestError{"--", option, ": a saved sandbox goes on as it was; leave out this or --from"};
+      }
     }
-    machine.from = *name;
+    from = *name;
   }
-  machine.image = line.value("image").value_or(machine.image);
-  machine.memory_bytes = read(line, "memory", parse_size).value_or(machine.memory_bytes);
-  machine.disk_bytes = read(line, "disk", parse_size).value_or(machine.disk_bytes);
-  machine.cpus = read(line, "cpus", parse_count).value_or(machine.cpus);
-  machine.mounts = read_mounts(line);
-  machine.network = read_network(line);
+  image = line.value("image").value_or(image);
+  memory_bytes = read(line, "memory", parse_size).value_or(memory_bytes);
+  disk_bytes = read(line, "disk", parse_size).value_or(disk_bytes);
+  cpus = read(line, "cpus", parse_count).value_or(cpus);
+  cold = line.has("cold");
+  progress = show_step;
+  require_jail = line.has("require-jail");
+  mounts = read_mounts(line);
+  network = read_network(line);
   return machine;
 }
 
@@ -126,7 +130,7 @@ Request read_request(const CommandLine& line) {
                               .list_artifacts = line.has("json"),
                               .out = line.value("out").value_or("")}};
   for (const char* option : {"out", "record"}) {
-    if (line.value(option) == "") throw BadInput{"--", option, ": the path is empty; give one"};
+    if (line.value(option) == "") throw RequestError{"--", option, ": the path is empty; give one"};
   }
   for (const auto& text : line.values("file")) request.files.push_back(split_file(text));
   return request;
@@ -143,7 +147,7 @@ Variables read_variables(const CommandLine& line, const char* option) {
   for (const auto& text : line.values(option)) {
     const auto equals = text.find('=');
     if (equals == 0 || equals == std::string::npos) {
-      throw BadInput{"--", option, ": ", quote(text), " is not NAME=VALUE; give both"};
+      throw RequestError{"--", option, ": ", quote(text), " is not NAME=VALUE; give both"};
     }
     variables[text.substr(0, equals)] = text.substr(equals + 1);
   }
@@ -161,7 +165,7 @@ std::optional<Network> read_network(const CommandLine& line) {
   Network network;
   for (const auto& text : line.values("allow")) {
     const auto rules = split_at(text, ", ");
-    if (rules.empty()) throw BadInput{"--allow: the rule is empty; give HOST[:PORT]"};
+    if (rules.empty()) throw RequestError{"--allow: the rule is empty; give HOST[:PORT]"};
     network.allow.insert(network.allow.end(), rules.begin(), rules.end());
   }
   for (const auto& text : line.values("publish")) network.publish.push_back(parse_published_port(text));
@@ -181,9 +185,10 @@ Variables read_secrets(const CommandLine& line) {
   Variables secrets;
   for (const auto& word : line.values("secret")) {
     const auto name = word.substr(0, word.find('='));
-    if (name.empty()) throw BadInput{"--secret: the name is empty; give NAME=VALUE or NAME"};
+    if (name.empty()) throw RequestError{"--secret: the name is empty; give NAME=VALUE or NAME"};
     const auto value = secret_value(word);
-    if (!value) throw BadInput{"--secret: ", quote(name), " is not in the environment; export it, or give NAME=VALUE"};
+    if (!value)
+      throw RequestError{"--secret: ", quote(name), " is not in the environment; export it, or give NAME=VALUE"};
     secrets[name] = *value;
   }
   return secrets;
@@ -199,11 +204,11 @@ std::string read_source(const std::string& path) {
   try {
     return read_file(path, kMaxSource);
   } catch (const std::system_error& error) {
-    throw BadInput{"cannot read ", quote(path), ": ", error.code().message(),
-                   "; check the path, or put -- before a command that is in the sandbox"};
-  } catch (const BadInput& error) {
-    throw BadInput{"cannot run ", quote(path), ": ", error.what(),
-                   "; give source code, and send data on standard input"};
+    throw RequestError{"cannot read ", quote(path), ": ", error.code().message(),
+                       "; check the path, or put -- before a command that is in the sandbox"};
+  } catch (const RequestError& error) {
+    throw RequestError{"cannot run ", quote(path), ": ", error.what(),
+                       "; give source code, and send data on standard input"};
   }
 }
 
@@ -211,10 +216,10 @@ void read_program(const CommandLine& line, Command& command) {
   const auto language = read_language(line);
   const auto operands = line.operands();
   if (const auto source = line.value("code")) {
-    if (!operands.empty()) throw BadInput{quote(operands.front()), " follows the code; ", kThreeWays};
+    if (!operands.empty()) throw RequestError{quote(operands.front()), " follows the code; ", kThreeWays};
     command.code = {.source = *source, .language = language};
   } else if (operands.empty()) {
-    throw BadInput{"there is nothing to run; ", kThreeWays};
+    throw RequestError{"there is nothing to run; ", kThreeWays};
   } else if (line.after_separator()) {
     command.argv.assign(operands.begin(), operands.end());
   } else {

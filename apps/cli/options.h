@@ -7,7 +7,7 @@
 #include "apps/cli/subcommands.h"
 #include "thaw/request.h"
 
-// The options that several subcommands share. What reads them throws BadInput.
+// The options that several subcommands share. What reads them throws RequestError.
 namespace thaw::cli {
 
 constexpr std::size_t kMaxSource = 64 << 20;

@@ -55,7 +55,8 @@ UniqueFd open_trace(const CommandLine& line) {
   const auto path = line.value("trace");
   if (!path) return {};
   UniqueFd file{::open(path->c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)};
-  if (!file) throw BadInput{"--trace: cannot write ", quote(*path), ": ", describe_errno(errno), "; check the path"};
+  if (!file)
+    throw RequestError{"--trace: cannot write ", quote(*path), ": ", describe_errno(errno), "; check the path"};
   return file;
 }
 
@@ -83,7 +84,7 @@ int run_fresh(const CommandLine& line) {
 int detach(const CommandLine& line, Request request) {
   for (const char* option : {"json", "out", "trace"}) {
     if (line.has(option))
-      throw BadInput{"--", option, ": a detached command has no result; leave out this or --detach"};
+      throw RequestError{"--", option, ": a detached command has no result; leave out this or --detach"};
   }
   request.command.timeout = request.command.timeout.value_or(kForever);
   auto sandbox = attach_subject(line);

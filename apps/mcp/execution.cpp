@@ -18,7 +18,7 @@ std::optional<std::string> picture_of(const Display& display) {
     std::erase(text, '\n');  // Some libraries encode in lines.
     try {
       return from_base64(text);
-    } catch (const BadInput&) {  // NOLINT(bugprone-empty-catch): its plain text still shows.
+    } catch (const RequestError&) {  // NOLINT(bugprone-empty-catch): its plain text still shows.
     }
   }
   return std::nullopt;
@@ -90,9 +90,8 @@ Answer execute(Sandbox& sandbox, Command command, const Policy& policy, const st
   command.list_artifacts = true;
   Excerpt out{policy.text_bytes}, err{policy.text_bytes};
   const auto keep = [&](const Output& piece) { (piece.stream == Output::Stream::kStdout ? out : err).add(piece.data); };
-  auto process = sandbox.start(command);
-  const std::stop_callback on_stop{stop, [&] { process.stop(); }};
-  const auto result = process.stream(keep);
+  const auto result =
+      run(sandbox, {.command = std::move(command)}, {.on_output = keep, .keep_output = false, .stop = stop});
 
   Answer answer{.text = out.text(), .failed = result.shell_code() != 0 || result.error};
   if (result.results) add_values(answer, *result.results, policy);

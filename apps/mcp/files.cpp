@@ -26,7 +26,7 @@ std::string replaced(std::string_view text, std::string_view from, std::string_v
   std::string result;
   for (auto at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
     (result += text.substr(0, at)) += to;
-    if (result.size() > kLargestFile) throw BadInput{"the file would grow past ", format_size(kLargestFile)};
+    if (result.size() > kLargestFile) throw RequestError{"the file would grow past ", format_size(kLargestFile)};
     text.remove_prefix(at + from.size());
   }
   return result += text;
@@ -59,7 +59,7 @@ std::uint32_t mode_of(Sandbox& sandbox, std::filesystem::path path) {
       if (info.kind != FileInfo::Kind::kLink) return info.mode & kPermissions;
       path = path.parent_path() / info.target;
     }
-  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): it is new, or the write will say what is wrong.
+  } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): it is new, or the write will say what is wrong.
   }
   return kUsual;
 }
@@ -69,7 +69,7 @@ std::uint32_t mode_of(Sandbox& sandbox, std::filesystem::path path) {
 std::string page_of(std::string_view text, Lines lines, std::size_t limit) {
   if (text.empty()) return "[empty]";
   const auto total = count_of("\n", text) + (text.ends_with('\n') ? 0 : 1);
-  if (lines.first > total) throw BadInput{"there is no line ", lines.first, "; the last is ", total};
+  if (lines.first > total) throw RequestError{"there is no line ", lines.first, "; the last is ", total};
   for (std::uint64_t line = 1; line < lines.first; ++line) text.remove_prefix(first_line(text).size());
 
   Answer page;
@@ -90,16 +90,17 @@ std::string page_of(std::string_view text, Lines lines, std::size_t limit) {
 }
 
 std::size_t apply_edit(std::string& text, Edit edit) {
-  if (edit.old_text.empty()) throw BadInput{"old_text is empty; write_file makes a whole file"};
+  if (edit.old_text.empty()) throw RequestError{"old_text is empty; write_file makes a whole file"};
   if (const auto ends = count_of("\r\n", text); ends != 0 && ends == count_of("\n", text)) {
     edit.old_text = with_crlf(edit.old_text);
     edit.new_text = with_crlf(edit.new_text);
   }
   const auto first = text.find(edit.old_text);
-  if (first == std::string::npos) throw BadInput{"old_text is not in the file; it has to match exactly, spaces too"};
+  if (first == std::string::npos)
+    throw RequestError{"old_text is not in the file; it has to match exactly, spaces too"};
   // Places that overlap are two as well.
   if (!edit.everywhere && text.find(edit.old_text, first + 1) != std::string::npos) {
-    throw BadInput{"old_text is in the file more than once; give more of the text around it, or set replace_all"};
+    throw RequestError{"old_text is in the file more than once; give more of the text around it, or set replace_all"};
   }
   const auto count = count_of(edit.old_text, text);
   text = replaced(text, edit.old_text, edit.new_text);
@@ -116,10 +117,10 @@ Answer read_file(Sandbox& sandbox, const std::string& path, Lines lines, const P
   auto contents = sandbox.read_file(path, kLargestFile);
   if (auto image = as_image(contents)) {
     if (contents.size() <= policy.image_bytes) return {.images = {*std::move(image)}};
-    throw BadInput{quote(path), " is a picture over ", format_size(policy.image_bytes), "; make a smaller copy"};
+    throw RequestError{quote(path), " is a picture over ", format_size(policy.image_bytes), "; make a smaller copy"};
   }
   if (contents.find('\0') == std::string::npos) return show(std::move(contents));
-  throw BadInput{quote(path), " has ", contents.size(), " bytes that are not text; look at it with code"};
+  throw RequestError{quote(path), " has ", contents.size(), " bytes that are not text; look at it with code"};
 }
 
 Answer write_file(Sandbox& sandbox, const std::string& path, std::string_view contents) {
@@ -133,7 +134,7 @@ Answer edit_file(Sandbox& sandbox, const std::string& path, const Edit& edit) {
   const auto count = apply_edit(after, edit);
   try {
     write_file(sandbox, path, after);
-  } catch (const std::system_error& error) {
+  } catch (const FileError& error) {
     // What was there has fitted before.
     if (error.code() == std::errc::no_space_on_device) write_file(sandbox, path, before);
     throw;

@@ -10,34 +10,35 @@ namespace thaw::mcp {
 
 Lanes::~Lanes() {
   std::unique_lock held{mutex_};
-  emptied_.wait(held, [this] { return jobs_.empty(); });
+  emptied_.wait(held, [this] { return tasks_.empty(); });
 }
 
 void Lanes::add(const std::string& lane, const std::string& id, Work work) {
-  constexpr std::size_t kMostJobs = 64;
+  constexpr std::size_t kMostTasks = 64;
   const std::lock_guard held{mutex_};
-  if (jobs_.size() == kMostJobs) throw BadInput{"there are ", kMostJobs, " calls under way; wait for their answers"};
-  std::list<Job> added{{.lane = lane, .id = id, .work = std::move(work)}};
-  // The thread waits for the lock. If it cannot be started, no job is left without one.
-  if (std::ranges::count(jobs_, lane, &Job::lane) == 0) std::thread{[this, lane] { drain(lane); }}.detach();
-  jobs_.splice(jobs_.end(), added);
+  if (tasks_.size() == kMostTasks)
+    throw RequestError{"there are ", kMostTasks, " calls under way; wait for their answers"};
+  std::list<Task> added{{.lane = lane, .id = id, .work = std::move(work)}};
+  // The thread waits for the lock. If it cannot be started, no task is left without one.
+  if (std::ranges::count(tasks_, lane, &Task::lane) == 0) std::thread{[this, lane] { drain(lane); }}.detach();
+  tasks_.splice(tasks_.end(), added);
 }
 
 void Lanes::cancel(const std::string& id) {
   const std::lock_guard held{mutex_};
-  for (auto& job : jobs_) {
-    if (job.id == id) job.stop.request_stop();
+  for (auto& task : tasks_) {
+    if (task.id == id) task.stop.request_stop();
   }
 }
 
 void Lanes::drain(const std::string& lane) {
   std::unique_lock held{mutex_};
-  const auto first = [&] { return std::ranges::find(jobs_, lane, &Job::lane); };
-  for (auto job = first(); job != jobs_.end(); job = first()) {
+  const auto first = [&] { return std::ranges::find(tasks_, lane, &Task::lane); };
+  for (auto task = first(); task != tasks_.end(); task = first()) {
     held.unlock();
-    if (const auto work = std::exchange(job->work, {}); !job->stop.stop_requested()) work(job->stop.get_token());
+    if (const auto work = std::exchange(task->work, {}); !task->stop.stop_requested()) work(task->stop.get_token());
     held.lock();
-    jobs_.erase(job);
+    tasks_.erase(task);
   }
   emptied_.notify_all();
 }

@@ -9,7 +9,7 @@
 
 namespace thaw::mcp {
 
-// Runs the jobs of one lane in their order, and different lanes at once. A lane has a thread while it has jobs.
+// Runs the tasks of one lane in their order, and different lanes at once. A lane has a thread while it has tasks.
 class Lanes {
  public:
   using Work = std::function<void(const std::stop_token&)>;  // Must not throw.
@@ -17,16 +17,16 @@ class Lanes {
   Lanes() = default;
   Lanes(const Lanes&) = delete;
   Lanes& operator=(const Lanes&) = delete;
-  ~Lanes();  // Waits for all jobs.
+  ~Lanes();  // Waits for all tasks.
 
-  // Throws BadInput if too many are waiting.
+  // Throws RequestError if too many are waiting.
   void add(const std::string& lane, const std::string& id, Work work);
 
   // One that has not begun never does.
   void cancel(const std::string& id);
 
  private:
-  struct Job {
+  struct Task {
     std::string lane, id;
     Work work;
     std::stop_source stop;
@@ -36,7 +36,7 @@ class Lanes {
 
   std::mutex mutex_;
   std::condition_variable emptied_;
-  std::list<Job> jobs_;  // The first of each lane is running.
+  std::list<Task> tasks_;  // The first of each lane is running.
 };
 
 }  // namespace thaw::mcp

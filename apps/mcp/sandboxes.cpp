@@ -9,15 +9,16 @@ namespace thaw::mcp {
 std::shared_ptr<Sandbox> Sandboxes::find(const std::string& name) {
   const std::lock_guard held{mutex_};
   if (const auto found = sandboxes_.find(name); found != sandboxes_.end()) return found->second;
-  throw BadInput{"there is no sandbox ", quote(name), "; give one of: ", joined(std::views::keys(sandboxes_), ", ")};
+  throw RequestError{"there is no sandbox ", quote(name),
+                     "; give one of: ", joined(std::views::keys(sandboxes_), ", ")};
 }
 
 std::shared_ptr<Sandbox> Sandboxes::get(const std::string& name) {
   auto sandbox = find(name);
   if (sandbox && !sandbox->is_running()) {
     discard(name);
-    throw BadInput{"the sandbox ", quote(name), " has ended, and its state is lost",
-                   name == kMainSandbox ? "; the next call gets a fresh one" : ""};
+    throw RequestError{"the sandbox ", quote(name), " has ended, and its state is lost",
+                       name == kMainSandbox ? "; the next call gets a fresh one" : ""};
   }
   if (sandbox) return sandbox;
   sandbox = std::make_shared<Sandbox>(policy_.setup.sandbox);
@@ -35,12 +36,12 @@ Variables Sandboxes::secrets() {
 }
 
 std::string Sandboxes::fork(const std::string& name) {
-  if (policy_.forks == 0) throw BadInput{"the operator allows no forks"};
+  if (policy_.forks == 0) throw RequestError{"the operator allows no forks"};
   const auto original = get(name);
   const std::lock_guard alone{forking_};
   if (const std::lock_guard held{mutex_}; sandboxes_.size() > policy_.forks) {
-    throw BadInput{"the limit on forks is ", policy_.forks,
-                   "; discard one with reset_sandbox. The sandboxes are: ", joined(std::views::keys(sandboxes_), ", ")};
+    throw RequestError{"the limit on forks is ", policy_.forks, "; discard one with reset_sandbox. The sandboxes are: ",
+                       joined(std::views::keys(sandboxes_), ", ")};
   }
   auto copy = std::make_shared<Sandbox>(std::move(original->fork().front()));
   auto copy_name = concat("fork-", ++forks_made_);

@@ -131,7 +131,7 @@ void Server::take_line(std::string_view line) {
   Json parsed;
   try {
     parsed = parse_json(line);
-  } catch (const BadInput& error) {
+  } catch (const RequestError& error) {
     return refuse_line(ErrorCode::kParse, error.what());
   }
   const bool is_batch = parsed.is_array() && !parsed.empty();

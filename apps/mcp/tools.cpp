@@ -175,13 +175,14 @@ void check_arguments(const Definition& tool, const Json& arguments) {
   const auto names = joined(tool.parameters, ", ", &Parameter::name);
   for (const auto& [name, value] : arguments.get_ref<const Json::object_t&>()) {
     const auto parameter = std::ranges::find(tool.parameters, name, &Parameter::name);
-    if (parameter == tool.parameters.end()) throw BadInput{tool.name, " has no ", quote(name), "; it takes ", names};
+    if (parameter == tool.parameters.end())
+      throw RequestError{tool.name, " has no ", quote(name), "; it takes ", names};
     const auto wanted = expected_type(value, parameter->type);
-    if (!value.is_null() && !wanted.empty()) throw BadInput{name, " has to be ", wanted};
+    if (!value.is_null() && !wanted.empty()) throw RequestError{name, " has to be ", wanted};
   }
   for (const auto& parameter : tool.parameters) {
     if (parameter.required && arguments.value(parameter.name, Json{}).is_null()) {
-      throw BadInput{tool.name, " needs ", parameter.name};
+      throw RequestError{tool.name, " needs ", parameter.name};
     }
   }
 }
@@ -244,7 +245,7 @@ Json Tools::call(std::string_view name, const Json& arguments, const std::stop_t
     check_arguments(tool, arguments);
     return result_of(tool.handle({arguments, policy_, sandboxes_, stop}));
   } catch (const std::exception& error) {
-    return result_of({.text = hide_secrets(error.what(), sandboxes_.secrets()), .failed = true});
+    return result_of({.text = hide_secrets(with_flag_names(error.what()), sandboxes_.secrets()), .failed = true});
   }
 }
 

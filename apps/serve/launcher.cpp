@@ -24,19 +24,18 @@ void check_limit(const char* name, const std::optional<Value>& wanted, const std
 
 }  // namespace
 
-// The count is the limit that clients meet. The pool's bound only makes a start wait once teardowns have fallen behind.
 Launcher::Launcher(Request base, std::size_t max_sandboxes, std::size_t pool_size)
     : base_{std::move(base)},
       actual_{try_out(base_)},
       slots_{max_sandboxes},
-      pool_{without_network(base_.sandbox),
-            {.size = pool_size, .memory_bytes = (max_sandboxes + pool_size + 1) * actual_.memory_bytes}} {}
+      pool_size_{pool_size},
+      live_pool_{without_network(base_.sandbox), pool_size} {}
 
 bool Launcher::is_image(const std::string& name) const {
   try {
     image_digest({.image = name, .locations = locations()});
     return true;
-  } catch (const BadInput&) {
+  } catch (const RequestError&) {
     return false;
   }
 }
@@ -68,19 +67,17 @@ void Launcher::check_limits(const Command& command) const {
 }
 
 void Launcher::check_shape(const SandboxOptions& options) const {
-  const auto shape_of = [](const SandboxOptions& of) {
-    return std::tie(of.image, of.memory_bytes, of.disk_bytes, of.cpus);
-  };
   if (!options.from.empty()) {
     if (shape_of(options) == shape_of(base_.sandbox)) return;
     throw http::Error{400, "a saved sandbox goes on as it was; leave out the image, memory, disk and CPUs"};
   }
+  const auto [image, memory_bytes, disk_bytes, cpus] = shape_of(options);
   const auto refuse = [](const char* name, const std::string& most) {
     return http::Error{400, name, ": this server allows up to ", most};
   };
-  if (options.memory_bytes > actual_.memory_bytes) throw refuse("memory", format_size(actual_.memory_bytes));
-  if (options.disk_bytes > actual_.disk_bytes) throw refuse("disk", format_size(actual_.disk_bytes));
-  if (options.cpus > actual_.cpus) throw refuse("cpus", concat(actual_.cpus));
+  if (memory_bytes > actual_.memory_bytes) throw refuse("memory", format_size(actual_.memory_bytes));
+  if (disk_bytes > actual_.disk_bytes) throw refuse("disk", format_size(actual_.disk_bytes));
+  if (cpus > actual_.cpus) throw refuse("cpus", concat(actual_.cpus));
 }
 
 Network Launcher::network_for(const NetworkRestriction& restriction) const {
@@ -97,25 +94,56 @@ Quota::Slot Launcher::take_slot() {
   throw http::Error{429, "this server runs up to ", slots_.limit(), " sandboxes at once; kill or pause some"};
 }
 
-std::shared_ptr<RunningSandbox> Launcher::start(SandboxOptions options, const NetworkRestriction& restriction) {
-  options = without_network(std::move(options));
-  if (auto network = network_for(restriction); network.has_proxy()) options.network = std::move(network);
-  auto slot = take_slot();
-  // Another saved sandbox may be larger than the pool's bound has room for.
-  if (options.from != base_.sandbox.from && !options.from.empty()) {
-    return std::make_shared<RunningSandbox>(Sandbox{options}, std::move(slot));
-  }
-  return std::make_shared<RunningSandbox>(pool_.take(options), std::move(slot));
+SandboxOptions Launcher::with_network(const SandboxOptions& options, const NetworkRestriction& restriction) const {
+  auto wanted = without_network(options);
+  if (auto network = network_for(restriction); network.has_proxy()) wanted.network = std::move(network);
+  return wanted;
 }
 
-std::vector<std::shared_ptr<RunningSandbox>> Launcher::fork(const RunningSandbox& original, unsigned count) {
+std::shared_ptr<RunningSandbox> Launcher::create(const SandboxOptions& options, const NetworkRestriction& restriction) {
+  const auto wanted = with_network(options, restriction);
+  auto slot = take_slot();
+  return std::make_shared<RunningSandbox>(live_pool_.take(wanted), std::move(slot));
+}
+
+// It gets this server's rules before it runs. If `thaw resume` was faster, it gets them now.
+std::shared_ptr<RunningSandbox> Launcher::resume(const std::string& id, const NetworkRestriction& restriction) {
+  const auto network = network_for(restriction);
+  auto slot = take_slot();
+  live_.resume(id, {.require_jail = base_.sandbox.require_jail, .network = network});
+  auto sandbox = live_.own(id);
+  if (sandbox.network() != network) sandbox.set_network(network);
+  return std::make_shared<RunningSandbox>(std::move(sandbox), std::move(slot));
+}
+
+std::vector<std::shared_ptr<RunningSandbox>> Launcher::fork(const std::string& id, unsigned count) {
   std::vector<Quota::Slot> slots;
   while (slots.size() < count) slots.push_back(take_slot());
   std::vector<std::shared_ptr<RunningSandbox>> copies;
-  for (auto& copy : original.handle().fork(count)) {
-    copies.push_back(std::make_shared<RunningSandbox>(std::move(copy), std::move(slots.at(copies.size()))));
+  for (const auto& copy : live_.fork(id, count)) {
+    copies.push_back(std::make_shared<RunningSandbox>(live_.own(copy), std::move(slots.at(copies.size()))));
   }
   return copies;
+}
+
+// The slots are the limit that clients meet. The pool's bound only makes a run wait once teardowns have fallen behind.
+Pool& Launcher::pool_for_runs() {
+  const std::lock_guard lock{mutex_};
+  if (run_pool_) return *run_pool_;
+  const PoolOptions options{pool_size_, (slots_.limit() + pool_size_ + 1) * actual_.memory_bytes};
+  return run_pool_.emplace(without_network(base_.sandbox), options);
+}
+
+Result Launcher::run(Request request, const NetworkRestriction& restriction, RunOptions options) {
+  request.sandbox = with_network(request.sandbox, restriction);
+  const auto slot = take_slot();
+  options.pool = &pool_for_runs();
+  return thaw::run(request, options);
+}
+
+std::size_t Launcher::ready() const {
+  const std::lock_guard lock{mutex_};
+  return live_pool_.ready() + (run_pool_ ? run_pool_->ready() : 0);
 }
 
 }  // namespace thaw::serve

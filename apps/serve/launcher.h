@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
 #include "apps/serve/running_sandbox.h"
+#include "thaw/pool.h"
 #include "thaw/request.h"
 
 namespace thaw::serve {
@@ -17,6 +19,8 @@ class Launcher {
 
   const Request& base() const { return base_; }
   const Locations& locations() const { return actual_.locations; }
+  const Command& defaults() const { return actual_.defaults; }
+  const LiveSandboxes& live() const { return live_; }
 
   // The names that E2B's clients send when they are given none.
   static bool is_default_template(std::string_view name) { return name == "base" || name == "code-interpreter-v1"; }
@@ -31,20 +35,29 @@ class Launcher {
   void check_shape(const SandboxOptions& options) const;
   Network network_for(const NetworkRestriction& restriction) const;
 
-  // Both refuse at once if too many run.
-  std::shared_ptr<RunningSandbox> start(SandboxOptions options, const NetworkRestriction& restriction);
-  std::vector<std::shared_ptr<RunningSandbox>> fork(const RunningSandbox& original, unsigned count);
+  // These refuse at once if too many run.
+  std::shared_ptr<RunningSandbox> create(const SandboxOptions& options, const NetworkRestriction& restriction);
+  std::shared_ptr<RunningSandbox> resume(const std::string& id, const NetworkRestriction& restriction);
+  std::vector<std::shared_ptr<RunningSandbox>> fork(const std::string& id, unsigned count);
+  Result run(Request request, const NetworkRestriction& restriction, RunOptions options);  // In a fresh sandbox.
 
   std::size_t running() const { return slots_.used(); }
-  std::size_t ready() const { return pool_.ready(); }
+  std::size_t ready() const;
 
  private:
   Quota::Slot take_slot();
+  SandboxOptions with_network(const SandboxOptions& options, const NetworkRestriction& restriction) const;
+  Pool& pool_for_runs();
 
   const Request base_;
   const SandboxOptions actual_;
   Quota slots_;
-  Pool pool_;
+  const std::size_t pool_size_;
+  const LiveSandboxes live_{actual_.locations};
+  LivePool live_pool_;
+
+  mutable std::mutex mutex_;
+  std::optional<Pool> run_pool_;  // From the first run on. A run needs no keeper.
 };
 
 }  // namespace thaw::serve

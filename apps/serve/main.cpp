@@ -49,7 +49,7 @@ std::uint32_t read_count(const CommandLine& line, const char* option, std::uint3
   constexpr std::uint32_t kMost = 1'000'000;
   const auto text = line.value(option);
   const auto count = text ? parse_number(*text).value_or(UINT64_MAX) : usual;
-  if (count < least || count > kMost) throw BadInput{"--", option, ": give a number from ", least, " to ", kMost};
+  if (count < least || count > kMost) throw RequestError{"--", option, ": give a number from ", least, " to ", kMost};
   return static_cast<std::uint32_t>(count);
 }
 
@@ -57,7 +57,7 @@ std::uint32_t read_count(const CommandLine& line, const char* option, std::uint3
 std::string read_key() {
   auto key = variable("THAW_API_KEY");
   if (!std::ranges::all_of(key, [](char c) { return c > ' ' && c <= '~'; })) {
-    throw BadInput{"THAW_API_KEY has to fit in a header; use ASCII, without spaces or line ends"};
+    throw RequestError{"THAW_API_KEY has to fit in a header; use ASCII, without spaces or line ends"};
   }
   return key;
 }
@@ -107,10 +107,10 @@ void start(cli::Words words) {
   if (line.has("help")) return cli::print_help(kUsage, options);
   try {
     if (!line.operands().empty())
-      throw BadInput{quote(line.operands().front()), " is one word too many; see thaw serve --help"};
+      throw RequestError{quote(line.operands().front()), " is one word too many; see thaw serve --help"};
     serve(line);
   } catch (const std::exception& error) {
-    throw BadInput{hide_secrets(error.what(), cli::secrets_to_hide(line))};
+    throw RequestError{hide_secrets(error.what(), cli::secrets_to_hide(line))};
   }
 }
 

@@ -6,10 +6,11 @@
 #include <algorithm>
 
 #include "apps/serve/log.h"
+#include "base/draft.h"
 #include "base/io.h"
-#include "base/random_name.h"
 #include "base/sealed_file.h"
 #include "http/message.h"
+#include "thaw/request.h"
 
 namespace thaw::serve {
 namespace {
@@ -82,34 +83,47 @@ std::string private_folder(std::string path) {
   struct stat status{};
   check(::stat(path.c_str(), &status), "cannot read ", quote(path));
   if (status.st_uid != ::geteuid() || (status.st_mode & 077) != 0) {
-    throw BadInput{quote(path), " holds sandboxes' tokens, and is not private; make it yours, and chmod 700 it"};
+    throw RequestError{quote(path), " holds sandboxes' tokens, and is not private; make it yours, and chmod 700 it"};
   }
   return path;
 }
 
 }  // namespace
 
-RecordStore::RecordStore(const Locations& locations) : saved_{locations} {
+RecordStore::RecordStore(const Locations& locations) : live_{locations} {
   const auto root = private_folder(locations.home + "/served");
   for (unsigned number = 0; !lock_; ++number) {
     folder_ = private_folder(concat(root, '/', number));
     lock_ = lock_file(folder_ + ".lock", Lock::kIfFree);
     if (!lock_) log_event("warning", {{"message", "another server holds the paused sandboxes in " + folder_}});
   }
+  collect_folder(folder_, [](const std::string& file) { return !file.starts_with('.'); });
   for (const auto& file : list_folder(folder_)) {
-    const auto path = concat(folder_, '/', file);
     try {
-      if (file.ends_with(kSuffix)) {
-        auto description = from_stored(parse_json(read_sealed(open_file(path, O_RDONLY).get(), kFormat)));
-        entries_[file.substr(0, file.size() - kSuffix.size())] = std::move(description);
-      } else if (file.starts_with(".draft-")) {
-        ::unlink(path.c_str());
-      }
+      if (file.ends_with(kSuffix)) load(file.substr(0, file.size() - kSuffix.size()));
     } catch (const std::exception& error) {
       log_event("unreadable", {{"file", concat(folder_, '/', file.substr(0, kPausedPrefix.size() + 8), '*')},
-                               {"error", error.what()}});
+                               {"error", hide_secrets(error.what(), {{"name", file.substr(0, file.find('.'))}})}});
     }
   }
+}
+
+// A record whose guest has gone, or was never stored, is passed over.
+void RecordStore::load(const std::string& name) {
+  auto description = from_stored(parse_json(read_sealed(open_file(path_of(name), O_RDONLY).get(), kFormat)));
+  const auto& id = description.id;
+  const bool is_pause = name == paused_name(id);
+  // The first servers stored a pause as a saved sandbox of this name.
+  if (is_pause && !live_.has_pause(id) && live_.has_saved(name)) live_.turn_into_paused(name, id);
+  if (is_pause ? live_.has_pause(id) : live_.has_saved(name)) entries_[name] = std::move(description);
+}
+
+std::string RecordStore::path_of(const std::string& name) const {
+  if (name.starts_with('.') || name.find_first_of(std::string_view{"/\0", 2}) != std::string::npos ||
+      name.size() > 200) {
+    throw http::Error{400, quote(name), " cannot name a snapshot"};
+  }
+  return concat(folder_, '/', name, kSuffix);
 }
 
 std::map<std::string, Description> RecordStore::all() const {
@@ -123,54 +137,32 @@ std::optional<Description> RecordStore::find(const std::string& name) const {
   return found == entries_.end() ? std::nullopt : std::optional{found->second};
 }
 
-bool RecordStore::is_saved(const std::string& name) const {
-  return std::ranges::any_of(saved_.list(), [&](const Listing& listing) {
-    return listing.state == Listing::State::kSaved && listing.name == name;
-  });
-}
-
-// The guest goes first, and libthaw has then checked the name. A crash in between leaves a saved sandbox in `thaw ls`.
-void RecordStore::keep(const std::string& name, const Description& description, const std::function<void()>& save) {
-  std::unique_lock lock{mutex_};
-  if (entries_.size() >= kMaxStored && !entries_.contains(name)) {
+void RecordStore::keep(const std::string& name, const Description& description,
+                       const std::function<void()>& store_guest) {
+  const auto before = find(name);
+  if (const std::lock_guard lock{mutex_}; !before && entries_.size() >= kMaxStored) {
     throw http::Error{507, "there are ", kMaxStored,
                       " paused sandboxes and snapshots, which is the limit; remove some"};
   }
-  const bool is_new = !entries_.contains(name);
-  lock.unlock();
-  save();
+  write(name, description);
   try {
-    write(name, description);
+    store_guest();
   } catch (const std::exception&) {
-    if (is_new) saved_.remove(name);
+    before ? write(name, *before) : void(remove(name));
     throw;
   }
-  lock.lock();
+}
+
+void RecordStore::write(const std::string& name, const Description& description) {
+  replace_file(path_of(name), sealed(kFormat, dump(to_stored(description))));
+  const std::lock_guard lock{mutex_};
   entries_[name] = description;
 }
 
-void RecordStore::write(const std::string& name, const Description& description) const {
-  const auto draft = concat(folder_, "/.draft-", random_name()), path = concat(folder_, '/', name, kSuffix);
-  const auto file = open_file(draft, O_WRONLY | O_CREAT | O_EXCL);
-  try {
-    write_sealed(file.get(), kFormat, dump(to_stored(description)));
-    check(::fsync(file.get()), "cannot write to ", quote(folder_));
-    check(::rename(draft.c_str(), path.c_str()), "cannot write to ", quote(folder_));
-  } catch (const std::exception&) {
-    ::unlink(draft.c_str());
-    throw;
-  }
-  ::fsync(open_file(folder_, O_RDONLY | O_DIRECTORY).get());  // Some file systems cannot.
-}
-
 bool RecordStore::remove(const std::string& name) {
-  {
-    const std::lock_guard lock{mutex_};
-    if (entries_.erase(name) == 0) return false;
-  }
-  ::unlink(concat(folder_, '/', name, kSuffix).c_str());
-  // If it is gone already, libthaw would take the name for the start of a live sandbox's id.
-  if (is_saved(name)) saved_.remove(name);
+  const std::lock_guard lock{mutex_};
+  if (entries_.erase(name) == 0) return false;
+  ::unlink(path_of(name).c_str());
   return true;
 }
 

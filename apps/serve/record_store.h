@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "apps/serve/description.h"
@@ -10,32 +12,33 @@
 
 namespace thaw::serve {
 
-// Paused sandboxes and snapshots. Each is a saved sandbox of libthaw's, and a private file with its description.
-// Any thread may use this.
+// What the server knows of its paused sandboxes and its snapshots, in a private file for each. libthaw stores their
+// guests: a snapshot is a saved sandbox. Any thread may use this.
 class RecordStore {
  public:
   static constexpr std::size_t kMaxStored = 1000;
   static constexpr std::string_view kPausedPrefix = "paused-";
-
   static std::string paused_name(const std::string& id) { return std::string{kPausedPrefix} + id; }
 
-  // Takes the first records in the home that no other server holds. A file that cannot be read is logged, and left.
+  // Takes the first folder in the home that no other server holds. A file that cannot be read is logged, and left.
   explicit RecordStore(const Locations& locations);
 
-  std::map<std::string, Description> all() const;  // By the saved sandbox's name.
+  std::map<std::string, Description> all() const;  // By their names.
   std::optional<Description> find(const std::string& name) const;
-  bool is_saved(const std::string& name) const;  // By anybody.
 
-  // If `save` throws, or this does before it, what had the name is as it was.
-  void keep(const std::string& name, const Description& description, const std::function<void()>& save);
+  // The record goes first, since a guest without one could not be reached. If either fails, the old record stays.
+  void keep(const std::string& name, const Description& description, const std::function<void()>& store_guest);
   bool remove(const std::string& name);
 
  private:
-  void write(const std::string& name, const Description& description) const;
+  void load(const std::string& name);
+  std::string path_of(const std::string& name) const;
+  void write(const std::string& name, const Description& description);
 
-  LiveSandboxes saved_;
+  LiveSandboxes live_;
   std::string folder_;
   UniqueFd lock_;
+
   mutable std::mutex mutex_;
   std::map<std::string, Description> entries_;
 };

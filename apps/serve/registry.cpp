@@ -24,9 +24,12 @@ SandboxEntry::SandboxEntry(Launcher& launcher, RecordStore& records, Description
       machine_{std::move(machine)},
       state_{machine_ ? kRunning : kPaused} {}
 
+// `thaw rm` may have taken a paused one.
 SandboxEntry::State SandboxEntry::state() const {
-  const std::lock_guard lock{mutex_};
-  return state_;
+  std::unique_lock lock{mutex_};
+  const auto known = state_;
+  lock.unlock();
+  return known == kPaused && !launcher_.live().has_pause(id_) ? kOver : known;
 }
 
 Description SandboxEntry::describe() const {
@@ -43,6 +46,7 @@ std::shared_ptr<RunningSandbox> SandboxEntry::running() const {
 
 std::shared_ptr<RunningSandbox> SandboxEntry::machine() {
   const std::lock_guard turn{transition_};
+  follow_keeper();
   if (state() == kPaused && describe().resumes_on_traffic) resume_locked(kUsualTimeout);
   if (state() != kRunning || !running()->is_running()) throw sandbox_gone();
   return running();
@@ -84,25 +88,45 @@ void SandboxEntry::pause() {
 
 void SandboxEntry::pause_locked() {
   const auto machine = running();
-  const auto name = RecordStore::paused_name(id_);
   auto paused = for_a_copy(*machine);
   paused.ends = wall_clock();
-  records_.keep(name, paused, [&] { machine->handle().save(name); });
+  machine->is_pausing = true;
+  try {
+    records_.keep(RecordStore::paused_name(id_), paused, [&] { launcher_.live().pause(id_); });
+  } catch (const std::exception&) {
+    machine->is_pausing = false;
+    throw;
+  }
   with_description([&](Description& own) { own = std::move(paused); });
   release(kPaused);
 }
 
-// The pause stays on disk until the next one, so a crash costs only what has happened since.
 void SandboxEntry::resume_locked(std::chrono::seconds timeout) {
-  auto machine = launcher_.start(launcher_.from_saved(RecordStore::paused_name(id_)).sandbox, describe().network);
+  auto machine = launcher_.resume(id_, describe().network);
   const std::lock_guard lock{mutex_};
   machine_ = std::move(machine);
   state_ = kRunning;
   description_.ends = wall_clock() + timeout;
 }
 
+// After a failure of its VM, or a `thaw pause` or `thaw rm`.
+void SandboxEntry::follow_keeper() {
+  if (state() != kRunning || running()->is_running()) return;
+  const auto name = RecordStore::paused_name(id_);
+  if (!launcher_.live().has_pause(id_)) {
+    release(kOver);
+    records_.remove(name);
+    return;
+  }
+  const auto paused = for_a_copy(*running());
+  with_description([&](Description& own) { own = paused; });
+  release(kPaused);
+  records_.keep(name, paused, [] {});
+}
+
 bool SandboxEntry::connect(std::chrono::seconds timeout) {
   const std::lock_guard turn{transition_};
+  follow_keeper();
   if (state() == kPaused) {
     resume_locked(timeout);
     return true;
@@ -112,12 +136,17 @@ bool SandboxEntry::connect(std::chrono::seconds timeout) {
   return false;
 }
 
+void SandboxEntry::remove_locked() {
+  release(kOver);
+  if (launcher_.live().has_pause(id_)) launcher_.live().remove(id_);
+  records_.remove(RecordStore::paused_name(id_));
+}
+
 bool SandboxEntry::kill() {
   const std::lock_guard turn{transition_};
-  if (state() == kOver) return false;
-  release(kOver);
-  records_.remove(RecordStore::paused_name(id_));
-  return true;
+  const bool was_over = state() == kOver;
+  remove_locked();
+  return !was_over;
 }
 
 void SandboxEntry::snapshot(const std::string& name) {
@@ -131,7 +160,7 @@ std::pair<std::vector<std::shared_ptr<RunningSandbox>>, Description> SandboxEntr
   const std::lock_guard turn{transition_};
   const auto machine = running();
   auto description = for_a_copy(*machine);
-  return {launcher_.fork(*machine, count), std::move(description)};
+  return {launcher_.fork(id_, count), std::move(description)};
 }
 
 std::vector<UsageSample> SandboxEntry::sample_usage() {
@@ -153,32 +182,24 @@ std::vector<UsageSample> SandboxEntry::sample_usage() {
 
 bool SandboxEntry::is_due() const {
   const std::lock_guard lock{mutex_};
-  return machine_ && (description_.ends <= wall_clock() || !machine_->is_running());
+  return machine_ && !machine_->is_pausing && (description_.ends <= wall_clock() || !machine_->is_running());
 }
 
 void SandboxEntry::expire() {
   const std::lock_guard turn{transition_};
+  follow_keeper();
   if (!is_due()) return;
-  const auto name = RecordStore::paused_name(id_);
-  if (!running()->is_running()) {
-    const auto paused = records_.find(name);
-    if (paused) with_description([&](Description& own) { own = *paused; });
-    release(paused ? kPaused : kOver);
-  } else if (describe().pauses_at_end) {
-    // If the pause fails, as on a full disk, nothing is lost, and it is tried again then.
-    with_description([](Description& own) { own.ends = wall_clock() + 1min; });
-    pause_locked();
-  } else {
-    release(kOver);
-    records_.remove(name);
-  }
+  if (!describe().pauses_at_end) return remove_locked();
+  // If the pause fails, as on a full disk, nothing is lost, and it is tried again then.
+  with_description([](Description& own) { own.ends = wall_clock() + 1min; });
+  pause_locked();
 }
 
 void SandboxEntry::close() {
   const std::lock_guard turn{transition_};
   try {
-    if (state() == kRunning && (describe().pauses_at_end || records_.find(RecordStore::paused_name(id_))))
-      pause_locked();
+    follow_keeper();
+    if (state() == kRunning && (describe().pauses_at_end || launcher_.live().has_pause(id_))) pause_locked();
   } catch (const std::exception&) {
     release(kOver);
     throw;
@@ -204,7 +225,7 @@ Registry::Registry(Launcher& launcher, RecordStore& records) : launcher_{launche
 
 std::shared_ptr<SandboxEntry> Registry::add(Description description, std::shared_ptr<RunningSandbox> machine,
                                             std::chrono::seconds timeout) {
-  const auto id = description.id = new_id();
+  const auto id = description.id = machine->id();
   description.access_token = new_token();
   description.traffic_token = new_token();
   description.started = wall_clock();

@@ -11,6 +11,17 @@
 #include "apps/serve/record_store.h"
 #include "http/workers.h"
 
+// The sandboxes that the server's clients know by their ids.
+//
+//   running --pause, or its timeout--> paused --connect, or traffic--> running
+//      \--kill, or its timeout--> over <--kill--/
+//
+// Each is a live sandbox of libthaw's under the same id, so `thaw ls`, `exec`, `pause` and `rm` work on it too. The
+// server owns those that run: they stop with it, and leave their last pause. What is here is only what E2B's API adds:
+// tokens, timeouts, metadata and streams. When a sandbox stops by another's doing, its entry follows at the next tick.
+//
+// Lock order: an entry's `transition_`, which is held for a whole change of state, then its `mutex_`, which is never
+// held across a wait.
 namespace thaw::serve {
 
 struct UsageSample {
@@ -62,6 +73,8 @@ class SandboxEntry {
 
  private:
   std::shared_ptr<RunningSandbox> running() const;
+  void follow_keeper();
+  void remove_locked();
   Description for_a_copy(const RunningSandbox& machine) const;
   void pause_locked();
   void resume_locked(std::chrono::seconds timeout);
@@ -86,9 +99,9 @@ inline http::Error sandbox_paused() { return {409, "the sandbox is paused; conne
 // The sandboxes that have ids. Any thread may use it.
 class Registry {
  public:
-  Registry(Launcher& launcher, RecordStore& records);  // With those that the records holds paused.
+  Registry(Launcher& launcher, RecordStore& records);  // With the paused ones that have a record.
 
-  // Gives it an id and tokens of its own, and the machine's shape.
+  // Gives it tokens of its own, and the machine's shape.
   std::shared_ptr<SandboxEntry> add(Description description, std::shared_ptr<RunningSandbox> machine,
                                     std::chrono::seconds timeout);
 

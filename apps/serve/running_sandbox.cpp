@@ -38,34 +38,16 @@ void BackgroundCommand::pump(const std::function<void()>& then) {
   ended_.raise();
 }
 
-Sandbox& RunningSandbox::Guest::sandbox() {
-  return std::holds_alternative<Lease>(owner) ? *std::get<Lease>(owner) : std::get<Sandbox>(owner);
-}
-
-RunningSandbox::RunningSandbox(std::variant<Lease, Sandbox> guest, Quota::Slot slot)
-    : guest_{new Guest{std::move(slot), std::move(guest)}}, options_{guest_->sandbox().options()} {}
-
 Sandbox RunningSandbox::handle(const Command& defaults) const {
-  const std::lock_guard lock{mutex_};
-  if (!guest_) throw sandbox_gone();
-  return guest_->sandbox().with(defaults);
+  if (has_ended_) throw sandbox_gone();
+  return sandbox_.with(defaults);
 }
 
 void RunningSandbox::end() {
-  std::unique_lock lock{mutex_};
-  const auto guest = std::move(guest_);
-  lock.unlock();
+  if (has_ended_.exchange(true)) return;
+  slot_.reset();
   ended_->raise();
-}
-
-bool RunningSandbox::has_ended() const {
-  const std::lock_guard lock{mutex_};
-  return !guest_;
-}
-
-bool RunningSandbox::is_running() const {
-  const std::lock_guard lock{mutex_};
-  return guest_ && guest_->sandbox().is_running();
+  sandbox_.close();
 }
 
 Quota::Slot RunningSandbox::take_stream() {

@@ -6,15 +6,14 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <variant>
 
 #include "apps/serve/description.h"
 #include "apps/serve/quota.h"
 #include "apps/serve/table.h"
 #include "base/io.h"
 #include "http/message.h"
-#include "thaw/pool.h"
 #include "thaw/process.h"
+#include "thaw/sandbox.h"
 
 namespace thaw::serve {
 
@@ -73,20 +72,24 @@ struct Interpreter {
   std::atomic<int> waiting_to_end = 0;  // While there are any, its cell is killed.
 };
 
-// A running guest, with what lasts only as long as it runs. Any thread may use it.
+// A live sandbox that the server owns, with what lasts only as long as it runs. Any thread may use it.
 class RunningSandbox {
  public:
   static constexpr std::size_t kMaxStreams = 256, kMaxRequests = 320;
 
-  RunningSandbox(std::variant<Lease, Sandbox> guest, Quota::Slot slot);
+  RunningSandbox(Sandbox sandbox, Quota::Slot slot) : sandbox_{std::move(sandbox)}, slot_{std::move(slot)} {}
 
-  // The guest cannot end while a handle is held, so none should be kept across a long wait. Throws after `end`.
-  Sandbox handle(const Command& defaults = {}) const;
-  const SandboxOptions& options() const { return options_; }
+  Sandbox handle(const Command& defaults = {}) const;  // Throws after `end`.
+  const std::string& id() const { return sandbox_.id(); }
+  const SandboxOptions& options() const { return sandbox_.options(); }
 
   void end();
-  bool has_ended() const;   // By `end`.
-  bool is_running() const;  // Nor by a failure.
+  bool is_running() const { return !has_ended_ && sandbox_.is_running(); }
+
+  // Whether it is the server that has stopped it, or is about to, rather than a failure.
+  bool was_stopped() const { return has_ended_ || (is_pausing && !sandbox_.is_running()); }
+  std::atomic<bool> is_pausing = false;
+
   std::shared_ptr<const Event> ended() const { return ended_; }
 
   // For each command, watch and connection to a port, as those hold threads. Throws at the limit.
@@ -98,15 +101,9 @@ class RunningSandbox {
   Table<std::string, Interpreter> interpreters;
 
  private:
-  struct Guest {
-    Quota::Slot slot;
-    std::variant<Lease, Sandbox> owner;
-    Sandbox& sandbox();
-  };
-
-  mutable std::mutex mutex_;
-  std::unique_ptr<Guest> guest_;
-  const SandboxOptions options_;
+  Sandbox sandbox_;
+  Quota::Slot slot_;
+  std::atomic<bool> has_ended_ = false;
   const std::shared_ptr<Event> ended_ = std::make_shared<Event>();
   Quota streams_{kMaxStreams};
 };

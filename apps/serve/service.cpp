@@ -50,19 +50,26 @@ http::Error unsupported(const http::Head& head) {
 
 Json error_json(const http::Error& error) { return {{"code", error.status()}, {"message", error.what()}}; }
 
-// Within a `catch`. Whatever a sandbox's end has caused is told as that.
-http::Error current_failure(const Call& call) {
-  if (call.machine && call.machine->has_ended()) return sandbox_gone();
-  const auto& secrets = call.services.launcher.base().command.secrets;
-  try {
-    throw;
-  } catch (const http::Error& error) {
-    return {error.status(), hide_secrets(error.what(), secrets)};
-  } catch (const BadInput& error) {
-    return {400, hide_secrets(error.what(), secrets)};
-  } catch (const std::exception& error) {
-    return {500, hide_secrets(error.what(), secrets)};
+int status_for(const std::exception& error) {
+  if (const auto* refusal = dynamic_cast<const http::Error*>(&error)) return refusal->status();
+  const auto* failed_call = dynamic_cast<const std::system_error*>(&error);
+  const int number = failed_call != nullptr ? failed_call->code().value() : 0;
+  switch (kind_of(error)) {
+    case ErrorKind::kRequest:
+      return number == EEXIST ? 409 : number == EACCES || number == EPERM || number == EROFS ? 403 : 400;
+    case ErrorKind::kNotFound: return 404;
+    case ErrorKind::kGuest: return 502;
+    case ErrorKind::kCapacity: return is_out_of_space(number) ? 507 : 503;
+    case ErrorKind::kHost: break;
   }
+  return 500;
+}
+
+// Whatever a sandbox's end has caused is told as that.
+http::Error failure_for(const Call& call, const std::exception& error) {
+  if (call.machine && call.machine->was_stopped()) return sandbox_gone();
+  return {status_for(error),
+          hide_secrets(with_field_names(error.what()), call.services.launcher.base().command.secrets)};
 }
 
 void tell(const Call& call, Route::Style style, const http::Error& error) {
@@ -182,8 +189,8 @@ void Service::respond(http::Exchange& exchange) {
     try {
       const auto address = address_of(exchange.head());
       address ? serve_guest(routed, *address) : serve_api(routed);
-    } catch (const std::exception&) {
-      tell(routed.call, routed.route.style, failure.emplace(current_failure(routed.call)));
+    } catch (const std::exception& error) {
+      tell(routed.call, routed.route.style, failure.emplace(failure_for(routed.call, error)));
     }
     const auto time = Clock::now() - began;
     const auto route = concat(routed.route.method, routed.route.method.empty() ? "" : " ", routed.route.pattern);
@@ -191,7 +198,10 @@ void Service::respond(http::Exchange& exchange) {
     metrics_.add(route, status, time);
     Json details{{"route", route}, {"status", status}, {"ms", std::round(to_ms(time) * 10) / 10}};
     if (routed.call.sandbox) details["sandbox"] = short_id(routed.call.sandbox->id());
-    if (failure && status == 500) details["error"] = for_the_log(failure->what());
+    if (failure && (status == 500 || status == 503 || status == 507)) {
+      const Variables id{{"id", routed.call.sandbox ? routed.call.sandbox->id() : ""}};
+      details["error"] = hide_secrets(for_the_log(failure->what()), id);
+    }
     log_event("request", details);
   } catch (const std::exception&) {  // Memory has run out.
     exchange.cut();

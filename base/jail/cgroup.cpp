@@ -45,7 +45,7 @@ Cgroup::Cgroup(const std::string& sweeper, const Bounds& bounds) : memory_bytes_
     } catch (const std::system_error& error) {
       ::rmdir(path_.c_str());
       if (is_shortage(error.code().value())) throw;
-      if (look_again) throw BadInput{error.what()};
+      if (look_again) throw RequestError{error.what()};
     }
   }
 }

@@ -20,7 +20,7 @@ struct Bounds {
 // A cgroup for one monitor. Destroy it after the process. If we end first, `thaw-sweeper` ends and removes it.
 class Cgroup {
  public:
-  // Throws BadInput if the host has none to give.
+  // Throws RequestError if the host has none to give.
   Cgroup(const std::string& sweeper, const Bounds& bounds);
   Cgroup(const Cgroup&) = delete;
   Cgroup& operator=(const Cgroup&) = delete;

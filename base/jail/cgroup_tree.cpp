@@ -87,11 +87,12 @@ std::string find_cgroup_parent(const std::string& root) {
     if (enable_controllers(folder)) return folder;
   }
   if (::access((root + "/sys/fs/cgroup/cgroup.controllers").c_str(), F_OK) != 0) {
-    throw BadInput{"this host has no cgroup v2 at /sys/fs/cgroup; boot it with systemd.unified_cgroup_hierarchy=1"};
+    throw RequestError{"this host has no cgroup v2 at /sys/fs/cgroup; boot it with systemd.unified_cgroup_hierarchy=1"};
   }
-  if (candidates.empty()) throw BadInput{"this user may make no cgroup here; run under `systemd-run --user --scope`"};
-  throw BadInput{"no cgroup ", is_limited ? "within our own limits" : "that we may use",
-                 " can hand out cpu, memory and pids; delegate them, and run in a subgroup"};
+  if (candidates.empty())
+    throw RequestError{"this user may make no cgroup here; run under `systemd-run --user --scope`"};
+  throw RequestError{"no cgroup ", is_limited ? "within our own limits" : "that we may use",
+                     " can hand out cpu, memory and pids; delegate them, and run in a subgroup"};
 }
 
 }  // namespace thaw::jail

@@ -23,7 +23,7 @@ std::vector<std::string> own_cgroups(const std::string& membership, const std::s
                                      std::string_view controller = "");
 
 // The cgroup under which we can make one with limits on CPU, memory and tasks. It is never outside a group that
-// limits ours. Throws BadInput with the reason, if there is none.
+// limits ours. Throws RequestError with the reason, if there is none.
 std::string find_cgroup_parent(const std::string& root = "");
 
 }  // namespace thaw::jail

@@ -21,7 +21,7 @@ using Gaps = std::map<std::string, std::string>;
 // For `--require-jail`. There has to be a gap.
 inline std::string describe_refusal(const Gaps& gaps) {
   const auto layer = *std::ranges::find_if(kLayers, [&](auto name) { return gaps.contains(std::string{name}); });
-  return concat("--require-jail: the jail lacks its layer `", layer, "`: ", gaps.at(std::string{layer}));
+  return concat("`require_jail`: the jail lacks its layer `", layer, "`: ", gaps.at(std::string{layer}));
 }
 
 }  // namespace thaw::jail

@@ -52,7 +52,7 @@ JailedProcess::JailedProcess(const std::string& program, const std::vector<Argum
   Gaps gaps;
   try {
     cgroup_.emplace(program.substr(0, program.rfind('/') + 1) + "thaw-sweeper", bounds);
-  } catch (const BadInput& refusal) {
+  } catch (const RequestError& refusal) {
     gaps.emplace(kCgroup, refusal.what());
   }
   const auto folder = cgroup_ ? cgroup_->open() : UniqueFd{};

@@ -79,7 +79,7 @@ void Connection::receive() {
   incoming_.push({buffer.data(), static_cast<std::size_t>(count)});
   try {
     while (const auto frame = exec::take_frame(incoming_, exec::kMaxRequest)) dispatch(*frame);
-  } catch (const BadInput& error) {
+  } catch (const RequestError& error) {
     std::fprintf(stderr, "thaw-init: the host broke the protocol: %s\n", error.what());
     close(DisconnectReason::kHungUp);
   }
@@ -111,12 +111,12 @@ void Connection::dispatch(const exec::Frame& frame) {
     case Type::kAnswer: operation.on_answer(frame.payload); break;
     case Type::kResize: operation.on_resize(decode<exec::Resize>(frame.payload)); break;
     case Type::kDetach: operation.on_detach(); break;
-    default: throw BadInput{"an unknown frame"};
+    default: throw RequestError{"an unknown frame"};
   }
 }
 
 void Connection::begin(const exec::Frame& frame) {
-  if (operations_.contains(frame.operation)) throw BadInput{"an operation's number is in use"};
+  if (operations_.contains(frame.operation)) throw RequestError{"an operation's number is in use"};
   Replies replies{outgoing_, frame.operation};
   try {
     if (frame.type == Type::kFreeze) {

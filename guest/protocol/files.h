@@ -2,7 +2,7 @@
 
 #include "guest/protocol.h"
 
-// The exec protocol's requests that look at and rearrange the guest's files. An init from before them answers ENOSYS.
+// The exec protocol's requests that look at and rearrange the guest's files.
 // What they send comes as kStdout, and each frame has whole records.
 namespace thaw::exec {
 

@@ -2,7 +2,7 @@
 
 #include "guest/protocol.h"
 
-// How TCP connections on the guest's loopback reach the host. An init from before these requests answers ENOSYS.
+// How TCP connections on the guest's loopback reach the host.
 namespace thaw::exec {
 
 // Where the guest's programs find the proxy. Only root could take this port first.

@@ -1,27 +1,47 @@
-"""What the package raises. Whatever becomes of a command is no error, but part of its result."""
+"""What the package raises, sorted by whose fault it is.
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ._result import Result
+Whatever becomes of a command is no error, but part of its result.
+"""
 
 
 class ThawError(Exception):
-    """The host or the server has failed, or the sandbox has gone."""
+    """The base of all the others. By itself: the sandbox or the pool is closed, or the server refuses the key."""
 
     __module__ = "thaw"
 
 
 class RequestError(ThawError, ValueError):
-    """An argument cannot be used."""
+    """The caller's fault: an argument cannot be used."""
 
     __module__ = "thaw"
 
 
-class BusyError(ThawError):
+class NotFoundError(RequestError):
+    """No sandbox or image has that id or name."""
+
+    __module__ = "thaw"
+
+
+class HostError(ThawError):
+    """The host's fault: KVM or a part of thaw is missing, stored data is damaged, or a system call has failed."""
+
+    __module__ = "thaw"
+
+
+class CapacityError(HostError):
+    """The host is short of memory, disk space or descriptors. The same call may succeed later."""
+
+    __module__ = "thaw"
+
+
+class BusyError(CapacityError):
     """The server is at one of its limits, and has not started the request."""
+
+    __module__ = "thaw"
+
+
+class GuestError(ThawError):
+    """The guest's fault: its VM has ended, does not answer, or has broken the protocol."""
 
     __module__ = "thaw"
 
@@ -30,16 +50,3 @@ class UnreachableError(ThawError):
     """The server or the node cannot be reached, or has gone in the middle of a request."""
 
     __module__ = "thaw"
-
-
-class RunError(ThawError):
-    """From `Result.check`."""
-
-    __module__ = "thaw"
-
-    def __init__(self, message: str, result: Result) -> None:
-        super().__init__(message, result)  # Both, so that it can be pickled.
-        self.result = result
-
-    def __str__(self) -> str:
-        return str(self.args[0])

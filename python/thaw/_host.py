@@ -1,6 +1,5 @@
 """What the public classes ask of a place with KVM: this process, or a server."""
 
-import os
 from typing import Protocol
 
 from ._call import Call, Job, Source
@@ -24,7 +23,7 @@ class Machine(Protocol):
     def close(self) -> None: ...
 
 
-class Stock(Protocol):
+class FreshSandboxes(Protocol):
     """Fresh sandboxes of one shape."""
 
     def start(self, call: Call) -> Job: ...
@@ -36,15 +35,4 @@ class Host(Protocol):
     def start(self, call: Call) -> Job: ...
     def create(self, fields: Fields, lifetime: float | None) -> Machine: ...
     def connect(self, sandbox_id: str, fields: Fields, lifetime: float | None) -> Machine: ...
-    def stock(self, fields: Fields, size: int) -> Stock: ...
-
-
-def host_for(options: Fields) -> Host:
-    """Each is imported only when it is used: one needs the native parts, and the other is slow to import."""
-    if url := options.get("url", os.environ.get("THAW_URL")):
-        from ._remote import RemoteHost
-
-        return RemoteHost(url, options.get("key", os.environ.get("THAW_API_KEY")))
-    from ._local import LocalHost
-
-    return LocalHost()
+    def pool(self, fields: Fields, size: int) -> FreshSandboxes: ...

@@ -9,13 +9,31 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from ._call import encode
-from ._errors import BusyError, RequestError, ThawError, UnreachableError
-from ._result import printable
+from ._display import printable
+from ._errors import (
+    BusyError,
+    CapacityError,
+    GuestError,
+    HostError,
+    NotFoundError,
+    RequestError,
+    ThawError,
+    UnreachableError,
+)
 
 _CONNECT_SECONDS = 30
 # A command may be silent for hours, so only the kernel's probes can tell that a server has gone.
 _PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 _ERROR_BYTES = 1 << 16
+_ERRORS: dict[int, type[ThawError]] = {
+    **dict.fromkeys((400, 403, 413, 422), RequestError),
+    404: NotFoundError,
+    429: BusyError,
+    500: HostError,
+    502: GuestError,
+    503: BusyError,
+    507: CapacityError,
+}
 
 
 class Refusal(Exception):
@@ -27,9 +45,7 @@ class Refusal(Exception):
     def error(self) -> ThawError:
         if self.status == 401:
             return ThawError(f"the server refused the key: {self.message}; check `key`, or THAW_API_KEY")
-        if self.status in (429, 503):
-            return BusyError(self.message)
-        return RequestError(self.message) if self.status in (400, 403, 404, 413, 422) else ThawError(self.message)
+        return _ERRORS.get(self.status, ThawError)(self.message)
 
 
 @contextlib.contextmanager
@@ -79,6 +95,8 @@ class Exchange:
             message = str(json.loads(text)["message"])
         except (ValueError, LookupError, TypeError):
             message = f"{self._url} answered {self._response.status}, and not as thaw does: {text[:200]}"
+            if self._response.status == 502:  # A proxy's, whose server is down.
+                raise UnreachableError(printable(message)) from None
         raise Refusal(self._response.status, message)
 
     def parse(self, text: bytes) -> Any:

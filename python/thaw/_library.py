@@ -11,12 +11,13 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from . import _install
-from ._errors import RequestError, ThawError
+from ._errors import CapacityError, GuestError, HostError, NotFoundError, RequestError, ThawError
 
 # What is returned as a `char*` is a c_void_p here, since it has to be freed.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "error": (c_char_p,),
     "errno": (c_int,),
+    "error_kind": (c_int,),
     "free": (None, c_void_p),
     "job_start": (c_void_p, c_void_p, c_void_p, c_char_p),
     "job_next": (c_void_p, c_void_p, c_int),
@@ -44,6 +45,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "live_remove": (c_int, c_void_p, c_char_p),
     "live_free": (None, c_void_p),
 }
+_ERRORS = (HostError, RequestError, GuestError, NotFoundError, CapacityError)  # By `thaw_error_kind`.
 
 
 class Library:
@@ -56,7 +58,7 @@ class Library:
                 name: ctypes.CFUNCTYPE(*types)((f"thaw_{name}", shared)) for name, types in _FUNCTIONS.items()
             }
         except (RuntimeError, OSError, AttributeError) as error:
-            raise ThawError(f"cannot load libthaw: {error}") from None
+            raise HostError(f"cannot load libthaw: {error}") from None
 
     def call(self, name: str, *args: object, file: str | None = None) -> Any:
         """With `file`, what the guest refuses is raised as `open` would raise it."""
@@ -65,11 +67,9 @@ class Library:
         if function.restype is None or value not in (None, -1):
             return value
         message, number = self._functions["error"]().decode(errors="replace"), self._functions["errno"]()
-        if number == errno.EINVAL:
-            raise RequestError(message)
-        if file is not None and number != errno.EIO:
+        if file is not None and number not in (errno.EINVAL, errno.EIO):
             raise OSError(number, os.strerror(number), file)
-        raise ThawError(message)
+        raise _ERRORS[self._functions["error_kind"]()](message)
 
     def take(self, pointer: int, size: int | None = None) -> bytes:
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from . import _threads
 from ._call import Call, Job, Source, as_bytes, encode
 from ._errors import RequestError, ThawError
-from ._host import Machine, Stock
+from ._host import FreshSandboxes, Machine
 from ._library import Handle, library
 from ._options import Fields
 
@@ -145,7 +145,7 @@ class LiveMachine(LocalMachine):
             self._live.call("remove", self._id)
 
 
-class LocalStock:
+class LocalPool:
     def __init__(self, options: Fields) -> None:
         self._pool = Handle("pool", library().call("pool_create", encode(options)))
 
@@ -184,5 +184,5 @@ class LocalHost:
         _threads.interruptibly(lambda: live.call("resume", _c_text(sandbox_id)))
         return LiveMachine(live, sandbox_id)
 
-    def stock(self, fields: Fields, size: int) -> Stock:
-        return LocalStock(_options({**fields, "pool_size": size}))
+    def pool(self, fields: Fields, size: int) -> FreshSandboxes:
+        return LocalPool(_options({**fields, "pool_size": size}))

@@ -7,10 +7,9 @@ from typing import Any, Self, TypeAlias, Unpack
 
 from ._call import Call, execute, files_of, tools_of
 from ._errors import RequestError
-from ._host import host_for
 from ._options import Fields, HostPath, RunOptions, SandboxOptions, Size, count, fields_of, given
 from ._result import Result, invalid_request
-from ._sandbox import Sandbox
+from ._sandbox import Sandbox, host_for
 from ._threads import Scope
 
 Request: TypeAlias = str | HostPath | Mapping[str, Any]
@@ -44,13 +43,13 @@ class Pool:
         self.size = count("size", size)
         self._files, self._tools = files_of(chosen.get("files", {})), tools_of(chosen.get("tools", {}))
         self._scope = Scope("the pool is closed")
-        self._stock = host_for(chosen).stock(fields_of(chosen), size)
+        self._sandboxes = host_for(chosen).pool(fields_of(chosen), size)
 
     def run(self, code: str | HostPath | None = None, **options: Unpack[RunOptions]) -> Result:
         """As `thaw.run`. Files, tools and variables add to the pool's."""
         call = Call.of(code, given(options, RunOptions))
         call.files, call.tools = {**self._files, **call.files}, {**self._tools, **call.tools}
-        return self._scope.run(execute, self._stock.start, call)
+        return self._scope.run(execute, self._sandboxes.start, call)
 
     def map(self, requests: Iterable[Request], *, jobs: int | None = None) -> Generator[Result, None, None]:
         """Runs `jobs` at once, by default `size`, and yields the results in order. Closing it ends those under way.
@@ -81,12 +80,12 @@ class Pool:
 
     def take(self) -> Sandbox:
         """One for the caller to keep and close. It may outlive the pool."""
-        return Sandbox._around(self._scope.run(self._stock.take), self._tools, self._files)
+        return Sandbox._around(self._scope.run(self._sandboxes.take), self._tools, self._files)
 
     def close(self) -> None:
         """Ends the runs that are under way, and the sandboxes that wait."""
         self._scope.cancel()
-        self._stock.close()
+        self._sandboxes.close()
 
     def __enter__(self) -> Self:
         return self

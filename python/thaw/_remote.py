@@ -17,7 +17,7 @@ from typing import IO, TypeVar
 from . import _threads
 from ._call import Call, Job, Source, as_bytes, encode, flatten, read_all, reading
 from ._errors import BusyError, RequestError, ThawError, UnreachableError
-from ._host import Machine, Stock
+from ._host import FreshSandboxes, Machine
 from ._http import Client, Exchange, Refusal, sorted_refusals
 from ._options import Fields, Shape
 
@@ -189,7 +189,7 @@ def _renew(client: Client, path: str, closed: threading.Event) -> None:
             continue
 
 
-class RemoteStock:
+class RemotePool:
     """The server has the pool. This has its defaults, and waits while the server is full."""
 
     def __init__(self, host: "RemoteHost", fields: Fields) -> None:
@@ -198,16 +198,16 @@ class RemoteStock:
     def start(self, call: Call) -> Job:
         merged = {name: {**self._fields.get(name, {}), **call.fields.get(name, {})} for name in ("env", "secrets")}
         call.fields = {**self._fields, **call.fields, **merged}
-        return _patiently(lambda: self._host.start(call))
+        return _retry_while_busy(lambda: self._host.start(call))
 
     def take(self) -> Machine:
-        return _patiently(lambda: self._host.create(self._fields, None))
+        return _retry_while_busy(lambda: self._host.create(self._fields, None))
 
     def close(self) -> None:
         pass
 
 
-def _patiently(attempt: Callable[[], T]) -> T:
+def _retry_while_busy(attempt: Callable[[], T]) -> T:
     deadline, pause = time.monotonic() + _BUSY_SECONDS, 0.02
     while True:
         _threads.raise_if_cancelled()
@@ -252,5 +252,5 @@ class RemoteHost:
         description = self._client.ask("POST", f"/sandboxes/{_segment(sandbox_id)}/connect", _timeout(lifetime))
         return RemoteMachine(self._client, description, lifetime or _LEASE_SECONDS)
 
-    def stock(self, fields: Fields, size: int) -> Stock:
-        return RemoteStock(self, _for_a_server(fields))
+    def pool(self, fields: Fields, size: int) -> FreshSandboxes:
+        return RemotePool(self, _for_a_server(fields))

@@ -1,15 +1,16 @@
 """What became of a command. All of its texts and bytes are the guest's."""
 
 import base64
-import binascii
 import signal
 from dataclasses import dataclass, field
 from functools import cached_property
+from html import escape
 from typing import Any, Self
 
-from ._errors import RunError
+from ._display import html_of_picture, html_of_text, html_of_value, picture_in, picture_type, printable
+from ._errors import ThawError
 
-_PICTURES = {"image/png": b"\x89PNG\r\n\x1a\n", "image/jpeg": b"\xff\xd8\xff"}
+_MOST_ITEMS = 50  # In a notebook.
 _LIMITS = {
     "timeout": "it ran out of time",
     "cpu_limit": "it ran out of CPU time",
@@ -45,21 +46,6 @@ class Metrics:
     wall_ms: float
     cpu_ms: float
     max_memory_bytes: int
-
-
-def picture_type(data: bytes) -> str | None:
-    return next((mime for mime, start in _PICTURES.items() if data.startswith(start)), None)
-
-
-def picture_in(formats: dict[str, str]) -> bytes | None:
-    """Of one of a cell's values."""
-    for mime in _PICTURES:
-        try:
-            if picture_type(data := base64.b64decode(formats.get(mime, ""))):
-                return data
-        except (binascii.Error, ValueError):
-            continue
-    return None
 
 
 class Result:
@@ -152,9 +138,13 @@ class Result:
         return f"Result({', '.join([f'status={self.status!r}', f'exit_code={self.exit_code}', *shown])})"
 
     def _repr_html_(self) -> str:
-        from ._notebook import render
-
-        return render(self)
+        parts = [html_of_text(self.stdout), html_of_text(self.stderr, "color: #c33")]
+        parts += map(html_of_value, self.results[:_MOST_ITEMS])
+        for artifact in list(self.artifacts.values())[:_MOST_ITEMS]:
+            parts += html_of_text(f"{artifact.path} ({artifact.size} bytes)"), html_of_picture(artifact.data)
+        parts.append(html_of_text(self.problem or "", "color: #c33; font-weight: bold"))
+        parts.append(f"<small>{escape(self.status)} after {self.metrics.wall_ms:.0f} ms</small>")
+        return f"<div>{''.join(parts)}</div>"
 
 
 def invalid_request(error: Exception) -> Result:
@@ -164,14 +154,14 @@ def invalid_request(error: Exception) -> Result:
     )
 
 
-def printable(text: str) -> str:
-    """So that the guest cannot steer the terminal that shows a traceback."""
-    return "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
+class RunError(ThawError):
+    """From `Result.check`. It has the `result`."""
 
+    __module__ = "thaw"
 
-def shorten(text: str, limit: int) -> str:
-    """Keeps both ends, since an error is mostly at the last."""
-    if len(text) <= limit:
-        return text
-    half = limit // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[len(text) - half :]}"
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message, result)  # Both, so that it can be pickled.
+        self.result = result
+
+    def __str__(self) -> str:
+        return str(self.args[0])

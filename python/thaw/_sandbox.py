@@ -10,7 +10,7 @@ from typing import Self, Unpack
 from . import _options
 from ._call import Call, Source, execute, files_of, source_of, tools_of
 from ._errors import RequestError, ThawError
-from ._host import Machine, host_for
+from ._host import Host, Machine
 from ._options import (
     CellOptions,
     Contents,
@@ -29,6 +29,17 @@ from ._result import Result
 from ._threads import Scope
 
 READ_LIMIT = 64 << 20
+
+
+def host_for(options: Fields) -> Host:
+    """Each is imported only when it is used: one needs the native parts, and the other is slow to import."""
+    if url := options.get("url", os.environ.get("THAW_URL")):
+        from ._remote import RemoteHost
+
+        return RemoteHost(url, options.get("key", os.environ.get("THAW_API_KEY")))
+    from ._local import LocalHost
+
+    return LocalHost()
 
 
 def run(code: str | HostPath | None = None, **options: Unpack[FreshRunOptions]) -> Result:

@@ -16,9 +16,10 @@ from smolagents import serialization
 from smolagents.agent_types import AgentType
 from smolagents.local_python_executor import DEFAULT_MAX_LEN_OUTPUT, CodeOutput, InterpreterError, PythonExecutor
 
+from ._display import picture_in, shorten
 from ._errors import RequestError
 from ._options import SandboxOptions
-from ._result import Result, picture_in, shorten
+from ._result import Result
 from ._sandbox import Sandbox
 
 __all__ = ["ThawExecutor"]

@@ -31,7 +31,8 @@ std::string try_a_sandbox(const SandboxOptions& options, std::optional<jail::Gap
   gaps = sandbox.jail_gaps();
   const auto result = sandbox.run({.argv = {"true"}});
   if (result.shell_code() != 0) {
-    throw BadInput{"`true` ended with code ", result.shell_code(), ": ", printable(result.failure + result.err.data)};
+    throw HostError{"the command 'true' ended with code ", result.shell_code(), ": ",
+                    printable(result.failure + result.err.data)};
   }
   return concat("ran a command in ", std::lround(result.metrics.start_ms + result.metrics.wall_ms), " ms");
 }

@@ -12,10 +12,10 @@ namespace {
 UniqueFd open_regular(int folder, const std::string& name) {
   struct stat status{};
   if (::fstatat(folder, name.c_str(), &status, 0) == 0 && !S_ISREG(status.st_mode)) {
-    throw BadInput{"it is not a regular file"};
+    throw RequestError{"it is not a regular file"};
   }
   auto file = open_within(folder, name);
-  if (!file && errno == ENOENT) throw BadInput{"it is missing"};
+  if (!file && errno == ENOENT) throw RequestError{"it is missing"};
   if (!file) throw_errno("cannot open ", quote(name));
   return file;
 }
@@ -24,7 +24,7 @@ UniqueFd open_regular(int folder, const std::string& name) {
 
 void require_size(std::uint64_t found, std::uint64_t expected) {
   if (found == expected) return;
-  throw BadInput{found < expected ? "it is truncated" : "it has grown", ", to ", found, " bytes from ", expected};
+  throw RequestError{found < expected ? "it is truncated" : "it has grown", ", to ", found, " bytes from ", expected};
 }
 
 ChecksumCache::Key ChecksumCache::key_of(int file) {
@@ -66,7 +66,7 @@ void FolderCheck::compare(const std::string& name, int file) {
   if (!sums_ || !sums_->contains(name)) return;
   const auto& noted = sums_->at(name);
   require_size(file_size(file), noted.size);
-  if (checksums_.sum(file) != noted) throw BadInput{"it does not match its checksum"};
+  if (checksums_.sum(file) != noted) throw RequestError{"it does not match its checksum"};
 }
 
 void FolderCheck::check(const std::string& name, const Test& test) {
@@ -81,7 +81,7 @@ void FolderCheck::check(const std::string& name, const Test& test) {
     if (test) test(file.get());
   } catch (const NewerFormat& error) {
     leave_unchecked(error.what());
-  } catch (const BadInput& error) {
+  } catch (const RequestError& error) {
     note(error.what());
   } catch (const std::system_error& error) {
     if (is_shortage(error.code().value())) throw;  // It says nothing about the file.

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-#include "sandbox/store/stored_files.h"
+#include "base/io.h"
 #include "sandbox/store/sums.h"
 #include "thaw/verify.h"
 
@@ -30,7 +30,7 @@ class ChecksumCache {
 // Gathers what is wrong with the files of a template or a stored sandbox.
 class FolderCheck {
  public:
-  using Test = std::function<void(int file)>;  // Throws BadInput for damage.
+  using Test = std::function<void(int file)>;  // Throws RequestError for damage.
 
   FolderCheck(std::string path, ChecksumCache& checksums);
 
@@ -58,7 +58,7 @@ class FolderCheck {
   std::vector<std::string> damaged_, faults_, gaps_;
 };
 
-// Throws BadInput unless the sizes are the same.
+// Throws RequestError unless the sizes are the same.
 void require_size(std::uint64_t found, std::uint64_t expected);
 
 }  // namespace thaw

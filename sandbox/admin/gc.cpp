@@ -1,12 +1,12 @@
 #include <algorithm>
 
 #include "base/io.h"
-#include "sandbox/build/step_cache.h"
-#include "sandbox/images/pack_cache.h"
+#include "sandbox/build/steps.h"
+#include "sandbox/images/mounts.h"
 #include "sandbox/live/protocol.h"
 #include "sandbox/run/result_cache.h"
 #include "sandbox/store/image_store.h"
-#include "sandbox/store/snapshot_store.h"
+#include "sandbox/store/snapshot.h"
 #include "sandbox/vm/templates.h"
 
 namespace thaw {
@@ -22,22 +22,22 @@ std::vector<std::string> current_generations(const Installation& installation) {
   return generations;
 }
 
-// A template's lock and drafts have its name, up to a dot. The lock of one that is still in use stays, since a builder
-// may be waiting for it.
+// A template goes only under its lock. The lock of one that is still in use stays, since a builder may be waiting for
+// it.
 std::uint64_t remove_templates(const Installation& installation, bool all) {
   const auto current = current_generations(installation);
-  const auto folder = installation.make_state_folder("templates") + '/';
-  std::uint64_t freed = 0;
-  for (const auto& name : list_folder(folder)) {
+  const auto cache = template_cache(installation);
+  UniqueFd lock;
+  return collect_folder(cache.path(), [&](const std::string& name) {
+    if (name.starts_with('.')) return false;  // A draft.
     const auto stem = name.substr(0, name.find('.'));
-    const auto lock_path = concat(folder, stem, ".lock");
-    if (::access(lock_path.c_str(), F_OK) < 0) continue;
-    const auto lock = lock_file(lock_path, Lock::kIfFree);
     const bool is_current = std::ranges::any_of(current, [&](const auto& start) { return name.starts_with(start); });
-    const bool is_draft = name.starts_with(stem + ".draft");
-    if (lock && (!is_current || is_draft || (all && name == stem))) freed += remove_tree(folder + name);
-  }
-  return freed;
+    if (is_current && (name == stem ? !all : name == stem + ".lock")) return true;
+    lock.reset();
+    if (::access(cache.path(stem + ".lock").c_str(), F_OK) < 0) return true;
+    lock = lock_file(cache.path(stem + ".lock"), Lock::kIfFree);
+    return !lock;
+  });
 }
 
 void remove_markers_of_killed_keepers(const Installation& installation) {
@@ -55,8 +55,8 @@ std::uint64_t LiveSandboxes::collect_garbage(bool all_templates) const {
   remove_markers_of_killed_keepers(installation);
   auto freed = images::ImageStore{installation}.collect_garbage();  // First, so that their templates go too.
   freed += remove_templates(installation, all_templates) + remove_expired_results(installation.home());
-  freed +=
-      remove_packed_folders(installation, all_templates) + images::remove_cached_steps(installation, all_templates);
+  freed += remove_packed_folders(installation, all_templates) +
+           images::step_cache(installation).collect(std::chrono::weeks{1}, [=](const auto&) { return all_templates; });
   return freed + SnapshotStore{locations_}.collect_garbage();
 }
 

@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "sandbox/admin/folder_check.h"
 #include "sandbox/store/image_store.h"
-#include "sandbox/store/snapshot_store.h"
+#include "sandbox/store/snapshot.h"
 #include "sandbox/vm/templates.h"
 
 namespace thaw {
@@ -28,7 +28,9 @@ std::optional<Inspection> inspect_installed(const std::function<Asset()>& open, 
   Asset asset;
   try {
     asset = open();
-  } catch (const BadInput&) {
+  } catch (const CapacityError&) {
+    throw;
+  } catch (const HostError&) {
     return std::nullopt;
   }
   Inspection found{.kind = Kind::kInstalled, .name = asset.path};
@@ -52,7 +54,9 @@ std::optional<Inspection> inspect_image(const images::ImageStore& store, const s
   try {
     if (checksums.matches(store.open(digest).file.get(), digest) == true) return found;
     found.problem = "it does not match its digest";
-  } catch (const BadInput& error) {
+  } catch (const CapacityError&) {
+    throw;
+  } catch (const std::runtime_error& error) {
     if (std::ranges::count(store.digests(), digest) == 0) return std::nullopt;
     found.problem = error.what();
   }
@@ -62,9 +66,8 @@ std::optional<Inspection> inspect_image(const images::ImageStore& store, const s
 }
 
 // None if it is being replaced or removed.
-std::optional<Inspection> inspect_template(const std::string& home, const std::string& name, ChecksumCache& checksums) {
-  const auto path = concat(home, "/templates/", name);
-  FolderCheck folder{path, checksums};
+std::optional<Inspection> inspect_template(const CacheDir& cache, const std::string& name, ChecksumCache& checksums) {
+  FolderCheck folder{cache.path(name), checksums};
   if (const auto& sums = folder.sums()) {
     for (const auto& [file, sum] : *sums) folder.check(file);
   } else {
@@ -76,9 +79,9 @@ std::optional<Inspection> inspect_template(const std::string& home, const std::s
   if (found.verdict == Inspection::Verdict::kUnchecked) found.remedy = "thaw gc --all removes it";
   if (found.verdict != Inspection::Verdict::kDamaged) return found;
   try {
-    const auto lock = lock_file(path + ".lock", Lock::kExclusive);
+    const auto lock = cache.lock(name);
     if (!folder.is_current()) return std::nullopt;
-    discard_template(path);
+    cache.discard(name);
     found.remedy = "none is needed: it has been removed, and its next use builds it anew";
   } catch (const std::system_error& error) {
     found.remedy = concat("remove its folder, which thaw could not do (", error.what(), ')');
@@ -99,12 +102,12 @@ void check_sandbox(FolderCheck& folder, const SnapshotStore& store, ChecksumCach
     if (!matches) folder.leave_unchecked("its image has no digest that this thaw can read");
     if (!manifest || matches.value_or(true)) return;
     store.distrust_image(file, manifest->image_digest);
-    throw BadInput{"it does not match its digest, ", printable(manifest->image_digest)};
+    throw RequestError{"it does not match its digest, ", printable(manifest->image_digest)};
   });
   for (std::size_t i = 0; manifest && i < manifest->options.mounts.size(); ++i) {
-    folder.check(mount_file_name(i), [&](int file) {
+    folder.check(mount_part_name(i), [&](int file) {
       if (checksums.matches(file, manifest->options.mounts[i].digest) != true)
-        throw BadInput{"it does not match its digest"};
+        throw RequestError{"it does not match its digest"};
     });
   }
   if (folder.has("working-set")) folder.check("working-set", check_working_set);
@@ -140,7 +143,7 @@ std::optional<Inspection> inspect_sandbox(const SnapshotStore& store, SnapshotKi
   return std::nullopt;
 }
 
-// Locks, drafts, scratch disks and the benchmark's folders lie beside the templates.
+// Locks and drafts lie beside the templates.
 bool is_template(const std::string& name) {
   return name.find("cpu-") != std::string::npos && name.find('.') == std::string::npos;
 }
@@ -165,8 +168,7 @@ std::string Inspection::json() const {
 
 std::vector<Inspection> verify(const Locations& locations, const std::function<void(const Inspection&)>& on_each) {
   const Installation installation{locations};
-  const auto& home = installation.home();
-  require_private(home, "templates");
+  const auto templates = template_cache(installation);
   const SnapshotStore store{locations};
   ChecksumCache checksums;
   std::vector<Inspection> all;
@@ -179,8 +181,8 @@ std::vector<Inspection> verify(const Locations& locations, const std::function<v
   add(inspect_installed([&] { return installation.image("default"); }, checksums));
   const images::ImageStore imported{installation};
   for (const auto& digest : imported.digests()) add(inspect_image(imported, digest, checksums));
-  for (const auto& name : list_folder(home + "/templates")) {
-    if (is_template(name)) add(inspect_template(home, name, checksums));
+  for (const auto& name : list_folder(templates.path())) {
+    if (is_template(name)) add(inspect_template(templates, name, checksums));
   }
   for (const auto kind : {SnapshotKind::kPaused, SnapshotKind::kSaved}) {
     for (const auto& name : store.names(kind)) add(inspect_sandbox(store, kind, name, checksums));

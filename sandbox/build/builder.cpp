@@ -2,13 +2,11 @@
 
 #include "base/io.h"
 #include "base/units.h"
-#include "sandbox/build/step_cache.h"
 #include "sandbox/build/steps.h"
 #include "sandbox/images/import.h"
-#include "sandbox/store/bytes.h"
+#include "sandbox/model/masker.h"
 #include "sandbox/store/image_settings.h"
 #include "sandbox/store/image_store.h"
-#include "sandbox/store/stored_files.h"
 #include "sandbox/store/sums.h"
 
 // Each RUN, with the steps before it, boots a sandbox on the image so far, and what it has changed is cached.
@@ -24,7 +22,7 @@ std::vector<Instruction> read_dockerfile(const std::string& context, const Build
   try {
     text = path == "-" ? read_to_end(STDIN_FILENO, kMaxDockerfile) : read_file(path, kMaxDockerfile);
   } catch (const std::system_error& error) {
-    throw BadInput{"cannot read ", quote(path), ": ", error.code().message(), "; check the path"};
+    throw RequestError{"cannot read ", quote(path), ": ", error.code().message(), "; check the path"};
   }
   return parse_dockerfile(text, path == "-" ? "Dockerfile" : path.substr(path.rfind('/') + 1));
 }
@@ -50,13 +48,15 @@ std::string digest_of_all(std::span<const Step> steps) {
   return digests;
 }
 
+std::string name_of(const std::string& key) { return key.substr(key.find(':') + 1); }
+
 class Builder {
  public:
-  Builder(const Installation& installation, const BuildOptions& options, const ImageStore::Draft& draft, Asset base)
+  Builder(const Installation& installation, const BuildOptions& options, const ImageStore::Writer& writer, Asset base)
       : installation_{installation},
         options_{options},
-        draft_{draft},
-        cache_{installation},
+        writer_{writer},
+        cache_{step_cache(installation)},
         base_{std::move(base)},
         key_{digest_of(encode(std::string{kStepHeader}, base_.digest))} {}
 
@@ -69,7 +69,7 @@ class Builder {
       advance(rest.first(count));
       rest = rest.subspan(count);
     }
-    return flatten(PackRequest::Kind::kBuild, plan.settings, draft_.image());
+    return flatten(PackRequest::Kind::kBuild, plan.settings, writer_.image());
   }
 
  private:
@@ -91,8 +91,8 @@ class Builder {
     const auto digest = digest_of_all(steps);
     key_ = digest_of(key_ + digest);
     UniqueFd layer;
-    if (options_.use_cache) layer = cache_.find(key_with_rules());
-    if (options_.use_cache && !layer) layer = cache_.find(key_);
+    if (options_.use_cache) layer = cache_.open(name_of(key_with_rules()));
+    if (options_.use_cache && !layer) layer = cache_.open(name_of(key_));
     if (layer) {
       for (const auto& step : steps) announce(step, " (cached)");
     } else {
@@ -108,13 +108,12 @@ class Builder {
       announce(step, "");
       with_context(step.instruction.place, [&] { sandbox.carry_out(step); });
     }
-    const auto path = draft_.folder() + "/step";
-    auto layer = begin_file(path);
+    const auto draft = cache_.draft();
+    auto layer = draft.create("step");
     with_context(steps.back().instruction.place, [&] { sandbox.export_to(layer.get()); });
     // No key stands for what was copied from a file that has changed meanwhile.
-    if (digest_of_all(steps) == digest)
-      cache_.keep(sandbox.has_used_network() ? key_with_rules() : key_, path, layer.get());
-    ::unlink(path.c_str());
+    if (digest_of_all(steps) != digest) return layer;
+    draft.commit_file("step", layer.get(), cache_.path(name_of(sandbox.has_used_network() ? key_with_rules() : key_)));
     return layer;
   }
 
@@ -128,15 +127,17 @@ class Builder {
   std::string flatten(PackRequest::Kind kind, const ImageSettings& settings, int image) const {
     std::vector sources{base_.file.get()};
     for (const auto& layer : layers_) sources.push_back(layer.get());
-    const PackRequest request{
-        .kind = kind, .size_limit = options_.import.size_limit, .work_folder = draft_.folder(), .settings = settings};
+    const PackRequest request{.kind = kind,
+                              .size_limit = options_.import.size_limit,
+                              .work_folder = writer_.draft().path(),
+                              .settings = settings};
     return run_packer(installation_, request, sources, options_.import.progress, image);
   }
 
   const Installation& installation_;
   const BuildOptions& options_;
-  const ImageStore::Draft& draft_;
-  StepCache cache_;
+  const ImageStore::Writer& writer_;
+  CacheDir cache_;
   Asset base_;
   std::string key_;
   std::vector<UniqueFd> layers_;
@@ -153,7 +154,7 @@ Image Images::build(const std::string& context, const std::string& name, const B
   images::check_warm_up(options.import.warm_up);
   check_network(options.sandbox.network.value_or(Network{}));
   const images::ImageStore store{installation};
-  const images::ImageStore::Draft draft{store, name};
+  const images::ImageStore::Writer writer{store, name};
 
   auto base = images::open_base(installation, reference, options);
   auto plan =
@@ -162,7 +163,7 @@ Image Images::build(const std::string& context, const std::string& name, const B
   for (const auto& unused : plan.unused_arguments) {
     if (options.import.progress) options.import.progress(concat("no ARG takes the argument ", quote(unused)));
   }
-  return draft.commit(images::Builder{installation, options, draft, std::move(base)}.build(plan));
+  return writer.commit(images::Builder{installation, options, writer, std::move(base)}.build(plan));
 }
 
 }  // namespace thaw

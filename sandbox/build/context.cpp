@@ -48,9 +48,10 @@ UniqueFd ContextFile::open() const { return open_file(host_path, O_RDONLY | O_NO
 Context::Context(const std::string& folder, const std::string& home) : home_{as_folder(fs::weakly_canonical(home))} {
   std::error_code error;
   root_ = as_folder(fs::canonical(folder, error));
-  if (error || !fs::is_directory(root_)) throw BadInput{"the context ", quote(folder), " is no folder; check the path"};
+  if (error || !fs::is_directory(root_))
+    throw RequestError{"the context ", quote(folder), " is no folder; check the path"};
   const auto text = fs::exists(root_ + ".dockerignore") ? read_file(root_ + ".dockerignore", kMiB) : "";
-  if (text.find('\0') != std::string::npos) throw BadInput{".dockerignore is not text; save it as UTF-8"};
+  if (text.find('\0') != std::string::npos) throw RequestError{".dockerignore is not text; save it as UTF-8"};
   for (const auto& padded : split_at(without_byte_order_mark(text), "\r\n")) {
     const std::string line{trimmed(padded)};
     const bool is_exception = line.starts_with('!');
@@ -70,7 +71,7 @@ std::string Context::inside(const std::string& host_path) const {
   std::error_code absent;
   auto real = fs::canonical(host_path, absent).string();
   if (absent || as_folder(real).starts_with(root_)) return real;
-  throw BadInput{quote(host_path.substr(root_.size())), " is a link that leads out of the context"};
+  throw RequestError{quote(host_path.substr(root_.size())), " is a link that leads out of the context"};
 }
 
 void Context::list(const std::string& host_path, const std::string& path, std::vector<ContextFile>& files) const {

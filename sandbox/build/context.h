@@ -25,7 +25,7 @@ struct Source {
 };
 
 // The folder that a build copies from, less what its .dockerignore names and thaw's own home.
-// Nothing outside it can be reached. Whatever cannot be done throws BadInput.
+// Nothing outside it can be reached. Whatever cannot be done throws RequestError.
 class Context {
  public:
   Context(const std::string& folder, const std::string& home);

@@ -27,8 +27,8 @@ std::string_view take_line(std::string_view& text) {
 }
 
 std::string_view advice_for(const std::string& name) {
-  if (name == "cmd" || name == "entrypoint") return "give the command to thaw run, or a server's to --warm-up";
-  if (name == "expose") return "--publish opens a port";
+  if (name == "cmd" || name == "entrypoint") return "give the command to thaw run, or a server's to `warm_up`";
+  if (name == "expose") return "`publish` opens a port";
   if (name == "add") return "use COPY, or RUN with curl or tar";
   return "a build runs FROM, RUN, COPY, ENV, ARG, WORKDIR and USER";
 }
@@ -53,7 +53,7 @@ bool has_here_document(std::string_view text) {
 
 Instruction parse_instruction(std::string_view text, std::string place) {
   Instruction instruction{.place = std::move(place), .text = std::string{text}};
-  const auto refusal = [&](const auto&... parts) { return BadInput{instruction.place, ": ", concat(parts...)}; };
+  const auto refusal = [&](const auto&... parts) { return RequestError{instruction.place, ": ", concat(parts...)}; };
   const auto name = printable(take_word(text));
   const auto* known = std::ranges::find(kNames, lower_case(name));
   if (known == kNames.end()) throw refusal(name, " is not supported; ", advice_for(lower_case(name)));
@@ -75,18 +75,19 @@ void check_order(const std::vector<Instruction>& instructions, std::string_view 
   bool has_base = false;
   for (const auto& [kind, place, text, flags, rest] : instructions) {
     if (kind == Kind::kFrom && has_base)
-      throw BadInput{place, ": a second FROM is not supported; build each stage apart"};
+      throw RequestError{place, ": a second FROM is not supported; build each stage apart"};
     has_base = has_base || kind == Kind::kFrom;
-    if (!has_base && kind != Kind::kArg) throw BadInput{place, ": only ARG may come before FROM"};
+    if (!has_base && kind != Kind::kArg) throw RequestError{place, ": only ARG may come before FROM"};
   }
-  if (!has_base) throw BadInput{printable(file_name), " has no FROM; start it with one, as in FROM default"};
+  if (!has_base) throw RequestError{printable(file_name), " has no FROM; start it with one, as in FROM default"};
 }
 
 }  // namespace
 
 std::vector<Instruction> parse_dockerfile(std::string_view text, std::string_view file_name) {
   text = without_byte_order_mark(text);
-  if (text.find('\0') != std::string_view::npos) throw BadInput{printable(file_name), " is not text; save it as UTF-8"};
+  if (text.find('\0') != std::string_view::npos)
+    throw RequestError{printable(file_name), " is not text; save it as UTF-8"};
   std::vector<Instruction> instructions;
   std::string joined, place;
   for (unsigned number = 1; !text.empty(); ++number) {
@@ -94,10 +95,10 @@ std::vector<Instruction> parse_dockerfile(std::string_view text, std::string_vie
     if (joined.empty()) place = concat(printable(file_name), ':', number);
     if (instructions.empty() && bare.starts_with('#') && bare.ends_with('`') &&
         lower_case(bare).find("escape") < bare.find('=')) {
-      throw BadInput{place, ": the escape directive is not supported; continue lines with a backslash"};
+      throw RequestError{place, ": the escape directive is not supported; continue lines with a backslash"};
     }
     if (bare.empty() || bare.starts_with('#')) continue;
-    if (!is_utf8(line)) throw BadInput{place, ": this is not UTF-8; save the file as that"};
+    if (!is_utf8(line)) throw RequestError{place, ": this is not UTF-8; save the file as that"};
     joined += bare.ends_with('\\') ? line.substr(0, line.rfind('\\')) : line;
     if (!bare.ends_with('\\')) instructions.push_back(parse_instruction(trimmed(std::exchange(joined, {})), place));
   }

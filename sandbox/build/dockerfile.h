@@ -17,7 +17,7 @@ struct Instruction {
   std::string rest;                          // After those.
 };
 
-// It has one FROM, with only ARG before that. Throws BadInput, by name and line, for whatever we do not run.
+// It has one FROM, with only ARG before that. Throws RequestError, by name and line, for whatever we do not run.
 std::vector<Instruction> parse_dockerfile(std::string_view text, std::string_view file_name);
 
 }  // namespace thaw::images

@@ -3,10 +3,10 @@
 #include <charconv>
 #include <filesystem>
 
+#include "base/io.h"
 #include "sandbox/build/words.h"
 #include "sandbox/model/command.h"
-#include "sandbox/store/bytes.h"
-#include "sandbox/store/stored_files.h"
+#include "sandbox/model/masker.h"
 #include "sandbox/store/sums.h"
 
 namespace thaw::images {
@@ -16,7 +16,7 @@ using Kind = Instruction::Kind;
 
 std::pair<std::string, std::optional<std::string>> split_assignment(const std::string& word) {
   const auto equals = word.find('=');
-  if (equals == 0 || word.empty()) throw BadInput{quote(word), " has no name"};
+  if (equals == 0 || word.empty()) throw RequestError{quote(word), " has no name"};
   return {word.substr(0, equals), equals == std::string::npos ? std::nullopt : std::optional{word.substr(equals + 1)}};
 }
 
@@ -24,7 +24,7 @@ std::uint32_t parse_mode(const std::string& text) {
   std::uint32_t mode = 0;
   const auto* end = text.data() + text.size();
   if (text.empty() || std::from_chars(text.data(), end, mode, 8).ptr != end || text.size() > 5 || mode > ALLPERMS) {
-    throw BadInput{"--chmod: ", quote(text), " is no octal mode"};
+    throw RequestError{"--chmod: ", quote(text), " is no octal mode"};
   }
   return mode;
 }
@@ -106,14 +106,14 @@ class Planner {
   void set_variables(const std::string& text) {
     const auto before = visible();
     const auto end = text.find_first_of(" \t=");
-    if (end == std::string::npos) throw BadInput{"ENV needs NAME=VALUE"};
+    if (end == std::string::npos) throw RequestError{"ENV needs NAME=VALUE"};
     if (text[end] != '=') {
       plan.settings.env[text.substr(0, end)] = expand_whole(text.substr(text.find_first_not_of(" \t", end)), before);
       return;
     }
     for (const auto& word : expand_words(text, before)) {
       const auto [name, value] = split_assignment(word);
-      if (!value) throw BadInput{quote(word), " is not NAME=VALUE; put quotes around a value with blanks"};
+      if (!value) throw RequestError{quote(word), " is not NAME=VALUE; put quotes around a value with blanks"};
       plan.settings.env[name] = *value;
     }
   }
@@ -126,13 +126,13 @@ class Planner {
     step.settings.env = visible();
     step.argv =
         json_words(step.instruction.rest).value_or(std::vector<std::string>{"/bin/sh", "-c", step.instruction.rest});
-    if (step.argv.empty()) throw BadInput{"RUN needs a command"};
+    if (step.argv.empty()) throw RequestError{"RUN needs a command"};
   }
 
   // A pattern may match nothing, as long as something else is copied.
   std::vector<Source> find_all(std::span<const std::string> names) const {
     const auto missing = [](const std::string& name) {
-      return BadInput{quote(name), " is not in the context, or .dockerignore leaves it out"};
+      return RequestError{quote(name), " is not in the context, or .dockerignore leaves it out"};
     };
     std::vector<Source> sources;
     for (const auto& name : names) {
@@ -151,7 +151,7 @@ class Planner {
     auto words = listed ? std::move(*listed) : expand_words(rest, variables);
     if (listed)
       std::ranges::transform(words, words.begin(), [&](const auto& word) { return expand_whole(word, variables); });
-    if (words.size() < 2) throw BadInput{"COPY needs a source and a target"};
+    if (words.size() < 2) throw RequestError{"COPY needs a source and a target"};
     step.sources = find_all(std::span{words}.first(words.size() - 1));
     step.target = whole_path(words.back());
     if (step.sources.size() > 1 && !step.target.ends_with('/')) step.target += '/';
@@ -185,10 +185,10 @@ std::string base_of(const std::vector<Instruction>& instructions, const Variable
   with_context(from.place, [&] {
     words = expand_words(from.rest, variables);
     const bool has_one_name = words.size() == 1 || (words.size() == 3 && lower_case(words[1]) == "as");
-    if (!has_one_name || words.front().empty()) throw BadInput{"FROM needs one image's name"};
+    if (!has_one_name || words.front().empty()) throw RequestError{"FROM needs one image's name"};
     const auto platform =
         from.flags.contains("platform") ? expand_whole(from.flags.at("platform"), variables) : "amd64";
-    if (!platform.ends_with("amd64")) throw BadInput{"the platform ", quote(platform), " is not linux/amd64"};
+    if (!platform.ends_with("amd64")) throw RequestError{"the platform ", quote(platform), " is not linux/amd64"};
   });
   return words.front();
 }

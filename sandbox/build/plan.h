@@ -4,7 +4,7 @@
 #include "sandbox/build/dockerfile.h"
 #include "thaw/image.h"
 
-// From instructions to the steps that change files. Each function throws BadInput, with the instruction's place.
+// From instructions to the steps that change files. Each function throws RequestError, with the instruction's place.
 namespace thaw::images {
 
 struct Step {

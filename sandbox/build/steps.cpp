@@ -5,6 +5,7 @@
 #include "base/io.h"
 #include "base/units.h"
 #include "guest/protocol/files.h"
+#include "sandbox/exec/execution.h"
 #include "sandbox/images/pack_request.h"
 #include "sandbox/images/warm_up.h"
 #include "sandbox/model/policy.h"
@@ -13,7 +14,7 @@ namespace thaw::images {
 namespace {
 
 // The proxy runs even with no rule, so that a step which wants the network is told why it has none.
-SandboxOptions shape_of(const BuildOptions& options, const Locations& locations) {
+SandboxOptions options_for(const BuildOptions& options, const Locations& locations) {
   const auto& wanted = options.sandbox;
   auto network = wanted.network.value_or(Network{});
   network.always_proxy = true;
@@ -29,8 +30,8 @@ SandboxOptions shape_of(const BuildOptions& options, const Locations& locations)
 
 std::string describe_end(const Outcome& outcome) {
   switch (outcome.status) {
-    case Status::kTimeout: return "ran out of time; --timeout allows more";
-    case Status::kOutOfMemory: return "ran out of memory; --memory allows more";
+    case Status::kTimeout: return "ran out of time; `timeout` allows more";
+    case Status::kOutOfMemory: return "ran out of memory; `memory_bytes` allows more";
     case Status::kVmFailure: return "lost its sandbox: " + outcome.failure;
     default: return concat("exited with ", outcome.shell_code());
   }
@@ -41,7 +42,8 @@ std::string explain_loopback(const Command& command, const Network& network) {
   const auto text = joined(command.argv, " ") + joined(std::views::values(command.env), " ");
   for (const auto& name : net::Policy{network}.names_kept_by_guest()) {
     if (text.find(concat("://", name, ':')) == std::string::npos) continue;
-    return concat("; ", name, " is the step's own sandbox, and no rule allows the host's; add --allow ", name, ":PORT");
+    return concat("; ", name, " is the step's own sandbox, and no rule allows the host's; add ", name,
+                  ":PORT to `allow`");
   }
   return "";
 }
@@ -49,7 +51,7 @@ std::string explain_loopback(const Command& command, const Network& network) {
 std::optional<FileInfo::Kind> kind_at(const GuestFiles& files, const std::string& path) {
   try {
     return files.inspect(path, 0).at(0).kind;
-  } catch (const GuestError&) {
+  } catch (const FileError&) {
     return std::nullopt;
   }
 }
@@ -57,10 +59,10 @@ std::optional<FileInfo::Kind> kind_at(const GuestFiles& files, const std::string
 }  // namespace
 
 BuildSandbox::BuildSandbox(const BuildOptions& options, const Locations& locations, Asset image)
-    : BuildSandbox{options, std::make_unique<LocalBackend>(shape_of(options, locations), std::move(image))} {}
+    : BuildSandbox{options, std::make_unique<LocalBackend>(options_for(options, locations), std::move(image))} {}
 
 BuildSandbox::BuildSandbox(const BuildOptions& options, std::unique_ptr<Backend> backend)
-    : options_{options}, init_{backend->init()}, files_{init_.files({.user = "root"})}, sandbox_{std::move(backend)} {
+    : options_{options}, init_{*backend->init()}, files_{init_, {.user = "root"}}, sandbox_{std::move(backend)} {
   for (const char* table : {"/etc/passwd", "/etc/group"}) {
     auto text = files_.read_whole(table, 16 * kMiB);
     const auto mark = text.find(kAddedAccount);
@@ -85,7 +87,8 @@ void BuildSandbox::run(const Step& step) {
   if (result.shell_code() == 0) return;
   auto message = "the command " + describe_end(result);
   for (const auto& problem : connection_problems(result)) message += "; " + problem;
-  throw std::runtime_error{message + explain_loopback(command, options_.sandbox.network.value_or(Network{}))};
+  throw_error(result.status == Status::kVmFailure ? ErrorKind::kGuest : ErrorKind::kRequest,
+              message + explain_loopback(command, options_.sandbox.network.value_or(Network{})));
 }
 
 // One that is there stays as it is.
@@ -93,7 +96,7 @@ void BuildSandbox::make_folder(const std::string& path, exec::User owner, std::u
   if (files_.is_folder(path)) return;
   if (const auto end = path.rfind('/', path.size() - 2); end != 0) make_folder(path.substr(0, end), owner, 0755);
   files_.write({.path = path, .kind = exec::Entry::Kind::kFolder});
-  init_.ask(exec::Give{path, owner, mode})->finish(cannot("write", path));
+  Operation{init_, exec::Give{path, owner, mode}}.finish(cannot("write", path));
 }
 
 void BuildSandbox::copy(const Step& step) {
@@ -116,12 +119,12 @@ void BuildSandbox::put(const ContextFile& file, const std::string& path, exec::U
   const auto there = kind_at(files_, path);
   if (S_ISDIR(status.st_mode)) {
     if (there != FileInfo::Kind::kFolder || file.path.empty()) return make_folder(path, owner, permissions);
-    return init_.ask(exec::Give{path, owner, permissions})->finish(cannot("write", path));
+    return Operation{init_, exec::Give{path, owner, permissions}}.finish(cannot("write", path));
   }
   if (there && there != FileInfo::Kind::kFolder) files_.remove(path);  // A link is not to be written through.
   if (S_ISLNK(status.st_mode)) {
     files_.write({.path = path, .kind = exec::Entry::Kind::kLink, .target = file.target});
-    return init_.ask(exec::Give{path, owner})->finish(cannot("write", path));
+    return Operation{init_, exec::Give{path, owner}}.finish(cannot("write", path));
   }
   const auto source = file.open();
   Upload upload{files_.create({.path = path, .mode = permissions, .modified_ns = to_nanoseconds(status.st_mtim)}),
@@ -129,21 +132,21 @@ void BuildSandbox::put(const ContextFile& file, const std::string& path, exec::U
   std::vector<char> buffer(256 * kKiB);
   while (const auto count = read_some(source.get(), buffer)) upload.write({buffer.data(), count});
   upload.finish();
-  init_.ask(exec::Give{path, owner, permissions})->finish(cannot("write", path));
+  Operation{init_, exec::Give{path, owner, permissions}}.finish(cannot("write", path));
 }
 
 void BuildSandbox::export_to(int file) {
   write_all(file, kStepHeader);
-  const auto operation = init_.ask(exec::Export{});
-  for (std::uint64_t size = 0; const auto piece = operation->read();) {
+  Operation operation{init_, exec::Export{}};
+  for (std::uint64_t size = 0; const auto piece = operation.read();) {
     size += piece->data.size();
     if (size > options_.import.size_limit) {
-      throw BadInput{"its files take more than ", format_size(options_.import.size_limit),
-                     "; --size-limit allows more"};
+      throw RequestError{"its files take more than ", format_size(options_.import.size_limit),
+                         "; `size_limit` allows more"};
     }
     write_all(file, piece->data);
   }
-  operation->finish("cannot read the step's files");
+  operation.finish("cannot read the step's files");
 }
 
 }  // namespace thaw::images

@@ -1,9 +1,14 @@
 #pragma once
 
 #include "sandbox/build/plan.h"
+#include "sandbox/exec/guest_files.h"
+#include "sandbox/store/cache_dir.h"
 #include "sandbox/vm/backend.h"
 
 namespace thaw::images {
+
+// The files of build steps, each under the digest of all that led to it.
+inline CacheDir step_cache(const Installation& installation) { return {installation, "images/steps"}; }
 
 // A sandbox in which a build's steps are carried out.
 class BuildSandbox {

@@ -25,7 +25,7 @@ class Expander {
       } else {
         text += next == '$' ? variable() : std::string(1, next == '\\' && !rest_.empty() ? take() : next);
       }
-      if (text.size() > kMaxBytes) throw BadInput{"a word expands to more than 1M"};
+      if (text.size() > kMaxBytes) throw RequestError{"a word expands to more than 1M"};
     }
     return text;
   }
@@ -38,7 +38,7 @@ class Expander {
 
  private:
   char take() {
-    if (rest_.empty()) throw BadInput{"a quote or a brace is not closed"};
+    if (rest_.empty()) throw RequestError{"a quote or a brace is not closed"};
     const char next = rest_.front();
     rest_.remove_prefix(1);
     return next;
@@ -69,7 +69,7 @@ class Expander {
     const bool is_set = skip(':') ? !value.empty() : found != variables_.end();
     const char operation = take();
     if ((operation != '-' && operation != '+') || ++depth_ > kMaxDepth) {
-      throw BadInput{"this use of ${", name, "} is not supported; only :- and :+ are"};
+      throw RequestError{"this use of ${", name, "} is not supported; only :- and :+ are"};
     }
     auto other = word("}");
     take();

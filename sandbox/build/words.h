@@ -8,7 +8,7 @@
 #include "thaw/command.h"
 
 // An instruction's arguments, with quotes, backslashes and variables: $NAME, ${NAME}, ${NAME:-TEXT} and ${NAME:+TEXT}.
-// A variable's value is never split. Each function throws BadInput.
+// A variable's value is never split. Each function throws RequestError.
 namespace thaw::images {
 
 std::vector<std::string> expand_words(std::string_view text, const Variables& variables);

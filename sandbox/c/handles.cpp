@@ -26,17 +26,28 @@ namespace {
 // Of a fixed size, so that running out of memory can be reported too.
 thread_local std::array<char, 1024> last_error{};
 thread_local int last_number = 0;
+thread_local ErrorKind last_kind = ErrorKind::kHost;
+
+static_assert(THAW_ERROR_HOST == int(ErrorKind::kHost) && THAW_ERROR_REQUEST == int(ErrorKind::kRequest) &&
+              THAW_ERROR_GUEST == int(ErrorKind::kGuest) && THAW_ERROR_NOT_FOUND == int(ErrorKind::kNotFound) &&
+              THAW_ERROR_CAPACITY == int(ErrorKind::kCapacity));
 
 }  // namespace
 
 void set_error(const std::exception& error) noexcept {
   const auto* failed_call = dynamic_cast<const std::system_error*>(&error);
-  const bool is_bad_input = dynamic_cast<const BadInput*>(&error) != nullptr;
-  set_error(error.what(), failed_call != nullptr ? failed_call->code().value() : is_bad_input ? EINVAL : EIO);
+  const bool is_request = dynamic_cast<const RequestError*>(&error) != nullptr;
+  const int number = failed_call != nullptr ? failed_call->code().value() : is_request ? EINVAL : EIO;
+  try {
+    set_error(with_field_names(error.what()).c_str(), number, kind_of(error));
+  } catch (const std::bad_alloc&) {
+    set_error(error.what(), number, kind_of(error));
+  }
 }
 
-void set_error(const char* text, int number) noexcept {
+void set_error(const char* text, int number, ErrorKind kind) noexcept {
   last_number = number;
+  last_kind = kind;
   last_error.at(std::string_view{text}.copy(last_error.data(), last_error.size() - 1)) = '\0';
 }
 
@@ -59,7 +70,7 @@ JsonRequest parse_options(const char* json, JsonRequest base) {
   const auto& command = request.command;
   if (command.code || !command.argv.empty() || command.context || !command.out.empty() || !request.input.empty() ||
       !base.record.empty() || base.cache) {
-    throw BadInput{
+    throw RequestError{
         "code, command, context, stdin, out, record and cache belong in a request, not in a sandbox's options"};
   }
   request.sandbox.defaults = std::exchange(request.command, {});
@@ -70,6 +81,7 @@ JsonRequest parse_options(const char* json, JsonRequest base) {
 
 const char* thaw_error() { return thaw::c::last_error.data(); }
 
+int thaw_error_kind() { return static_cast<int>(thaw::c::last_kind); }
 int thaw_errno() { return thaw::c::last_number; }
 
 void thaw_free(void* data) { std::free(data); }

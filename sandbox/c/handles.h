@@ -38,7 +38,7 @@ struct thaw_pool {
 namespace thaw::c {
 
 void set_error(const std::exception& error) noexcept;
-void set_error(const char* text, int number) noexcept;
+void set_error(const char* text, int number, ErrorKind kind) noexcept;
 
 // Turns an exception into null or -1, and no value into 0.
 template <typename Work>
@@ -56,7 +56,7 @@ auto guarded(const Work& work) {
   } catch (const std::exception& error) {
     set_error(error);
   } catch (...) {
-    set_error("a callback threw an exception", EIO);
+    set_error("a callback threw an exception", EIO, ErrorKind::kRequest);
   }
   if constexpr (std::is_pointer_v<Value>) {
     return Value{};
@@ -67,7 +67,7 @@ auto guarded(const Work& work) {
 
 template <typename T>
 T* required(T* pointer, std::string_view name) {
-  if (pointer == nullptr) throw BadInput{name, " is NULL"};
+  if (pointer == nullptr) throw RequestError{name, " is NULL"};
   return pointer;
 }
 

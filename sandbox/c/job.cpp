@@ -4,17 +4,17 @@
 #include "base/quiet_thread.h"
 #include "base/units.h"
 #include "sandbox/c/handles.h"
-#include "sandbox/c/job_json.h"
-#include "sandbox/exec/operation.h"
-#include "sandbox/run/run.h"
 
 using namespace thaw;
 using namespace thaw::c;
 
 namespace {
 
+// For all of a command's artifacts together, since they are held in memory.
+constexpr std::uint64_t kArtifactBytes = 256 * kMiB;
+
 // Passes events from the job's thread to the caller, and tools' answers back.
-class Mailbox {
+class EventQueue {
  public:
   // Waits for room. After a failure it drops the event.
   void post(std::string event) {
@@ -57,7 +57,7 @@ class Mailbox {
 
   void answer(bool is_value, std::string text) {
     const std::lock_guard lock{mutex_};
-    if (!std::exchange(owes_answer_, false)) throw BadInput{"no call waits for an answer"};
+    if (!std::exchange(owes_answer_, false)) throw RequestError{"no call waits for an answer"};
     answer_ = Answer{is_value, std::move(text)};
     changed_.notify_all();
   }
@@ -84,23 +84,23 @@ class Mailbox {
 }  // namespace
 
 struct thaw_job {  // NOLINT(readability-identifier-naming): C's name.
-  thaw_job(thaw_sandbox* sandbox, thaw_pool* pool, JobRequest job) : request_{std::move(job.request)} {
-    auto& tools = request_.command.tools;
-    if (sandbox != nullptr) tools = sandbox->tools();
-    // The name needs no quoting: a command is refused unless it is an identifier.
-    for (const auto& name : job.tools) {
-      tools[name] = [this, name](const ToolCall& call) {
-        return mailbox.ask(concat(Mailbox::kCallStart, R"({"tool":")", name, R"(","args":)", call.args, R"(,"kwargs":)",
-                                  call.kwargs, "}}"));
-      };
-    }
-    thread_ = start_quiet_thread([this, sandbox, pool] {
+  thaw_job(thaw_sandbox* sandbox, thaw_pool* pool, JsonRequest job) : request_{std::move(job.request)} {
+    if (sandbox != nullptr) request_.command.tools.merge(sandbox->tools());
+    request_.command.inline_artifacts = kArtifactBytes;
+    options_ = {.on_output = [this](const Output& output) { events.post(output.json()); },
+                .record = job.record,
+                .cache = job.cache,
+                .pool = pool != nullptr ? &pool->pool : nullptr,
+                .on_result = std::bind_front(&thaw_job::post_result, this),
+                .stop = stop_.get_token(),
+                .on_call = std::bind_front(&thaw_job::call_tool, this)};
+    thread_ = start_quiet_thread([this, sandbox] {
       try {
-        sandbox != nullptr ? run_in(sandbox->get()) : run_fresh(pool);
-      } catch (const GuestError& refusal) {  // Of the request's files.
-        mailbox.end(std::make_exception_ptr(BadInput{refusal.what()}));
+        sandbox != nullptr ? run(sandbox->get(), request_, options_) : run(request_, options_);
+      } catch (const FileError& refusal) {  // Of the request's files.
+        events.end(std::make_exception_ptr(RequestError{refusal.what()}));
       } catch (const std::exception&) {
-        mailbox.end(std::current_exception());
+        events.end(std::current_exception());
       }
     });
   }
@@ -114,60 +114,45 @@ struct thaw_job {  // NOLINT(readability-identifier-naming): C's name.
   // The command is stopped first, or it would go on from a tool's failure.
   void cancel() {
     stop_.request_stop();
-    mailbox.end(cancelled());
+    events.end(std::make_exception_ptr(std::system_error{ECANCELED, std::generic_category()}));
   }
 
-  Mailbox mailbox;
+  EventQueue events;
 
  private:
-  static std::exception_ptr cancelled() {
-    return std::make_exception_ptr(std::system_error{ECANCELED, std::generic_category()});
+  // The name needs no quoting: a command is refused unless it is an identifier.
+  std::string call_tool(const std::string& name, const ToolCall& call) {
+    return events.ask(concat(EventQueue::kCallStart, R"({"tool":")", name, R"(","args":)", call.args, R"(,"kwargs":)",
+                             call.kwargs, "}}"));
   }
 
-  // The result is posted before the sandbox is torn down.
-  void run_fresh(thaw_pool* pool) {
-    const auto& command = request_.command;
-    if (!command.code && command.argv.empty()) throw BadInput{"there is nothing to run; give code or a command"};
-    check_host_paths(request_);
-    auto shape = request_.sandbox;
-    shape.workload = workload_of(command);
-    if (pool != nullptr) return run_in(*pool->pool.take(shape));
-    Sandbox sandbox{shape};
-    run_in(sandbox);
-  }
-
-  void run_in(Sandbox& sandbox) {
-    const auto stop = stop_.get_token();
-    if (stop.stop_requested()) return;
-    const auto pass_on = [this](const Output& output) {
-      const auto* stream = output.stream == Output::Stream::kStdout ? "stdout" : "stderr";
-      mailbox.post(concat("{\"", stream, R"(_base64":")", base64(output.data), "\"}"));
-    };
-    auto result = run_until(stop, sandbox, request_, {.on_output = pass_on});
-    if (stop.stop_requested()) return;
-    mailbox.post(result_event(std::move(result), sandbox.with(request_.command), stop));
-    mailbox.end(std::make_exception_ptr(BadInput{"the job has given its result"}));
+  void post_result(const Result& result) {
+    if (stop_.stop_requested()) return;
+    events.post(concat(R"({"result":)", result.json(), '}'));
+    events.end(std::make_exception_ptr(RequestError{"the job has given its result"}));
   }
 
   Request request_;
+  RunOptions options_;
   std::stop_source stop_;
   std::thread thread_;
 };
 
 thaw_job* thaw_job_start(thaw_sandbox* sandbox, thaw_pool* pool, const char* request) {
   return guarded([&] {
-    if (sandbox != nullptr && pool != nullptr) throw BadInput{"a job takes a sandbox or a pool, not both"};
-    return new thaw_job{sandbox, pool, parse_job(request, pool != nullptr ? pool->options : JsonRequest{})};
+    if (sandbox != nullptr && pool != nullptr) throw RequestError{"a job takes a sandbox or a pool, not both"};
+    return new thaw_job{sandbox, pool,
+                        parse(required(request, "the request"), pool != nullptr ? pool->options : JsonRequest{})};
   });
 }
 
 char* thaw_job_next(thaw_job* job, int timeout_ms) {
-  return guarded([&] { return give(required(job, "the job")->mailbox.next(timeout_ms)); });
+  return guarded([&] { return give(required(job, "the job")->events.next(timeout_ms)); });
 }
 
 int thaw_job_answer(thaw_job* job, const char* value, const char* error) {
   return guarded([&] {
-    required(job, "the job")->mailbox.answer(value != nullptr, value != nullptr ? value : required(error, "the error"));
+    required(job, "the job")->events.answer(value != nullptr, value != nullptr ? value : required(error, "the error"));
   });
 }
 

@@ -27,7 +27,7 @@ std::string_view bytes(const void* data, size_t size) {
 
 JsonRequest request_for(thaw_sandbox* sandbox, const char* json) {
   auto parsed = parse(json);
-  parsed.request.command.tools = required(sandbox, "the sandbox")->tools();
+  parsed.request.command.tools.merge(required(sandbox, "the sandbox")->tools());
   return parsed;
 }
 
@@ -154,7 +154,7 @@ thaw_process* thaw_sandbox_start(thaw_sandbox* sandbox, const char* request) {
   return guarded([&] {
     auto parsed = request_for(sandbox, request);
     if (!parsed.request.input.empty() || !parsed.record.empty() || parsed.cache) {
-      throw BadInput{"a process takes no stdin, record or cache; thaw_process_write gives it input"};
+      throw RequestError{"a process takes no stdin, record or cache; thaw_process_write gives it input"};
     }
     parsed.request.command.has_input = !parsed.request.command.context;
     check_host_paths(parsed.request);

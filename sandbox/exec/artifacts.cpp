@@ -49,28 +49,27 @@ constexpr auto kMimeTypes = std::to_array<Mime>({
 // For all of one command's artifacts together, since a guest could make each of them take its time.
 constexpr std::chrono::minutes kTimeAllowed{10};
 
-// The sizes in the listing are the guest's word, so the limits are applied again to what comes.
-bool copy(const GuestFiles& guest, const exec::Entry& entry, const Destination& out, std::uint64_t limit,
-          Clock::time_point deadline, std::uint64_t& size) {
-  const auto fill = [&](int file) {
+// Copies it out, reads it into the outcome, or both. The sizes in the listing are the guest's word, so the limit is
+// applied again to what comes.
+void fetch(const GuestFiles& guest, const exec::Entry& entry, const ArtifactRules& rules, std::uint64_t limit,
+           Clock::time_point deadline, Artifact& artifact) {
+  const auto read = [&](int file) {
     return guest.read(entry.path, [&](std::string_view data) {
-      size += data.size();
-      if (size <= limit) write_all(file, data);
-      return size <= limit && Clock::now() < deadline;
+      if ((artifact.size += data.size()) > limit) return false;
+      if (file >= 0) write_all(file, data);
+      if (artifact.data) *artifact.data += data;
+      return Clock::now() < deadline && (file >= 0 || !*rules.is_stopped);
     });
   };
+  artifact.size = 0;
+  artifact.skipped = true;
+  if (rules.inline_bytes != 0) artifact.data.emplace();
   try {
-    return out.add_file(entry, fill);
-  } catch (const GuestError&) {
-    return false;
-  } catch (const std::system_error& error) {
-    // What is wrong with one name costs only that file.
-    const std::array of_the_name{ENOTDIR, EISDIR, ELOOP, ENAMETOOLONG, EINVAL, EILSEQ, EACCES};
-    if (std::ranges::count(of_the_name, error.code().value()) == 0) throw;
-    return false;
-  } catch (const std::runtime_error&) {  // The VM has ended.
-    return false;
+    artifact.skipped = !(rules.out ? rules.out->add_file(entry, read) : read(-1));
+  } catch (const FileError&) {   // NOLINT(bugprone-empty-catch): what is wrong with one file costs only that one.
+  } catch (const GuestError&) {  // NOLINT(bugprone-empty-catch): the VM has ended, but the command's result stands.
   }
+  if (artifact.skipped) artifact.data.reset();
 }
 
 // Also says whether the list is whole.
@@ -83,9 +82,9 @@ bool list(const GuestFiles& guest, std::int64_t since_ns, Clock::time_point dead
       entries.push_back(std::move(entry));
       return true;
     });
-  } catch (const GuestError& error) {
+  } catch (const FileError& error) {
     return error.code().value() == ENOENT;
-  } catch (const std::runtime_error&) {  // The VM has ended, but the command's result stands.
+  } catch (const GuestError&) {  // The VM has ended, but the command's result stands.
     return false;
   }
 }
@@ -93,8 +92,7 @@ bool list(const GuestFiles& guest, std::int64_t since_ns, Clock::time_point dead
 }  // namespace
 
 std::string_view mime_type(std::string_view path) {
-  std::string extension{path.substr(std::min(path.rfind('.'), path.size()))};
-  for (auto& c : extension) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  const auto extension = lower_case(path.substr(std::min(path.rfind('.'), path.size())));
   const auto* found = std::ranges::find(kMimeTypes, extension, &Mime::first);
   return found == kMimeTypes.end() ? "application/octet-stream" : found->second;
 }
@@ -104,16 +102,16 @@ void collect_artifacts(const GuestFiles& guest, std::int64_t since_ns, const Art
   const auto deadline = Clock::now() + kTimeAllowed;
   outcome.artifacts_truncated = !list(guest, since_ns, deadline, entries);
   std::ranges::sort(entries, {}, &exec::Entry::path);
-  auto room = rules.all_bytes;
+  auto room = rules.inline_bytes != 0 ? rules.inline_bytes : rules.all_bytes;
   for (const auto& entry : entries) {
     auto& artifact = outcome.artifacts.emplace_back(entry.path, entry.size, std::string{mime_type(entry.path)},
                                                     entry.size > rules.each_bytes);
-    if (artifact.skipped || !rules.out) continue;
-    std::uint64_t size = 0;
-    artifact.skipped = entry.size > room || Clock::now() >= deadline ||
-                       !copy(guest, entry, *rules.out, std::min(rules.each_bytes, room), deadline, size);
-    if (!artifact.skipped) artifact.size = size;
-    room -= std::min(room, size);
+    if (artifact.skipped || (!rules.out && rules.inline_bytes == 0)) continue;
+    artifact.skipped = entry.size > room || Clock::now() >= deadline;
+    if (artifact.skipped) continue;
+    fetch(guest, entry, rules, std::min(rules.each_bytes, room), deadline, artifact);
+    room -= std::min(room, artifact.size);
+    if (artifact.skipped) artifact.size = entry.size;
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "sandbox/exec/copy.h"
 #include "sandbox/exec/guest_files.h"
 
@@ -9,7 +11,9 @@ struct ArtifactRules {
   static constexpr std::size_t kMaxCount = 10'000;
 
   std::uint64_t each_bytes = 0, all_bytes = 0;
+  std::uint64_t inline_bytes = 0;  // Unless zero, they are read into the outcome.
   std::optional<Destination> out;
+  const std::atomic<bool>* is_stopped = nullptr;  // Ends that reading.
 };
 
 // Lists in `outcome` what has changed in the working folder, and copies it out.

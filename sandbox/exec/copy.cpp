@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
 #include <deque>
 #include <filesystem>
@@ -15,12 +16,19 @@
 namespace thaw {
 namespace {
 
-// Removes the draft, unless it has been given its name by then.
-struct Draft {
-  ~Draft() { ::unlinkat(folder, name.c_str(), 0); }
+// Removes the file, unless it has been given its own name by then.
+struct TempName {
+  ~TempName() { ::unlinkat(folder, name.c_str(), 0); }
   int folder;
   std::string name = ".thaw-" + random_name();
 };
+
+// What is wrong with a name is the fault of whoever chose it.
+[[noreturn]] void throw_path_error(int error, const std::string& operation) {
+  constexpr std::array kOfTheName{ENOENT, EEXIST, ENOTDIR, EISDIR, ELOOP, ENAMETOOLONG, EINVAL, EILSEQ, EACCES};
+  if (std::ranges::count(kOfTheName, error) != 0) throw FileError{error, operation};
+  throw_system_error(error, operation);
+}
 
 }  // namespace
 
@@ -33,7 +41,7 @@ bool stays_within(std::string_view path) {
 Destination::Destination(std::string path) : path_{std::move(path)} {
   std::error_code error;
   std::filesystem::create_directories(path_, error);
-  if (error) throw std::system_error{error, concat("cannot make the folder ", quote(path_))};
+  if (error) throw_path_error(error.value(), concat("cannot make the folder ", quote(path_)));
   root_ = open_file(path_, O_PATH | O_DIRECTORY);
   require(::access(path_.c_str(), W_OK | X_OK), "");
 }
@@ -41,38 +49,38 @@ Destination::Destination(std::string path) : path_{std::move(path)} {
 void Destination::require(long result, const std::string& path) const {
   if (result >= 0) return;
   const int error = errno;
-  throw std::system_error{error, std::generic_category(), concat("cannot write ", quote(concat(path_, '/', path)))};
+  throw_path_error(error, concat("cannot write ", quote(concat(path_, '/', path))));
 }
 
-Destination::Spot Destination::reach(const std::string& path) const {
+Destination::Parent Destination::open_parent(const std::string& path) const {
   errno = EINVAL;
   require(stays_within(path) ? 0 : -1, path);
-  Spot spot{duplicate(root_.get()), path};
-  for (auto slash = spot.name.find('/'); slash != std::string::npos; slash = spot.name.find('/')) {
-    const auto step = spot.name.substr(0, slash);
-    if (::mkdirat(spot.folder.get(), step.c_str(), 0777) < 0 && errno != EEXIST) require(-1, path);
-    const int next = ::openat(spot.folder.get(), step.c_str(), O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+  Parent parent{duplicate(root_.get()), path};
+  for (auto slash = parent.name.find('/'); slash != std::string::npos; slash = parent.name.find('/')) {
+    const auto step = parent.name.substr(0, slash);
+    if (::mkdirat(parent.folder.get(), step.c_str(), 0777) < 0 && errno != EEXIST) require(-1, path);
+    const int next = ::openat(parent.folder.get(), step.c_str(), O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     require(next, path);
-    spot = {UniqueFd{next}, spot.name.substr(slash + 1)};
+    parent = {UniqueFd{next}, parent.name.substr(slash + 1)};
   }
-  return spot;
+  return parent;
 }
 
 void Destination::add_folder(const exec::Entry& entry) const {
-  const auto [folder, name] = reach(entry.path);
+  const auto [folder, name] = open_parent(entry.path);
   if (::mkdirat(folder.get(), name.c_str(), (entry.mode & 0777) | 0700) < 0 && errno != EEXIST) require(-1, entry.path);
 }
 
 void Destination::add_link(const exec::Entry& entry) const {
-  const auto [folder, name] = reach(entry.path);
-  const Draft draft{folder.get()};
+  const auto [folder, name] = open_parent(entry.path);
+  const TempName draft{folder.get()};
   require(::symlinkat(entry.target.c_str(), folder.get(), draft.name.c_str()), entry.path);
   require(::renameat(folder.get(), draft.name.c_str(), folder.get(), name.c_str()), entry.path);
 }
 
 bool Destination::add_file(const exec::Entry& entry, const std::function<bool(int)>& fill) const {
-  const auto [folder, name] = reach(entry.path);
-  const Draft draft{folder.get()};
+  const auto [folder, name] = open_parent(entry.path);
+  const TempName draft{folder.get()};
   const UniqueFd file{
       ::openat(folder.get(), draft.name.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, (entry.mode & 0777) | 0600)};
   require(file.get(), entry.path);
@@ -109,7 +117,10 @@ class CopyIn {
   // Only what the user has named may be a link to follow, or a pipe to read.
   void add(const fs::path& from, const std::string& to, bool is_named) {
     struct stat status{};
-    if ((is_named ? ::stat : ::lstat)(from.c_str(), &status) < 0) throw_errno("cannot read ", quote(from.string()));
+    if ((is_named ? ::stat : ::lstat)(from.c_str(), &status) < 0) {
+      const int error = errno;
+      throw_path_error(error, "cannot read " + quote(from.string()));
+    }
     exec::Entry entry{.path = to, .mode = status.st_mode & 0777, .modified_ns = to_nanoseconds(status.st_mtim)};
     if (S_ISDIR(status.st_mode)) {
       entry.kind = Kind::kFolder;
@@ -150,24 +161,24 @@ class CopyIn {
 };
 
 // All of it first, since a listing that waited for a large file would run into its deadline.
-std::deque<exec::Entry> list(const GuestFiles& guest, const std::string& path) {
+std::deque<exec::Entry> list_tree(const GuestFiles& guest, const std::string& path) {
   std::deque<exec::Entry> entries;
   std::size_t size = 0;
   const bool whole = guest.walk({.path = path}, [&](exec::Entry entry) {
-    if (entry.kind == Kind::kUnreadable) throw GuestError{EACCES, cannot("read", concat(path, '/', entry.path))};
+    if (entry.kind == Kind::kUnreadable) throw FileError{EACCES, cannot("read", concat(path, '/', entry.path))};
     size += sizeof entry + entry.path.size() + entry.target.size();
     entries.push_back(std::move(entry));
     return size <= kMaxListing;
   });
-  if (!whole) throw BadInput{cannot("copy", path), ": it holds too many files; pack them with tar"};
-  if (entries.empty()) throw GuestError{EPROTO, cannot("read", path)};
+  if (!whole) throw RequestError{cannot("copy", path), ": it holds too many files; pack them with tar"};
+  if (entries.empty()) throw FileError{EPROTO, cannot("read", path)};
   return entries;
 }
 
 bool download(const GuestFiles& guest, const std::string& path, int file, std::uint64_t& room) {
   return guest.read(path, [&](std::string_view data) {
     if (data.size() > room)
-      throw BadInput{cannot("copy", path), ": it is more than the sandbox can hold; is it sparse?"};
+      throw RequestError{cannot("copy", path), ": it is more than the sandbox can hold; is it sparse?"};
     room -= data.size();
     write_all(file, data);
     return true;
@@ -200,8 +211,8 @@ void copy_in(const GuestFiles& guest, const std::string& from, const std::string
 }
 
 void copy_out(const GuestFiles& guest, const std::string& from, const std::string& to, std::uint64_t room) {
-  if (to.empty()) throw BadInput{"the copy's destination is empty; give a path"};
-  auto entries = list(guest, from);
+  if (to.empty()) throw RequestError{"the copy's destination is empty; give a path"};
+  auto entries = list_tree(guest, from);
   std::error_code absent;
   const auto target = target_of(from, to, fs::is_directory(to, absent));
   if (entries.front().kind != Kind::kFolder) {
@@ -209,7 +220,7 @@ void copy_out(const GuestFiles& guest, const std::string& from, const std::strin
     return;
   }
   // An earlier copy may have left a link of the guest's under this name.
-  if (target != to && fs::is_symlink(target, absent)) throw BadInput{quote(target), " is a link; remove it first"};
+  if (target != to && fs::is_symlink(target, absent)) throw RequestError{quote(target), " is a link; remove it first"};
   const Destination destination{target};
   entries.pop_front();
   for (const auto& entry : entries) {

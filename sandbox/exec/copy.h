@@ -19,18 +19,19 @@ class Destination {
   // Makes the folder, and those above it.
   explicit Destination(std::string path);
 
-  // Each makes the folders above the entry. They throw std::system_error, with EINVAL for a path that leads out.
+  // Each makes the folders above the entry. They throw FileError for a name that cannot be used, with EINVAL for a path
+  // that leads out.
   void add_folder(const exec::Entry& entry) const;
   void add_link(const exec::Entry& entry) const;
   // The file appears whole, and only if `fill` returns true.
   bool add_file(const exec::Entry& entry, const std::function<bool(int file)>& fill) const;
 
  private:
-  struct Spot {
+  struct Parent {
     UniqueFd folder;
     std::string name;
   };
-  Spot reach(const std::string& path) const;
+  Parent open_parent(const std::string& path) const;
   void require(long result, const std::string& path) const;
 
   std::string path_;

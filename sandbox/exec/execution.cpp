@@ -20,16 +20,18 @@ ExecContext with_secrets(ExecContext context, const Variables& secrets) {
 
 }  // namespace
 
-Execution::Execution(const std::shared_ptr<Session>& session, Command command, ExecContext context,
-                     Clock::duration start_up)
-    : command_{std::move(command)},
+Execution::Execution(InitClient& init, Command command, ExecContext context)
+    : command_{with_defaults(std::move(command), {.env = init.image_env()})},
       context_{with_secrets(std::move(context), command_.secrets)},
-      files_{session, UserAndDir{command_}},
-      artifact_rules_{.each_bytes = command_.artifact_limit.value_or(0), .all_bytes = context_.disk_bytes},
+      files_{init, command_},
+      artifact_rules_{.each_bytes = command_.artifact_limit.value_or(0),
+                      .all_bytes = context_.disk_bytes,
+                      .inline_bytes = command_.inline_artifacts,
+                      .is_stopped = &is_stopping_},
       streams_{Stream{Masker{context_.masked}, command_.output_limit.value_or(~0ULL)},
                Stream{Masker{context_.masked}, command_.output_limit.value_or(~0ULL)}},
       reports_{command_.tools, context_.masked},
-      operation_{session, prepare(), start_up + (Clock::now() - requested_)} {}
+      operation_{init, prepare(), init.take_start_up() + (Clock::now() - requested_)} {}
 
 exec::Exec Execution::prepare() {
   std::optional<Script> script;
@@ -53,14 +55,15 @@ Execution::~Execution() {
 }
 
 void Execution::stop() {
+  if (is_stopping_.exchange(true)) return;
   try {
-    std::call_once(stopping_, [this] { stopper_ = start_quiet_thread([this] { escalate(); }); });
+    stopper_ = start_quiet_thread([this] { escalate(); });
   } catch (const std::system_error&) {  // There is no thread to be had.
     operation_.send(exec::Signal{SIGKILL});
   }
 }
 
-// The host sends each signal itself, since the inits in saved sandboxes know no request to stop.
+// Detaching would have the init do this, but the output and the result would be lost.
 void Execution::escalate() {
   const auto stopped = Clock::now();
   try {
@@ -93,7 +96,10 @@ std::optional<Output> Execution::read() {
     auto piece = operation_.read();
     if (!piece) break;
     if (piece->stream == exec::Type::kReport) {
-      reports_.push(piece->data, [this](std::string_view message) { operation_.send(exec::Type::kAnswer, message); });
+      reports_.push(piece->data, [this](std::string_view message) {
+        // Code that is being stopped must not go on from a tool's failure.
+        if (!is_stopping_) operation_.send(exec::Type::kAnswer, message);
+      });
     } else if (auto output = pass(piece->stream == exec::Type::kStdout ? kStdout : kStderr, std::move(piece->data))) {
       return output;
     }
@@ -110,8 +116,7 @@ Outcome Execution::wait() {
   outcome.console = mask(std::move(outcome.console), context_.masked);
   outcome.failure = describe_failure(outcome);
   reports_.move_into(outcome, command_.context.has_value());
-  if (const auto since = operation_.state().begun_unix_ns;
-      since != 0 && (command_.list_artifacts || artifact_rules_.out)) {
+  if (const auto since = operation_.state().begun_unix_ns; since != 0 && wants_artifacts(command_)) {
     collect_artifacts(files_, since, artifact_rules_, outcome);
     for (auto& artifact : outcome.artifacts) artifact.path = mask(std::move(artifact.path), context_.masked);
   }
@@ -134,7 +139,7 @@ void Execution::add_connections(Outcome& outcome) const {
 int Execution::pid() {
   if (const auto pid = operation_.await_start()) return *pid;
   operation_.finish("cannot start the command");
-  throw std::runtime_error{"cannot start the command"};
+  throw GuestError{"cannot start the command"};
 }
 
 int Execution::detach() {
@@ -153,7 +158,7 @@ void Process::close_input() { execution_->operation().close_input(); }
 void Process::resize(TerminalSize size) { execution_->operation().send(exec::Resize{size.rows, size.columns}); }
 
 void Process::signal(int number) {
-  if (number <= 0 || number >= NSIG) throw BadInput{"there is no signal ", number};
+  if (number <= 0 || number >= NSIG) throw RequestError{"there is no signal ", number};
   execution_->operation().send(exec::Signal{number});
 }
 

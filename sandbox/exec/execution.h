@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <future>
 #include <mutex>
 #include <thread>
@@ -20,11 +21,10 @@ struct ExecContext {
   std::function<net::Traffic(Clock::time_point since)> traffic;  // If it has a proxy.
 };
 
-// What stands behind a Process: a command from its request to its artifacts.
+// What stands behind a Process: a command from its request to its artifacts. One thread reads, and any may stop it.
 class Execution {
  public:
-  // `command` has its defaults. `start_up` is how long the caller has waited for the VM.
-  Execution(const std::shared_ptr<Session>& session, Command command, ExecContext context, Clock::duration start_up);
+  Execution(InitClient& init, Command command, ExecContext context = {});
   Execution(const Execution&) = delete;
   Execution& operator=(const Execution&) = delete;
   ~Execution();
@@ -59,10 +59,14 @@ class Execution {
   std::array<Stream, 2> streams_;
   Reports reports_;
   std::optional<Outcome> outcome_;
-  std::once_flag stopping_;
+  std::atomic<bool> is_stopping_ = false;
   std::promise<void> dropped_;
   std::thread stopper_;
   Operation operation_;  // Last, since all else is checked before the command starts.
 };
+
+inline Process start_process(InitClient& init, Command command, ExecContext context = {}) {
+  return Process{std::make_unique<Execution>(init, std::move(command), std::move(context))};
+}
 
 }  // namespace thaw

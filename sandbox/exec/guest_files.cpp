@@ -35,7 +35,7 @@ std::string cannot(std::string_view verb, std::string_view guest_path) {
 
 std::unique_ptr<Operation> GuestFiles::create(exec::Entry entry) const {
   entry.path = place_.path_of(entry.path);
-  return std::make_unique<Operation>(session_, exec::WriteFile{std::move(entry), place_.user});
+  return std::make_unique<Operation>(*init_, exec::WriteFile{std::move(entry), place_.user});
 }
 
 void GuestFiles::write(const exec::Entry& entry, std::string_view contents) const {
@@ -46,7 +46,7 @@ void GuestFiles::write(const exec::Entry& entry, std::string_view contents) cons
 }
 
 bool GuestFiles::read(const std::string& path, const Sink<std::string_view>& sink) const {
-  Operation operation{session_, exec::ReadFile{place_.path_of(path), place_.user}};
+  Operation operation{*init_, exec::ReadFile{place_.path_of(path), place_.user}};
   while (const auto piece = operation.read()) {
     if (!sink(piece->data)) return false;
   }
@@ -57,14 +57,14 @@ bool GuestFiles::read(const std::string& path, const Sink<std::string_view>& sin
 std::string GuestFiles::read_whole(const std::string& path, std::uint64_t limit) const {
   std::string contents;
   if (read(path, [&](std::string_view data) { return (contents += data).size() <= limit; })) return contents;
-  throw BadInput{cannot("read", path), ": it is larger than ", format_size(limit)};
+  throw RequestError{cannot("read", path), ": it is larger than ", format_size(limit)};
 }
 
 bool GuestFiles::walk(exec::Walk request, const Sink<exec::Entry>& sink) const {
   const auto what = cannot("read", request.path);
   request.path = place_.path_of(request.path);
   request.user = place_.user;
-  Operation operation{session_, request};
+  Operation operation{*init_, request};
   while (const auto piece = operation.read()) {
     for (std::string_view rest = piece->data; !rest.empty();) {
       if (!sink(take_record<exec::Entry>(rest, what))) return false;
@@ -81,40 +81,40 @@ bool GuestFiles::is_folder(const std::string& path) const {
       found = entry.kind == exec::Entry::Kind::kFolder;
       return false;
     });
-  } catch (const GuestError&) {  // NOLINT(bugprone-empty-catch): whoever goes on to use the path is told why.
+  } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): whoever goes on to use the path is told why.
   }
   return found;
 }
 
 std::vector<FileInfo> GuestFiles::inspect(const std::string& path, unsigned depth) const {
   const auto what = cannot("read", path), top = place_.path_of(path);
-  Operation operation{session_, exec::Inspect{top, place_.user, depth}};
+  Operation operation{*init_, exec::Inspect{top, place_.user, depth}};
   std::vector<FileInfo> found;
   for (std::size_t bytes = 0; const auto piece = operation.read();) {
     for (std::string_view rest = piece->data; !rest.empty();) {
       found.push_back(info_of(take_record<exec::FileStatus>(rest, what), top));
     }
     bytes += piece->data.size();
-    if (found.size() > kMaxListed || bytes > kMaxListedBytes) throw BadInput{what, ": it holds too many files to list"};
+    if (found.size() > kMaxListed || bytes > kMaxListedBytes)
+      throw RequestError{what, ": it holds too many files to list"};
   }
   operation.finish(what);
-  if (depth == 0 && found.size() != 1) throw GuestError{EPROTO, what};
+  if (depth == 0 && found.size() != 1) throw FileError{EPROTO, what};
   std::ranges::sort(found, {}, &FileInfo::path);
   return found;
 }
 
 void GuestFiles::remove(const std::string& path) const {
-  if (path.empty()) throw BadInput{"the path to remove is empty"};
-  Operation{session_, exec::Remove{place_.path_of(path), place_.user}}.finish(cannot("remove", path));
+  if (path.empty()) throw RequestError{"the path to remove is empty"};
+  Operation{*init_, exec::Remove{place_.path_of(path), place_.user}}.finish(cannot("remove", path));
 }
 
 void GuestFiles::rename(const std::string& from, const std::string& to) const {
-  Operation{session_, exec::Rename{place_.path_of(from), place_.path_of(to), place_.user}}.finish(
-      cannot("rename", from));
+  Operation{*init_, exec::Rename{place_.path_of(from), place_.path_of(to), place_.user}}.finish(cannot("rename", from));
 }
 
 Watch GuestFiles::watch(const std::string& folder, bool recursive) const {
-  return {std::make_unique<Operation>(session_, exec::Watch{place_.path_of(folder), place_.user, recursive}),
+  return {std::make_unique<Operation>(*init_, exec::Watch{place_.path_of(folder), place_.user, recursive}),
           cannot("watch", folder)};
 }
 
@@ -127,7 +127,7 @@ Upload::~Upload() = default;
 void Upload::write(std::string_view data) {
   if (operation_->write(data)) return;
   finish();
-  throw BadInput{failure_, ": it has been finished"};
+  throw RequestError{failure_, ": it has been finished"};
 }
 
 void Upload::finish() {
@@ -153,7 +153,7 @@ std::optional<FileEvent> Watch::next() {
   std::string_view rest = received_;
   auto [kind, path] = take_record<exec::FileEvent>(rest, failure_);
   received_.erase(0, received_.size() - rest.size());
-  if (kind > exec::FileEvent::Kind::kAttributes) throw GuestError{EPROTO, failure_};
+  if (kind > exec::FileEvent::Kind::kAttributes) throw FileError{EPROTO, failure_};
   return FileEvent{static_cast<FileEvent::Kind>(kind), std::move(path)};
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 
+#include "sandbox/exec/init_client.h"
 #include "sandbox/exec/operation.h"
 #include "sandbox/model/command.h"
 #include "thaw/files.h"
@@ -16,8 +17,8 @@ class GuestFiles {
   template <typename Item>
   using Sink = std::function<bool(Item)>;
 
-  GuestFiles(std::shared_ptr<Session> session, UserAndDir place)
-      : session_{std::move(session)}, place_{std::move(place)} {}
+  explicit GuestFiles(InitClient& init, const Command& defaults = {})
+      : init_{init.shared_from_this()}, place_{defaults} {}
 
   // The caller writes a file's contents, closes the input, and finishes.
   std::unique_ptr<Operation> create(exec::Entry entry) const;
@@ -27,7 +28,7 @@ class GuestFiles {
   bool read(const std::string& path, const Sink<std::string_view>& sink) const;
   bool walk(exec::Walk request, const Sink<exec::Entry>& sink) const;
 
-  std::string read_whole(const std::string& path, std::uint64_t limit) const;  // Throws BadInput past the limit.
+  std::string read_whole(const std::string& path, std::uint64_t limit) const;  // Throws RequestError past the limit.
   bool is_folder(const std::string& path) const;
   std::vector<FileInfo> inspect(const std::string& path, unsigned depth) const;  // As `exec::Inspect`, sorted.
 
@@ -36,19 +37,19 @@ class GuestFiles {
   Watch watch(const std::string& folder, bool recursive) const;
 
  private:
-  std::shared_ptr<Session> session_;
+  std::shared_ptr<InitClient> init_;
   UserAndDir place_;
 };
 
-// Takes one off the front of what the guest has sent. Throws GuestError.
+// Takes one off the front of what the guest has sent. Throws FileError.
 template <typename Record>
 Record take_record(std::string_view& rest, const std::string& failure) {
   Record record;
   Decoder decoder{rest};
   try {
     decoder(record);
-  } catch (const BadInput&) {
-    throw GuestError{EPROTO, failure};
+  } catch (const RequestError&) {
+    throw FileError{EPROTO, failure};
   }
   rest = decoder.rest();
   return record;

@@ -1,28 +1,58 @@
 #include "sandbox/exec/init_client.h"
 
-#include <sys/random.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/timerfd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/quiet_thread.h"
 
 namespace thaw {
-namespace {
 
-std::shared_ptr<OperationState> expect_greeting() {
-  auto greeting = std::make_shared<OperationState>();
-  greeting->request = exec::Type::kHello;
-  greeting->deadline = Clock::now() + kReplyTimeout;
-  return greeting;
+FileError too_old_an_init() {
+  return {ENOSYS, "an earlier release saved this sandbox, and it cannot do that; start a new one"};
 }
 
-}  // namespace
+InitClient::InitClient(Peer peer, Connection connection)
+    : peer_{std::move(peer)}, timer_{check(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "making a timer")} {
+  if (connection == Connection::kNew) {
+    greeting_ = operations_[0] = std::make_shared<OperationState>();
+    greeting_->request = exec::Type::kHello;
+    greeting_->deadline = Clock::now() + kReplyTimeout;
+  }
+  set_timer();
+  listener_ = start_quiet_thread([this] { listen(); });
+}
 
-InitClient::InitClient(Session::Peer peer, Connection connection)
-    : greeting_{connection == Connection::kNew ? expect_greeting() : nullptr},
-      session_{std::make_shared<Session>(std::move(peer), greeting_)} {}
+void InitClient::close() {
+  {
+    const auto held = lock();
+    if (std::exchange(closing_, true)) return;
+  }
+  ::shutdown(peer_.socket, SHUT_RDWR);
+  listener_.join();
+  const std::lock_guard held{sending_};
+  can_send_ = false;
+}
+
+void InitClient::add(const std::shared_ptr<OperationState>& operation) {
+  const auto held = lock();
+  if (ended_) {
+    operation->fail(ended_->reason, ended_->console);
+    return;
+  }
+  operation->id = ++last_id_;
+  operations_.emplace(operation->id, operation);
+  set_timer();
+}
 
 void InitClient::await_greeting() {
-  auto held = session_->lock();
+  auto held = lock();
   greeting_->changed.wait(held, [this] { return greeting_->outcome.has_value(); });
   if (const auto outcome = greeting_->outcome.value_or(Outcome{}); outcome.status != Status::kExited) {
-    throw std::runtime_error{concat("the guest did not boot: ", describe_failure(outcome), "; try thaw doctor")};
+    throw HostError{"the guest did not boot: ", describe_failure(outcome), "; try thaw doctor"};
   }
 }
 
@@ -30,46 +60,122 @@ void InitClient::await_greeting() {
 void InitClient::wake(Clock::time_point requested, std::uint64_t new_disk_bytes) {
   exec::Wake request{.disk_bytes = new_disk_bytes};
   check(::getentropy(request.seed.data(), request.seed.size()), "getting entropy");
-  session_->send_first([request]() mutable {
-    request.unix_ns = std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count();
-    return exec::pack(0, request);
-  });
+  const std::lock_guard held{sending_};
+  unsent_wake_ = request;
   start_up_ = Clock::now() - requested;
 }
 
-std::unique_ptr<Execution> InitClient::execute(Command command, ExecContext context) {
-  command.env.insert(image_env_.begin(), image_env_.end());
-  return std::make_unique<Execution>(session_, with_defaults(std::move(command)), std::move(context),
-                                     start_up_.exchange({}));
+void InitClient::require(exec::Type request) const {
+  if (exec::first_revision_with(request) > revision()) throw too_old_an_init();
 }
 
-void InitClient::while_frozen(const std::function<void()>& take_snapshot) {
-  const auto sending = session_->lock_sending();
-  const auto go_on = [this] { session_->send(exec::pack(0, exec::Unfreeze{})); };
-  Operation{session_, exec::Freeze{}}.finish("cannot take a snapshot");
-  try {
-    take_snapshot();
-  } catch (...) {
-    go_on();
-    throw;
+// The init takes in all that it is sent, so a guest that does not is broken, whether or not any deadline is left.
+void InitClient::send(std::string_view frames) {
+  const std::lock_guard held{sending_};
+  if (auto wake = std::exchange(unsent_wake_, std::nullopt)) {
+    wake->unix_ns = std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count();
+    return send(exec::pack({exec::Type::kWake, 0, encode_version(revision(), *wake)}).append(frames));
   }
-  go_on();
+  std::optional<Clock::time_point> deadline;
+  while (can_send_ && !frames.empty()) {
+    const auto count = ::send(peer_.socket, frames.data(), frames.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    can_send_ = count >= 0 || errno == EAGAIN;
+    if (count >= 0 || !can_send_) {
+      frames.remove_prefix(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
+      continue;
+    }
+    const bool is_late = deadline && *deadline < Clock::now();
+    if (is_late && (!peer_.was_held || !peer_.was_held())) break;
+    if (!deadline || is_late) deadline = Clock::now() + kReplyTimeout;
+    pollfd wait{.fd = peer_.socket, .events = POLLOUT, .revents = 0};
+    ::poll(&wait, 1, 1000);
+  }
+  if (!frames.empty() && std::exchange(can_send_, false)) peer_.kill();
 }
 
-void InitClient::preload(std::vector<std::string> paths) {
-  Operation{session_, exec::Preload{std::move(paths)}}.finish("preloading files");
+void InitClient::set_deadline(OperationState& operation, Clock::time_point deadline) {
+  operation.deadline = deadline;
+  set_timer();
 }
 
-bool InitClient::warm_up(Workload workload, std::chrono::milliseconds timeout) {
-  auto request = request_for({.argv = warm_interpreter(workload), .env = image_env_, .timeout = timeout}, std::nullopt);
-  request.has_channel = true;
-  request.context = workload == Workload::kPythonData ? kWarmData : kWarmPython;
-  const auto outcome = Operation{session_, request}.wait();
-  if (outcome.shell_code() != 0 || outcome.context_lost) return false;
-  Operation{session_, exec::PrepareSpare{request.context}}.finish("warming up Python");
+bool InitClient::is_open() {
+  const auto held = lock();
+  return !ended_ && !closing_;
+}
+
+// The timer only moves closer. Ringing early is harmless, and saves a system call for most changes.
+void InitClient::set_timer() {
+  auto due = timer_due_;
+  for (const auto& [id, operation] : operations_) due = std::min(due, operation->deadline);
+  if (std::exchange(timer_due_, due) == due) return;
+  const itimerspec time{.it_interval = {}, .it_value = to_timespec(due.time_since_epoch().count())};
+  check(::timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &time, nullptr), "setting a timer");
+}
+
+void InitClient::listen() {
+  monitor::Stopped ending;
+  try {
+    ending = read_loop();
+  } catch (const std::exception& error) {
+    const bool is_breach = dynamic_cast<const RequestError*>(&error) != nullptr;
+    ending.reason = concat(is_breach ? "the guest broke the protocol: " : "", error.what());
+    peer_.kill();
+    if (peer_.stop_reason) ending.console = peer_.stop_reason().console;
+  }
+  ::shutdown(peer_.socket, SHUT_RDWR);  // Frees a caller that is blocked in `send`.
+
+  const auto held = lock();
+  ended_ = closing_ ? monitor::Stopped{.reason = "the sandbox was closed", .console = {}} : ending;
+  for (const auto& [id, operation] : std::exchange(operations_, {})) {
+    operation->fail(ended_->reason, ended_->console);
+    operation->changed.notify_all();
+  }
+}
+
+monitor::Stopped InitClient::read_loop() {
+  ByteQueue received;
+  std::array<char, exec::kMaxData + sizeof(exec::Header)> buffer;  // NOLINT(*-member-init): filled by each read.
+  while (true) {
+    std::array waits{pollfd{peer_.socket, POLLIN, 0}, pollfd{timer_.get(), POLLIN, 0}};
+    check(retry_interrupted([&] { return ::poll(waits.data(), waits.size(), -1); }), "poll");
+    if (waits[0].revents != 0) {
+      const auto count = ::recv(peer_.socket, buffer.data(), buffer.size(), 0);
+      if (count <= 0) return is_open() ? peer_.stop_reason() : monitor::Stopped{};
+      received.push({buffer.data(), static_cast<std::size_t>(count)});
+      if (peer_.skip_preamble && peer_.skip_preamble(received)) peer_.skip_preamble = {};
+      deliver(received);
+    }
+    if (waits[1].revents != 0 && !check_deadlines()) throw GuestError{"the guest stopped answering"};
+  }
+}
+
+void InitClient::deliver(ByteQueue& received) {
+  const auto held = lock();
+  while (const auto frame = exec::take_frame(received, exec::kMaxData)) {
+    const auto found = operations_.find(frame->operation);
+    if (found == operations_.end()) throw RequestError{"a frame for no operation"};
+    auto& operation = *found->second;
+    operation.accept(*frame, peer_.clock);
+    if (frame->type != exec::Type::kStarted || operation.awaits_start) operation.changed.notify_all();
+    if (operation.outcome) operations_.erase(found);
+  }
+  set_timer();
+}
+
+bool InitClient::check_deadlines() {
+  auto held = lock();
+  const itimerspec never{};
+  ::timerfd_settime(timer_.get(), 0, &never, nullptr);
+  timer_due_ = Clock::time_point::max();
+  for (const auto& [id, operation] : operations_) operation->check_deadline();
+  if (std::ranges::any_of(operations_, [](const auto& entry) { return entry.second->overdue; })) {
+    held.unlock();
+    if (!peer_.was_held || !peer_.was_held()) return false;
+    held.lock();
+    for (const auto& [id, operation] : operations_) operation->extend_deadline();
+  }
+  set_timer();
   return true;
 }
-
-void InitClient::sync() { Operation{session_, exec::Sync{}}.finish("preparing a snapshot"); }
 
 }  // namespace thaw

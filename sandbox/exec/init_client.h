@@ -1,57 +1,108 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <thread>
 
-#include "sandbox/exec/execution.h"
+#include "base/unique_fd.h"
+#include "sandbox/exec/operation.h"
+#include "thaw/command.h"
+#include "vmm/protocol.h"
 
 namespace thaw {
 
-// Requests to a guest's init, under whichever monitor. Any thread may use it. Its operations end with it.
-class InitClient {
+// The host's side of the exec protocol, towards a guest that may be hostile. Any thread may use it.
+//
+//   the client:    open --> ended (the VM has gone, or has broken a rule and been killed), or closed (by its owner)
+//   an operation:  sent --> started --> over; whatever is not over fails when the client ends
+//
+// Callers send frames themselves. One thread of the client's takes in frames and watches deadlines. It never writes,
+// and credit bounds what it has to keep, so it never blocks the guest or a caller. Any breach of the protocol, and any
+// missed deadline, ends the VM.
+//
+// Lock order: `sending_`, then `mutex_`, which also guards every OperationState.
+//
+// Operations share the client, so it lives in a shared_ptr and may outlast its VM. The VM's owner has to `close` it.
+class InitClient : public std::enable_shared_from_this<InitClient> {
  public:
   // A new connection begins with the init's greeting; one that has come through a snapshot does not.
   enum class Connection { kNew, kRestored };
 
-  InitClient(Session::Peer peer, Connection connection);
+  // The VM behind the socket.
+  struct Peer {
+    int socket;
+    std::function<void()> kill;                     // For a guest that breaks the protocol or a deadline.
+    std::function<monitor::Stopped()> stop_reason;  // After that, or once the socket has closed.
+    std::function<bool()> was_held;                 // Optional: whether a snapshot has stopped the guest just now.
+    GuestClock clock;                               // Optional.
+    // Optional: takes off the stream what comes before the first frame, and returns false if there is more of that.
+    std::function<bool(ByteQueue&)> skip_preamble;
+    std::uint32_t revision = exec::kRevision;
+    Variables image_env;  // They go under those of every command.
+  };
+
+  InitClient(Peer peer, Connection connection);
   InitClient(const InitClient&) = delete;
   InitClient& operator=(const InitClient&) = delete;
-  ~InitClient() { session_->close(); }
+  ~InitClient() { close(); }
+
+  // Ends every operation. After this, the peer is not used again.
+  void close();
 
   // Throws if the guest ends first.
   void await_greeting();
 
   // Gives the guest its own entropy and the right time. Call it before any command, once the guest runs.
-  // It travels with the next request, or with `flush`.
-  // The first command's `start_ms` counts the time since `requested` too.
+  // It travels with the next request, or with `flush`. The first command's `start_ms` counts from `requested`.
   void wake(Clock::time_point requested, std::uint64_t new_disk_bytes = 0);
-  void flush() { session_->send({}); }
+  void flush() { send({}); }
+  Clock::duration take_start_up() { return start_up_.exchange({}); }
 
-  // The image's variables, which go under those of every command. Call it before any.
-  void use_environment(Variables env) { image_env_ = std::move(env); }
+  std::uint32_t revision() const { return peer_.revision; }
+  void require(exec::Type request) const;  // Throws if this init is from before it.
+  const Variables& image_env() const { return peer_.image_env; }
 
-  std::unique_ptr<Execution> execute(Command command, ExecContext context = {});
-  Process start(Command command, ExecContext context = {}) {
-    return Process{execute(std::move(command), std::move(context))};
-  }
-  // For any other request.
-  std::unique_ptr<Operation> ask(const auto& request) { return std::make_unique<Operation>(session_, request); }
-  GuestFiles files(const Command& defaults = {}) { return {session_, UserAndDir{defaults}}; }
-  bool is_open() { return session_->is_open(); }
+  // Numbers the operation, and watches its deadline. If the VM has ended, it fails at once.
+  void add(const std::shared_ptr<OperationState>& operation);
 
-  // Calls `take_snapshot` while the connection is idle, whatever is under way.
-  void while_frozen(const std::function<void()>& take_snapshot);
+  // Frames for a VM that has ended are dropped.
+  void send(std::string_view frames);
+  void set_deadline(OperationState& operation, Clock::time_point deadline);  // Under the lock.
+  bool is_open();
 
-  // For a template. `warm_up` returns false if the image cannot run that interpreter.
-  void preload(std::vector<std::string> paths);
-  bool warm_up(Workload workload, std::chrono::milliseconds timeout);
-  void sync();
+  // Keeps other threads from sending.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock_sending() { return std::unique_lock{sending_}; }
+  [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock{mutex_}; }
 
  private:
-  std::shared_ptr<OperationState> greeting_;
-  std::shared_ptr<Session> session_;
+  void listen();
+  monitor::Stopped read_loop();
+  void deliver(ByteQueue& received);
+  bool check_deadlines();
+  void set_timer();
+
+  Peer peer_;
+  UniqueFd timer_;
   std::atomic<Clock::duration> start_up_{};
-  Variables image_env_;
+
+  std::recursive_mutex sending_;  // Keeps frames whole.
+  bool can_send_ = true;
+  std::optional<exec::Wake> unsent_wake_;
+
+  std::mutex mutex_;
+  std::map<std::uint32_t, std::shared_ptr<OperationState>> operations_;
+  std::shared_ptr<OperationState> greeting_;  // Operation zero, of a new connection.
+  std::uint32_t last_id_ = 0;
+  Clock::time_point timer_due_ = Clock::time_point::max();
+  bool closing_ = false;
+  std::optional<monitor::Stopped> ended_;
+
+  std::thread listener_;
 };
+
+FileError too_old_an_init();
 
 }  // namespace thaw

@@ -1,26 +1,85 @@
 #pragma once
 
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <functional>
 #include <memory>
+#include <optional>
 
-#include "sandbox/exec/session.h"
+#include "base/timeline.h"
+#include "guest/protocol.h"
+#include "thaw/result.h"
 
 namespace thaw {
 
-// The guest's refusal, as opposed to a failure of the host's.
-class GuestError : public std::system_error {
- public:
-  GuestError(int error, const std::string& what) : std::system_error{error, std::generic_category(), what} {}
+// Turns a guest's time-stamp counter into the host's time.
+using GuestClock = std::function<Clock::time_point(std::uint64_t tsc)>;
+
+// For a boot, and for each step of an operation that is no command. Only a broken guest comes near it.
+constexpr std::chrono::seconds kReplyTimeout{120};
+
+// The time that a guest has, after a command's timeout, to end it and say so.
+constexpr std::chrono::seconds kGrace = exec::kInterruptGrace + std::chrono::seconds{2};
+
+// What one frame of a stream held.
+struct Piece {
+  exec::Type stream{};
+  std::string data;
 };
+
+// All that the host knows of one operation. Its client's lock guards it.
+struct OperationState {
+  // Takes a frame from the guest. Throws RequestError for one that does not belong, or that goes past the credit.
+  void accept(const exec::Frame& frame, const GuestClock& guest_clock);
+
+  // Whether it has a deadline for each step, rather than for the whole or none.
+  bool is_transfer() const { return request != exec::Type::kExec && request != exec::Type::kWatch && !detaching; }
+
+  // Sets `overdue`.
+  void check_deadline();
+  void extend_deadline();
+
+  // Ends it from the host's side, because the VM has ended.
+  void fail(const std::string& reason, const std::string& console);
+
+  std::uint32_t id = 0;
+  exec::Type request{};
+  Clock::time_point requested;
+  Clock::duration start_up{};
+  std::optional<Clock::time_point> started;
+  int pid = 0;
+  bool detaching = false, awaits_start = false;
+  // When the host stops waiting and kills the VM. The guest enforces a command's timeout; this is for one that cannot.
+  Clock::time_point deadline;
+  std::chrono::milliseconds timeout{};
+  bool overdue = false, was_extended = false;
+
+  std::size_t input_credit = exec::kInputWindow;
+  bool input_closed = false;
+  bool input_refused = false;  // The guest says so once.
+
+  std::deque<Piece> output;
+  std::size_t output_charged = 0;   // Received, and not yet given back as credit.
+  std::size_t output_consumed = 0;  // The part of that which has been read.
+
+  std::optional<Outcome> outcome;  // Set when it is over.
+  int error = 0;                   // From Done.
+  std::int64_t begun_unix_ns = 0;  // From Exited.
+  std::condition_variable changed;
+};
+
+class InitClient;
 
 // A caller's handle on one operation in the guest. One thread may write while another reads.
 // Destroying it detaches an operation that is not over.
 class Operation {
  public:
   // Both send the request. `start_up` is how long the caller has waited for the VM.
-  Operation(std::shared_ptr<Session> session, const exec::Exec& request, Clock::duration start_up = {});
+  Operation(InitClient& init, const exec::Exec& request, Clock::duration start_up = {});
   template <typename Request>
-  Operation(std::shared_ptr<Session> session, const Request& request) : Operation{std::move(session), Request::kType} {
-    begin(encode(request), kReplyTimeout);
+  Operation(InitClient& init, const Request& request) : Operation{init, Request::kType} {
+    begin(encode_version(revision_, request), kReplyTimeout);
   }
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
@@ -34,7 +93,7 @@ class Operation {
   void send(exec::Type type, std::string_view payload);
   template <typename Message>
   void send(const Message& message) {
-    send(Message::kType, encode(message));
+    send(Message::kType, encode_version(revision_, message));
   }
 
   std::optional<int> await_start();         // A command's process id, or none if it has not come to that.
@@ -43,15 +102,16 @@ class Operation {
   Outcome wait();                                          // Throws unread output away.
   const OperationState& state() const { return *state_; }  // Only after `wait`.
 
-  // For an operation that is no command. Throws GuestError if it failed, and std::runtime_error if the VM did.
+  // For an operation that is no command. Throws FileError if it failed, and GuestError if the VM did.
   void finish(std::string_view what);
 
  private:
-  Operation(std::shared_ptr<Session> session, exec::Type type);
+  Operation(InitClient& init, exec::Type type);
   void begin(const std::string& request, std::chrono::milliseconds timeout);
-  void pass_turn(bool to_guest);
+  void set_transfer_deadline(bool awaits_guest);
 
-  std::shared_ptr<Session> session_;
+  std::shared_ptr<InitClient> init_;
+  std::uint32_t revision_;
   std::shared_ptr<OperationState> state_ = std::make_shared<OperationState>();
 };
 

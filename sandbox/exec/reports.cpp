@@ -65,11 +65,11 @@ std::pair<std::string_view, std::string> call(const Tool& tool, const PlainJson&
     return (found != request.end() && found->type() == empty.type() ? *found : empty).dump();
   };
   const auto value = parse_shallow(tool({part("args", PlainJson::array()), part("kwargs", PlainJson::object())}));
-  if (value.is_discarded()) throw BadInput{"the tool did not return JSON"};
+  if (value.is_discarded()) throw RequestError{"the tool did not return JSON"};
   const bool is_text = value.is_string() && value.get_ref<const std::string&>().find('\0') == std::string::npos;
   auto text = is_text ? value.get<std::string>() : value.dump();
   if (text.size() > exec::kMaxRequest - kPageSize) {
-    throw BadInput{"the tool returned more than ", format_size(exec::kMaxRequest)};
+    throw RequestError{"the tool returned more than ", format_size(exec::kMaxRequest)};
   }
   return {is_text ? "text" : "value", std::move(text)};
 }
@@ -82,7 +82,7 @@ std::string message_for(const PlainJson& request, std::string_view kind, std::st
 std::string answer_to(const PlainJson& request, const std::map<std::string, Tool>& tools) {
   try {
     const auto tool = tools.find(text_at(request, "call"));
-    if (tool == tools.end()) throw BadInput{"the host has no such tool"};
+    if (tool == tools.end()) throw RequestError{"the host has no such tool"};
     const auto [kind, text] = call(tool->second, request);
     return message_for(request, kind, text);
   } catch (const std::exception& error) {

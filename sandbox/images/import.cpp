@@ -1,6 +1,7 @@
 #include "sandbox/images/import.h"
 
 #include <fcntl.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
@@ -31,16 +32,17 @@ bool starts_with_any(std::string_view text, const auto& prefixes) {
 }
 
 UniqueFd open_path(const std::string& path, std::string_view hint) {
-  if (path == "-" && ::isatty(STDIN_FILENO) != 0) throw BadInput{"standard input is a terminal; pipe an archive in"};
+  if (path == "-" && ::isatty(STDIN_FILENO) != 0)
+    throw RequestError{"standard input is a terminal; pipe an archive in"};
   if (path == "-") return duplicate(STDIN_FILENO);
   UniqueFd file{::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY)};
-  if (!file) throw BadInput{describe_errno(errno), errno == ENOENT ? hint : ""};
+  if (!file) throw RequestError{describe_errno(errno), errno == ENOENT ? hint : ""};
   return file;
 }
 
 // Fills in what kind of source it is, and opens one that is on this host. A mistyped path never reaches a registry.
 UniqueFd locate(const std::string& source, PackRequest& request) {
-  if (source.find('\0') != std::string::npos) throw BadInput{"a source cannot hold a NUL character"};
+  if (source.find('\0') != std::string::npos) throw RequestError{"a source cannot hold a NUL character"};
   if (starts_with_any(source, kRemoteTransports)) {
     request.reference = source;
     for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry)
@@ -50,24 +52,11 @@ UniqueFd locate(const std::string& source, PackRequest& request) {
   if (!starts_with_any(source, kLocalTransports)) {
     return open_path(source, "; for an image in a registry, put docker:// in front");
   }
-  job.has_layers = true;
+  request.has_layers = true;
   const auto rest = source.substr(source.find(':') + 1);
   const auto colon = source.starts_with("dir:") ? std::string::npos : rest.find(':');
   if (colon != std::string::npos) request.reference = rest.substr(colon + 1);
   return open_path(rest.substr(0, colon), "");
-}
-
-// Nothing, once the packer has ended.
-std::string next_report(int pipe, std::string& received) {
-  std::array<char, 4 * kKiB> buffer{};
-  while (received.find('\n') == std::string::npos) {
-    const auto count = read_some(pipe, buffer);
-    if (count == 0) return {};
-    received.append(buffer.data(), count);
-  }
-  auto line = received.substr(0, received.find('\n'));
-  received.erase(0, line.size() + 1);
-  return line;
 }
 
 }  // namespace
@@ -76,18 +65,16 @@ std::string run_packer(const Installation& installation, PackRequest request, st
                        const ShowProgress& progress, int image) {
   request.scratch_folder = installation.scratch_folder();
   const auto encoded = memory_file(encode(request));
-  Pipe reports;
-  std::vector<Argument> arguments{{"", encoded.get()}, {"", image}, {"", reports.write_end.get()}};
+  SocketPair reports{SOCK_SEQPACKET};
+  std::vector<Argument> arguments{{"", encoded.get()}, {"", image}, {"", reports.theirs.get()}};
   for (const int source : sources) arguments.push_back({"", source});
   const ChildProcess packer{installation.packer(), std::move(arguments)};
-  reports.write_end.reset();
-  for (std::string received;;) {
-    const auto line = next_report(reports.read_end.get(), received);
-    if (line.empty()) throw BadInput{"the packer ", packer.describe_end()};
-    if (line.front() == kDigest) return line.substr(1);
-    if (line.front() == kFailure) throw BadInput{line.substr(1)};
-    if (progress) progress(line.substr(1));
+  reports.theirs.reset();
+  while (const auto report = rpc::receive(reports.ours.get(), rpc::Size::kDatagram)) {
+    if (!report->is<rpc::Progress>()) return report->as_reply<Packed>().digest;
+    if (progress) progress(printable(report->as<rpc::Progress>().step));
   }
+  throw HostError{"the packer ", packer.describe_end()};
 }
 
 std::string pack(const Installation& installation, const std::string& source, const ImportOptions& options,
@@ -98,14 +85,14 @@ std::string pack(const Installation& installation, const std::string& source, co
                       .work_folder = work_folder,
                       .left_out = identify(hold_folder(installation.home()).get()),
                       .settings = {.warm_up = options.warm_up}};
-  try {
+  std::string digest;
+  with_context("cannot import " + quote(source), [&] {
     check_warm_up(options.warm_up);
     const auto input = locate(source, request);
-    return run_packer(installation, request, input ? std::vector{input.get()} : std::vector<int>{}, options.progress,
-                      image);
-  } catch (const BadInput& error) {
-    throw BadInput{"cannot import ", quote(source), ": ", error.what()};
-  }
+    digest = run_packer(installation, request, input ? std::vector{input.get()} : std::vector<int>{}, options.progress,
+                        image);
+  });
+  return digest;
 }
 
 void pack_for_mount(const Installation& installation, const std::string& folder, FileId left_out,
@@ -118,11 +105,8 @@ void pack_for_mount(const Installation& installation, const std::string& folder,
   const ShowProgress when_slow = [&, silent_until = Clock::now() + std::chrono::seconds{1}](std::string_view step) {
     if (progress && Clock::now() > silent_until) progress(concat("packing ", quote(folder), ": ", step));
   };
-  try {
-    run_packer(installation, request, std::array{open_path(folder, "").get()}, when_slow, image);
-  } catch (const BadInput& error) {
-    throw BadInput{"--mount: cannot pack ", quote(folder), ": ", error.what()};
-  }
+  with_context("`mounts`: cannot pack " + quote(folder),
+               [&] { run_packer(installation, request, std::array{open_path(folder, "").get()}, when_slow, image); });
 }
 
 }  // namespace thaw::images
@@ -164,9 +148,9 @@ std::string Image::json() const {
 Image Images::import(const std::string& source, const std::string& name, const ImportOptions& options) const {
   const Installation installation{locations_};
   const images::ImageStore store{installation};
-  const images::ImageStore::Draft draft{store, name};
-  const auto digest = images::pack(installation, source, options, draft.folder(), draft.image());
-  return draft.commit(digest);
+  const images::ImageStore::Writer writer{store, name};
+  const auto digest = images::pack(installation, source, options, writer.draft().path(), writer.image());
+  return writer.commit(digest);
 }
 
 std::vector<Image> Images::list() const {
@@ -185,7 +169,7 @@ std::vector<Image> Images::list() const {
 }
 
 void Images::remove(const std::string& name) const {
-  if (name == images::kDefaultName) throw BadInput{"the default image is part of the installation, and stays"};
+  if (name == images::kDefaultName) throw RequestError{"the default image is part of the installation, and stays"};
   images::ImageStore{Installation{locations_}}.remove(name);
 }
 

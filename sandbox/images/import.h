@@ -3,11 +3,11 @@
 #include <span>
 #include <string>
 
+#include "base/io.h"
 #include "sandbox/images/pack_request.h"
 #include "sandbox/store/installation.h"
-#include "sandbox/store/stored_files.h"
 
-// Each has the packer write to an empty file. They throw BadInput.
+// Each has the packer write to an empty file.
 namespace thaw::images {
 
 using ShowProgress = std::function<void(std::string_view)>;

@@ -5,10 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "base/rpc.h"
 #include "thaw/image.h"
 
 // Between libthaw and its `thaw-packer REQUEST IMAGE REPORTS [SOURCE...]`. The arguments are descriptors: of the
-// encoded request, of an empty file for the image, of a pipe, and of the sources that are files, folders or streams.
+// encoded request, of an empty file for the image, of a socket, and of the sources that are files, folders or streams.
 namespace thaw::images {
 
 struct PackRequest {
@@ -44,7 +45,12 @@ constexpr std::string_view kStepHeader{"thawstep\1\0\0\0", 12};
 // Stands for the password of an account that an image has gained for uid 1000. A build leaves that id to its steps.
 constexpr std::string_view kAddedAccount = ":!thaw:";
 
-// A report is a line that starts with one of these. Either of the last two is the packer's last.
-constexpr char kProgress = 'P', kDigest = 'D', kFailure = 'F';
+// The packer's last report, unless that is Failed. Progress comes before.
+struct Packed {
+  static constexpr std::uint8_t kType = 16;
+  std::string digest;
+
+  void fields(auto& codec) { codec(digest); }
+};
 
 }  // namespace thaw::images

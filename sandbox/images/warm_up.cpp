@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "base/units.h"
+#include "sandbox/exec/execution.h"
 #include "sandbox/network/gateway.h"
 
 namespace thaw::images {
@@ -14,7 +15,7 @@ using Entry = std::vector<std::string>;
 
 // By its name or its number. It has every field of /etc/passwd, or none.
 Entry find_entry(InitClient& init, const char* table, std::string_view wanted) {
-  for (const auto& line : split_at(init.files({.user = "root"}).read_whole(table, 16 * kMiB), "\n")) {
+  for (const auto& line : split_at(GuestFiles{init, {.user = "root"}}.read_whole(table, 16 * kMiB), "\n")) {
     Entry entry;
     for (const auto field : std::views::split(line, ':')) entry.emplace_back(field.begin(), field.end());
     entry.resize(7);
@@ -25,7 +26,7 @@ Entry find_entry(InitClient& init, const char* table, std::string_view wanted) {
 
 std::uint32_t id_of(std::string_view digits, std::string_view what, std::string_view name) {
   const auto id = parse_number(digits).value_or(UINT64_MAX);
-  if (id >= 1U << 31) throw BadInput{"the image has no ", what, ' ', quote(name)};
+  if (id >= 1U << 31) throw RequestError{"the image has no ", what, ' ', quote(name)};
   return static_cast<std::uint32_t>(id);
 }
 
@@ -70,20 +71,20 @@ constexpr int kCannotRun = 126, kNotFound = 127;
 // The kernel lists a socket that listens with no peer, and the state 0A.
 bool has_listener(InitClient& init) {
   return std::ranges::any_of(std::array{"/proc/net/tcp", "/proc/net/tcp6"}, [&](const char* table) {
-    return init.files().read_whole(table, 64 * kMiB).find(":0000 0A ") != std::string::npos;
+    return GuestFiles{init}.read_whole(table, 64 * kMiB).find(":0000 0A ") != std::string::npos;
   });
 }
 
 class WarmUpRun {
  public:
   WarmUpRun(InitClient& init, const ImageSettings& settings)
-      : init_{init}, settings_{settings}, execution_{init.execute(shell(settings.warm_up.command, kForever))} {}
+      : init_{init}, settings_{settings}, execution_{init, shell(settings.warm_up.command, kForever)} {}
 
   void finish() {
     for (listen(); !is_ready(); listen()) {
-      if (Clock::now() > deadline_) fail("was not ready after 5 minutes; --ready tells when it is");
+      if (Clock::now() > deadline_) fail("was not ready after 5 minutes; `ready` tells when it is");
     }
-    execution_->detach();
+    execution_.detach();
   }
 
  private:
@@ -95,21 +96,20 @@ class WarmUpRun {
   }
 
   [[noreturn]] void fail(std::string_view how) const {
-    throw std::runtime_error{
-        concat("the image's warm-up command ", how, output_.empty() ? "" : ": " + printable(output_))};
+    throw GuestError{"the image's warm-up command ", how, output_.empty() ? "" : ": " + printable(output_)};
   }
 
   // For one interval, or until it exits.
   void listen() {
     if (has_exited_) return std::this_thread::sleep_for(kInterval);
-    auto& operation = execution_->operation();
+    auto& operation = execution_.operation();
     for (const auto end = Clock::now() + kInterval; Clock::now() < end && !operation.falls_silent(kInterval);) {
       if (const auto piece = operation.read()) {
         output_ += piece->data;
         output_.erase(0, output_.size() - std::min(output_.size(), kShownBytes));
         continue;
       }
-      const auto outcome = execution_->wait();
+      const auto outcome = execution_.wait();
       if (outcome.shell_code() != 0)
         fail(concat("ended with ", outcome.failure.empty() ? concat("code ", outcome.shell_code()) : outcome.failure));
       has_exited_ = true;
@@ -119,16 +119,16 @@ class WarmUpRun {
 
   bool is_ready() {
     if (settings_.warm_up.ready.empty()) return has_exited_ || has_listener(init_);
-    const auto result = init_.start(shell(settings_.warm_up.ready, 30s)).collect();
+    const auto result = start_process(init_, shell(settings_.warm_up.ready, 30s)).collect();
     const int code = result.shell_code();
     if (code != kCannotRun && code != kNotFound && result.failure.empty()) return code == 0;
     output_ = result.failure + result.err.data.substr(0, kShownBytes);
-    fail("has a --ready that cannot be run");
+    fail("has a `ready` that cannot be run");
   }
 
   InitClient& init_;
   const ImageSettings& settings_;
-  std::unique_ptr<Execution> execution_;
+  Execution execution_;
   Clock::time_point deadline_ = Clock::now() + kLongest;
   std::string output_;
   bool has_exited_ = false;

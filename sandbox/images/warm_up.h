@@ -7,7 +7,7 @@ namespace thaw::images {
 
 // Who USER[:GROUP] is, by the guest's own /etc/passwd and /etc/group. Nothing is root.
 struct Account {
-  // Throws BadInput for a name that is not there.
+  // Throws RequestError for a name that is not there.
   Account(InitClient& init, std::string_view spelled);
 
   exec::User ids;

@@ -1,8 +1,14 @@
 #include "sandbox/live/client.h"
 
 #include <sys/socket.h>
+#include <xxhash.h>
 
+#include <filesystem>
+
+#include "base/environment.h"
 #include "base/io.h"
+#include "base/random_name.h"
+#include "base/sha256.h"
 #include "sandbox/store/image_settings.h"
 
 namespace thaw::keeper {
@@ -10,154 +16,176 @@ namespace {
 
 constexpr std::chrono::seconds kStopReasonTimeout{5};
 
-Client::Answer receive(int socket) {
-  auto datagram = receive_datagram(socket);
-  if (!datagram) return {.message = "the sandbox's keeper has ended"};
-  auto [type, message] = decode<Reply>(datagram->data);
-  if (type == Reply::Type::kFailed) throw std::runtime_error{message};
-  return {type, std::move(message), std::move(datagram->fds)};
+HostError of_another_release() {
+  return HostError{"another release of thaw started this sandbox; pause it with that one"};
 }
-
-monitor::Stopped stop_reason_in(const Client::Answer& answer) {
-  return {.reason = answer.message,
-          .console = answer.fds.empty() ? "" : read_whole(answer.fds.front().get(), SIZE_MAX)};
-}
-
-jail::Gaps gaps_in(const Client::Answer& answer) {
-  if (!answer.message.empty()) return decode<jail::Gaps>(answer.message);
-  jail::Gaps gaps;
-  for (const auto layer : jail::kLayers) gaps.emplace(layer, "an earlier release started it; pause and resume it");
-  return gaps;
-}
-
-class KeeperBackend final : public Backend {
- public:
-  KeeperBackend(std::unique_ptr<Client> keeper, UniqueFd socket, Snapshot base, jail::Gaps gaps,
-                const Locations& locations)
-      : jail_gaps_{std::move(gaps)},
-        keeper_{std::move(keeper)},
-        socket_{std::move(socket)},
-        init_{peer(), InitClient::Connection::kNew} {
-    manifest_ = read_manifest(std::exchange(base.manifest, {}).get());
-    manifest_.options.locations = locations;
-    base_ = std::move(base);
-    init_.use_environment(images::settings_of(manifest_.options.image, base_.image.get()).env);
-    network_ = manifest_.options.network.value_or(Network{});
-  }
-
-  InitClient& init() override { return init_; }
-  const std::vector<Phase>& phases() const override { return phases_; }
-  const jail::Gaps& jail_gaps() const override { return jail_gaps_; }
-
-  void capture(const Snapshot& blank) override {
-    require(Request::Type::kCapture, std::array{blank.state.get(), blank.changes.get(), blank.memory.get()},
-            "cannot take a snapshot");
-  }
-
-  void join_to_init(int socket) override {
-    require(Request::Type::kConnect, std::array{socket}, "cannot reach the sandbox");
-  }
-
-  // As it was when we attached, or last set it.
-  Network network() override {
-    const std::lock_guard held{network_mutex_};
-    return network_;
-  }
-
-  void set_network(const Network& network) override {
-    check_network(network);
-    const std::lock_guard held{network_mutex_};
-    const auto files =
-        require(Request::Type::kSetNetwork, std::array{memory_file(encode(network)).get()}, "cannot set the network");
-    network_ = read_manifest(files.at(0).get()).options.network.value_or(Network{});
-  }
-
-  net::Traffic traffic_since(Clock::time_point time) override {
-    const auto answer = keeper_->ask(Request::Type::kTraffic, std::array{memory_file(encode(time)).get()});
-    if (answer.type != Reply::Type::kYes) return {.truncated = true};
-    return decode<net::Traffic>(read_whole(answer.fds.at(0).get(), net::kMaxEncoded));
-  }
-
- private:
-  std::vector<UniqueFd> require(Request::Type type, std::span<const int> fds, std::string_view failure) {
-    auto answer = keeper_->ask(type, fds);
-    if (answer.type != Reply::Type::kYes) throw std::runtime_error{concat(failure, ": ", answer.message)};
-    return std::move(answer.fds);
-  }
-
-  Session::Peer peer() {
-    const auto agrees = [this](Request::Type type) {
-      try {
-        return keeper_->ask(type).type == Reply::Type::kYes;
-      } catch (const std::runtime_error&) {
-        return false;
-      }
-    };
-    return {.socket = socket_.get(),
-            .kill = [agrees] { agrees(Request::Type::kKill); },
-            .stop_reason = [this] { return keeper_->stop_reason(); },
-            .was_held = [agrees] { return agrees(Request::Type::kWasHeld); }};
-  }
-
-  jail::Gaps jail_gaps_;
-  std::unique_ptr<Client> keeper_;
-  UniqueFd socket_;
-  InitClient init_;
-  std::vector<Phase> phases_;
-  std::mutex network_mutex_;
-  Network network_;
-};
 
 }  // namespace
 
-// A keeper has no environment.
-bool launch(const Installation& installation, Start start, std::span<const int> fds) {
+// Any user can list these names, and a long id is a secret: it opens a served sandbox's ports.
+std::string socket_name(const std::string& home, const std::string& id) {
+  const auto real = std::filesystem::weakly_canonical(home + "/running").string();
+  return concat("thaw/", ::geteuid(), '/', hex(XXH3_64bits(real.data(), real.size())), '/',
+                id.size() > kRandomNameSize ? Sha256{id}.digest().substr(0, 40) : id);
+}
+
+SnapshotRef SnapshotRef::to(const Snapshot& snapshot, std::vector<int>& fds) {
+  SnapshotRef ref{.manifest = encode(snapshot.manifest)};
+  for (const auto& [name, file] : snapshot.parts()) {
+    ref.part_names.push_back(name);
+    fds.push_back(file);
+  }
+  return ref;
+}
+
+Snapshot SnapshotRef::take(std::vector<UniqueFd> fds) const {
+  if (version > Manifest::kVersion) throw of_another_release();
+  Snapshot snapshot{.manifest = decode<Manifest>(manifest, version)};
+  for (std::size_t i = 0; i < part_names.size(); ++i) snapshot.part(part_names[i]) = std::move(fds.at(i));
+  return snapshot;
+}
+
+std::unique_ptr<Client> Client::launch(const Installation& installation, Start start, std::span<const int> fds) {
+  start.options.locations = installation.locations();
   if (!start.options.upstream) start.options.upstream = net::own_upstream();
+  start.memory_reserve = variable("THAW_MEMORY_RESERVE");
   SocketPair pair{SOCK_SEQPACKET};
-  send_datagram(pair.ours.get(), encode(start), fds);
+  rpc::send(pair.ours.get(), start, fds);
   const ChildProcess parent{installation.keeper(), {{"", pair.theirs.get()}}};
   pair.theirs.reset();
-  while (true) {
-    const auto answer = receive(pair.ours.get());
-    if (answer.type == Reply::Type::kEnded) throw std::runtime_error{answer.message};
-    if (answer.type != Reply::Type::kProgress) return answer.type == Reply::Type::kYes;
-    if (start.options.progress) start.options.progress(answer.message);
+  while (const auto reply = rpc::receive(pair.ours.get(), rpc::Size::kAny)) {
+    if (!reply->is<rpc::Progress>()) {
+      return reply->as_reply<Answer>().is_yes ? std::make_unique<Client>(std::move(pair.ours)) : nullptr;
+    }
+    if (start.options.progress) start.options.progress(reply->as<rpc::Progress>().step);
   }
+  throw HostError{"the sandbox's keeper has ended"};
 }
 
 Client::Client(const Installation& installation, const std::string& id)
     : socket_{connect_abstract(socket_name(installation.home(), id))} {
-  if (socket_ && !peer_is_this_user(socket_.get())) throw BadInput{"another user holds the socket of the sandbox ", id};
+  if (socket_ && !peer_is_this_user(socket_.get()))
+    throw HostError{"another user holds the socket of the sandbox ", id};
   if (!socket_) stop_reason_ = {.reason = kNotRunning};
 }
 
-// A keeper that has gone may have left its stop_reason.
-Client::Answer Client::ask(Request::Type type, std::span<const int> fds) {
-  const std::lock_guard held{mutex_};
-  if (stop_reason_) return {.message = stop_reason_->reason};
-  send_datagram(socket_.get(), encode(Request{.type = type}), fds);
-  auto answer = receive(socket_.get());
-  if (answer.type == Reply::Type::kEnded || type == Request::Type::kKill) stop_reason_ = stop_reason_in(answer);
-  return answer;
+std::optional<rpc::Message> Client::receive(Clock::time_point deadline) {
+  auto message = rpc::receive(socket_.get(), rpc::Size::kAny, deadline);
+  if (message && !message->is<Ended>()) return message;
+  if (message) {
+    auto ended = message->as<Ended>();
+    stop_reason_ = {.reason = std::move(ended.reason), .console = std::move(ended.console)};
+  } else if (has_hung_up(socket_.get())) {
+    stop_reason_ = {.reason = "the sandbox's keeper has ended"};
+  }
+  return std::nullopt;
 }
+
+// A keeper that has gone may have said why.
+std::optional<rpc::Message> Client::call_packed(const std::string& request, std::span<const int> fds) {
+  const std::lock_guard held{mutex_};
+  if (stop_reason_) return std::nullopt;
+  rpc::send_packed(socket_.get(), request, fds);
+  auto reply = receive(Clock::time_point::max());
+  if (!reply || !reply->is<rpc::Failed>()) return reply;
+  rpc::Failed failure;
+  try {
+    failure = reply->as<rpc::Failed>();
+  } catch (const RequestError&) {
+    throw of_another_release();
+  }
+  failure.raise();
+}
+
+std::optional<Manifest> Client::describe() {
+  auto reply = call(Describe{});
+  if (!reply) return std::nullopt;
+  const auto description = reply->as<Description>();
+  if (!description.is_listed) return std::nullopt;
+  return description.base.take(std::move(reply->fds)).manifest;
+}
+
+void Client::hang_up() const { ::shutdown(socket_.get(), SHUT_RDWR); }
 
 monitor::Stopped Client::stop_reason() {
   const std::lock_guard held{mutex_};
-  if (!stop_reason_ && becomes_readable(socket_.get(), Clock::now() + kStopReasonTimeout)) {
-    stop_reason_ = stop_reason_in(receive(socket_.get()));
-  }
+  if (!stop_reason_) receive(Clock::now() + kStopReasonTimeout);
   return stop_reason_.value_or(monitor::Stopped{.reason = "the guest closed the connection"});
 }
 
-std::unique_ptr<Backend> attach(const Installation& installation, const std::string& id) {
-  auto keeper = std::make_unique<Client>(installation, id);
+std::unique_ptr<KeeperBackend> KeeperBackend::attach(const Installation& installation, const std::string& id,
+                                                     Attach request, std::unique_ptr<Client> keeper) {
+  if (!keeper) keeper = std::make_unique<Client>(installation, id);
   SocketPair pair{SOCK_STREAM};
-  auto answer = keeper->ask(Request::Type::kAttach, std::array{pair.theirs.get()});
-  if (answer.type != Reply::Type::kYes) return nullptr;
-  using L = Snapshot;
-  auto base = snapshot_of(std::move(answer.fds), {&L::manifest, &L::image, &L::memory, &L::working_set});
-  return std::make_unique<KeeperBackend>(std::move(keeper), std::move(pair.ours), std::move(base), gaps_in(answer),
+  auto reply = keeper->call(request, std::array{pair.theirs.get()});
+  if (!reply) return nullptr;
+  return std::make_unique<KeeperBackend>(id, std::move(keeper), std::move(pair.ours), std::move(*reply),
                                          installation.locations());
+}
+
+KeeperBackend::KeeperBackend(const std::string& id, std::unique_ptr<Client> keeper, UniqueFd socket,
+                             rpc::Message description, const Locations& locations)
+    : keeper_{std::move(keeper)}, socket_{std::move(socket)} {
+  auto [base, gaps, is_listed] = description.as<Description>();
+  id_ = id;
+  jail_gaps_ = std::move(gaps);
+  base_ = base.take(std::move(description.fds));
+  auto& options = base_.manifest.options;
+  options.locations = locations;
+  network_ = options.network.value_or(Network{});
+  // The client's thread calls these, and has nobody to throw to.
+  const auto try_call = [this](const auto& request) {
+    try {
+      return keeper_->call(request);
+    } catch (const std::runtime_error&) {
+      return std::optional<rpc::Message>{};
+    }
+  };
+  const auto was_held = [try_call] {
+    const std::optional<rpc::Message> reply = try_call(AskIfHeld{});
+    return reply && reply->as<Answer>().is_yes;
+  };
+  init_ = std::make_shared<InitClient>(
+      InitClient::Peer{.socket = socket_.get(),
+                       .kill = [try_call] { try_call(Kill{}); },
+                       .stop_reason = [this] { return keeper_->stop_reason(); },
+                       .was_held = was_held,
+                       .revision = base_.manifest.init_revision,
+                       .image_env = images::settings_of(options.image, base_.image.get()).env},
+      InitClient::Connection::kNew);
+}
+
+// The client's thread may be waiting for the keeper.
+void KeeperBackend::close() {
+  keeper_->hang_up();
+  init_->close();
+}
+
+rpc::Message KeeperBackend::require(const auto& request, std::span<const int> fds, std::string_view failure) {
+  auto reply = keeper_->call(request, fds);
+  if (!reply) throw GuestError{failure, ": ", keeper_->stop_reason().reason};
+  return std::move(*reply);
+}
+
+void KeeperBackend::join_to_init(int socket) { require(Connect{}, std::array{socket}, "cannot reach the sandbox"); }
+
+void KeeperBackend::capture(const Snapshot& files) {
+  std::vector<int> fds;
+  const Capture request{SnapshotRef::to(files, fds)};
+  require(request, fds, "cannot take a snapshot");
+}
+
+void KeeperBackend::set_network(const Network& network) {
+  check_network(network);
+  const std::lock_guard held{network_mutex_};
+  auto reply = require(SetNetwork{network}, {}, "cannot set the network");
+  const auto description = reply.as<Description>();
+  network_ = description.base.take(std::move(reply.fds)).manifest.options.network.value_or(Network{});
+}
+
+net::Traffic KeeperBackend::traffic_since(Clock::time_point time) {
+  const auto reply = keeper_->call(net::AskTraffic{time});
+  return reply ? reply->as<net::Traffic>() : net::Traffic{.truncated = true};
 }
 
 }  // namespace thaw::keeper

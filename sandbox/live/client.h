@@ -1,37 +1,80 @@
 #pragma once
 
+#include <memory>
 #include <mutex>
+#include <optional>
 
 #include "sandbox/live/protocol.h"
+#include "sandbox/vm/backend.h"
 
 // libthaw's side of sandbox/live/protocol.h. A keeper's failure is thrown.
 namespace thaw::keeper {
 
-// Returns false if that sandbox has a keeper already.
-bool launch(const Installation& installation, Start start, std::span<const int> fds);
-
 // A connection to a keeper. Any thread may use it.
 class Client {
  public:
-  struct Answer {
-    Reply::Type type = Reply::Type::kEnded;  // Also if the keeper is not there.
-    std::string message;
-    std::vector<UniqueFd> fds;
-  };
+  // Returns none if that sandbox has a keeper already.
+  static std::unique_ptr<Client> launch(const Installation& installation, Start start, std::span<const int> fds = {});
 
   Client(const Installation& installation, const std::string& id);
+  explicit Client(UniqueFd socket) : socket_{std::move(socket)} {}
 
-  Answer ask(Request::Type type, std::span<const int> fds = {});
-  // Why the sandbox has ended.
+  // Returns none if the sandbox has ended, or was not running.
+  std::optional<rpc::Message> call(const auto& request, std::span<const int> fds = {}) {
+    return call_packed(rpc::pack(request), fds);
+  }
+
+  // For a request that ends the sandbox. Returns why it has ended.
+  std::string end(const auto& request) {
+    call(request);
+    return stop_reason().reason;
+  }
+
+  // None unless it runs and is listed.
+  std::optional<Manifest> describe();
+
+  void post(const auto& request) const { rpc::send(socket_.get(), request); }
+  void hang_up() const;
+
   monitor::Stopped stop_reason();
 
  private:
+  std::optional<rpc::Message> call_packed(const std::string& request, std::span<const int> fds);
+  std::optional<rpc::Message> receive(Clock::time_point deadline);
+
   std::mutex mutex_;
   UniqueFd socket_;
   std::optional<monitor::Stopped> stop_reason_;
 };
 
-// None if the sandbox is not running.
-std::unique_ptr<Backend> attach(const Installation& installation, const std::string& id);
+class KeeperBackend final : public Backend {
+ public:
+  // Returns none if the sandbox is not running.
+  static std::unique_ptr<KeeperBackend> attach(const Installation& installation, const std::string& id, Attach request,
+                                               std::unique_ptr<Client> keeper = nullptr);
+
+  KeeperBackend(const std::string& id, std::unique_ptr<Client> keeper, UniqueFd socket, rpc::Message description,
+                const Locations& locations);
+  ~KeeperBackend() override { close(); }
+
+  std::shared_ptr<InitClient> init() override { return init_; }
+  void join_to_init(int socket) override;
+  void set_network(const Network& network) override;  // Until then, `network` is as it was when we attached.
+  net::Traffic traffic_since(Clock::time_point time) override;
+  void capture(const Snapshot& files) override;
+  void close() override;
+
+  void claim(const Command& defaults) const { keeper_->post(Claim{defaults}); }
+
+ private:
+  rpc::Message require(const auto& request, std::span<const int> fds, std::string_view failure);
+
+  std::unique_ptr<Client> keeper_;
+  UniqueFd socket_;
+  std::shared_ptr<InitClient> init_;
+};
+
+// One that belongs to the handle, and is not listed before `KeeperBackend::claim`.
+Sandbox start_for_pool(const SandboxOptions& options);
 
 }  // namespace thaw::keeper

@@ -1,185 +1,234 @@
-#include "sandbox/live/keeper.h"
-
 #include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <list>
 
 #include "base/io.h"
+#include "sandbox/live/protocol.h"
+#include "sandbox/model/command.h"
+#include "sandbox/model/masker.h"
+#include "sandbox/vm/backend.h"
 
+// `thaw-keeper FD`: libthaw starts it, and sends a Start over that descriptor.
 namespace thaw::keeper {
 namespace {
 
-constexpr std::size_t kMaxMessage = 4096;
+constexpr int kFailedToStart = 125;
+
+// Owns one live sandbox, and ends it when it expires.
+class Keeper {
+ public:
+  // Returns when the sandbox runs.
+  Keeper(const Start& start, std::vector<UniqueFd> files, UniqueFd listener)
+      : id_{start.id},
+        store_{start.options.locations},
+        listener_{std::move(listener)},
+        marker_{concat(running_folder(Installation{start.options.locations}), '/', id_)},
+        backend_{start_backend(start, std::move(files))},
+        manifest_{backend_->manifest()},
+        is_listed_{!start.is_pooled} {
+    if (start.from == Start::From::kOptions) {
+      manifest_ = {manifest_.options, manifest_.image_digest, unix_time(), start.expiry, {}, manifest_.init_revision};
+    }
+    write_file(marker_, "");
+  }
+
+  // Returns when the sandbox is gone, and every client knows.
+  void run(UniqueFd starter) {
+    connections_.push_back({.socket = std::move(starter), .is_owner = !is_listed_});
+    while (!ended_) wait();
+    backend_.reset();
+    ::unlink(marker_.c_str());
+    listener_.reset();
+    const auto& secrets = manifest_.options.defaults.secrets;
+    const Ended last{{mask(ended_->reason, secrets), mask(ended_->console, secrets)}};
+    for (const auto& connection : connections_) {
+      if (connection.socket) rpc::send(connection.socket.get(), last);
+    }
+  }
+
+ private:
+  struct Connection {
+    UniqueFd socket;
+    bool is_attached = false, is_owner = false;
+  };
+
+  std::unique_ptr<LocalBackend> start_backend(const Start& start, std::vector<UniqueFd> files) const {
+    if (start.from == Start::From::kOptions) return std::make_unique<LocalBackend>(start.options);
+    const bool is_pause = start.from == Start::From::kPause;
+    return std::make_unique<LocalBackend>(
+        start.options, is_pause ? store_.open(SnapshotKind::kPaused, id_) : start.snapshot.take(std::move(files)));
+  }
+
+  bool has_owner() const { return std::ranges::any_of(connections_, &Connection::is_owner); }
+
+  // Time under an owner does not count, or a sandbox that another resumes could expire at once.
+  Manifest current_manifest() const {
+    auto manifest = manifest_;
+    manifest.options.network = backend_->network();
+    if (!has_owner()) manifest.lived += std::chrono::floor<std::chrono::milliseconds>(Clock::now() - started_);
+    return manifest;
+  }
+
+  Clock::time_point expires() const {
+    if (has_owner()) return Clock::now() + kForever;
+    const auto end_of_life = started_ + manifest_.expiry.lifetime - manifest_.lived;
+    const bool in_use = std::ranges::any_of(connections_, &Connection::is_attached);
+    return in_use ? end_of_life : std::min(end_of_life, last_used_ + manifest_.expiry.idle);
+  }
+
+  // The oldest connection comes first, so a pool's Claim is heard before whoever its taker has told of the sandbox.
+  void wait() {
+    const auto vm = backend_->vm();
+    std::vector<pollfd> waits{{listener_.get(), POLLIN, 0}, {vm->monitor().ended_fd(), POLLIN, 0}};
+    for (const auto& connection : connections_) waits.push_back({connection.socket.get(), POLLIN, 0});
+    const auto timeout = to_timespec(std::max(expires() - Clock::now(), Clock::duration{}).count());
+    ::ppoll(waits.data(), waits.size(), &timeout, nullptr);
+
+    if (waits[1].revents != 0) {
+      const auto stopped = vm->monitor().stop_reason();
+      ended_ = {describe_failure({.failure = stopped.reason, .console = stopped.console}), stopped.console};
+      return;
+    }
+    if (expires() <= Clock::now())
+      last_used_ = std::max(last_used_, backend_->traffic_since(Clock::now()).last_incoming);
+    if (expires() <= Clock::now()) return remove("the sandbox has expired");
+
+    auto ready = waits.begin() + 2;
+    for (auto& connection : connections_) {
+      if (ready++->revents != 0 && !ended_) serve(connection);
+    }
+    connections_.remove_if([](const Connection& connection) { return !connection.socket; });
+    if (waits[0].revents == 0) return;
+    UniqueFd socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)};
+    if (socket && peer_is_this_user(socket.get())) connections_.push_back({std::move(socket)});
+  }
+
+  void serve(Connection& connection) {
+    try {
+      if (auto request = rpc::receive(connection.socket.get(), rpc::Size::kAny)) return answer(connection, *request);
+      if (connection.is_attached) last_used_ = Clock::now();
+      if (connection.is_owner) ended_ = {.reason = "the sandbox has ended with its owner"};
+      connection.socket.reset();
+    } catch (const std::exception& error) {
+      rpc::send(connection.socket.get(), rpc::Failed::of(error));
+    }
+  }
+
+  void answer(Connection& connection, rpc::Message& request) {
+    const auto reply = [&](const auto& body) { rpc::send(connection.socket.get(), body); };
+    if (request.is<net::AskTraffic>()) return reply(backend_->traffic_since(request.as<net::AskTraffic>().since));
+    switch (request.type<Type>()) {
+      case Type::kClaim:
+        manifest_.options.defaults = replace_defaults(request.as<Claim>().defaults, manifest_.options.defaults);
+        manifest_.created = unix_time();
+        is_listed_ = true;
+        return;
+      case Type::kAttach:
+        backend_->join_to_init(request.fd(0));
+        connection.is_attached = true;
+        connection.is_owner = request.as<Attach>().as_owner;
+        return describe(connection);
+      case Type::kDescribe: return describe(connection);
+      case Type::kSetNetwork: backend_->set_network(request.as<SetNetwork>().network); return describe(connection);
+      case Type::kConnect: backend_->join_to_init(request.fd(0)); return reply(rpc::Done{});
+      case Type::kCapture: {
+        const auto capture = request.as<Capture>();
+        backend_->capture(capture.files.take(std::move(request.fds)));
+        return reply(rpc::Done{});
+      }
+      case Type::kAskIfHeld: return reply(Answer{backend_->vm()->was_held()});
+      case Type::kPause: return pause();
+      case Type::kKill:
+        backend_->vm()->monitor().stop();
+        ended_ = {"the guest broke its protocol, or stopped answering",
+                  backend_->vm()->monitor().stop_reason().console};
+        return;
+      case Type::kRemove: return remove(kRemoved);
+      default: throw HostError{"an earlier release of thaw started this sandbox; pause and resume it"};
+    }
+  }
+
+  void describe(const Connection& connection) const {
+    auto base = backend_->base();
+    base.manifest = current_manifest();
+    std::vector<int> fds;
+    const Description description{SnapshotRef::to(base, fds), backend_->jail_gaps(), is_listed_};
+    rpc::send(connection.socket.get(), description, fds);
+  }
+
+  void pause() {
+    SnapshotStore::Writer writer{store_, SnapshotKind::kPaused, id_};
+    const auto snapshot =
+        backend_->new_snapshot(current_manifest(), [&](const char* part) { return writer.make(part); });
+    backend_->capture(snapshot, [&] {
+      writer.commit(snapshot);
+      backend_->vm()->monitor().kill();
+    });
+    ended_ = {.reason = kPaused};
+  }
+
+  void remove(const char* why) {
+    store_.remove(SnapshotKind::kPaused, id_);
+    ended_ = {.reason = why};
+  }
+
+  std::string id_;
+  SnapshotStore store_;
+  UniqueFd listener_;
+  std::string marker_;
+  std::unique_ptr<LocalBackend> backend_;
+  Manifest manifest_;
+  bool is_listed_;
+  Clock::time_point started_ = Clock::now(), last_used_ = started_;
+  std::list<Connection> connections_;
+  std::optional<monitor::Stopped> ended_;
+};
+
+void keep(UniqueFd starter) {
+  std::optional<Keeper> keeper;
+  bool is_starting = true;
+  try {
+    auto message = rpc::receive(starter.get(), rpc::Size::kAny);
+    if (!message) return;
+    auto start = message->as<Start>();
+    ::setenv("THAW_MEMORY_RESERVE", start.memory_reserve.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): one thread yet.
+    start.options.progress = [&is_starting, socket = starter.get()](std::string_view step) {
+      if (is_starting) rpc::send(socket, rpc::Progress{std::string{step}});
+    };
+    auto listener = listen_abstract(socket_name(start.options.locations.home, start.id));
+    if (listener) keeper.emplace(start, std::move(message->fds), std::move(listener));
+    rpc::send(starter.get(), Answer{keeper.has_value()});
+  } catch (const std::exception& error) {
+    rpc::send(starter.get(), rpc::Failed::of(error));
+  }
+  is_starting = false;
+  if (keeper) keeper->run(std::move(starter));
+}
 
 }  // namespace
-
-void reply(int socket, Reply message, std::span<const int> fds) {
-  message.message.resize(std::min(message.message.size(), kMaxMessage));
-  send_datagram(socket, encode(message), fds);
-}
-
-Keeper::Keeper(const Start& start, std::vector<UniqueFd> files, UniqueFd listener)
-    : id_{start.id},
-      store_{start.options.locations},
-      listener_{std::move(listener)},
-      marker_{concat(running_folder(Installation{start.options.locations}), '/', id_)} {
-  using L = Snapshot;
-  const auto given = start.from == Start::From::kPause
-                         ? store_.open(SnapshotKind::kPaused, id_)
-                         : snapshot_of(std::move(files),
-                                       {&L::manifest, &L::state, &L::changes, &L::memory, &L::image, &L::working_set});
-  const auto wanted = read_manifest(given.manifest.get());
-  if (start.from == Start::From::kOptions) {
-    auto options = start.options;
-    options.image = wanted.options.image;
-    options.memory_bytes = wanted.options.memory_bytes;
-    options.disk_bytes = wanted.options.disk_bytes;
-    options.cpus = wanted.options.cpus;
-    options.defaults = wanted.options.defaults;
-    options.mounts = wanted.options.mounts;
-    options.network = wanted.options.network;
-    backend_ = std::make_unique<LocalBackend>(options);
-  } else {
-    backend_ = std::make_unique<LocalBackend>(start.options, given);
-  }
-  manifest_ = backend_->manifest();
-  manifest_.created = wanted.created;
-  manifest_.expiry = wanted.expiry;
-  manifest_.lived = wanted.lived;
-  write_file(marker_, "");
-  started_ = last_used_ = Clock::now();
-}
-
-Manifest Keeper::current_manifest() const {
-  auto manifest = manifest_;
-  manifest.options.network = backend_->network();
-  manifest.lived += std::chrono::floor<std::chrono::milliseconds>(Clock::now() - started_);
-  return manifest;
-}
-
-Clock::time_point Keeper::expires() const {
-  const auto end_of_life = started_ + manifest_.expiry.lifetime - manifest_.lived;
-  const bool in_use = std::ranges::any_of(clients_, &Client::attached);
-  return in_use ? end_of_life : std::min(end_of_life, last_used_ + manifest_.expiry.idle);
-}
-
-// Whoever has asked for the end hears of it last, when the name is free again.
-void Keeper::run() {
-  while (!stop_reason_) wait();
-  backend_.reset();
-  ::unlink(marker_.c_str());
-  listener_.reset();
-  const auto console = memory_file(mask(console_, manifest_.options.defaults.secrets));
-  for (const auto& client : clients_) {
-    reply(client.socket.get(), {client.asked_to_end ? Reply::Type::kYes : Reply::Type::kEnded, *stop_reason_},
-          std::array{console.get()});
-  }
-}
-
-void Keeper::wait() {
-  auto& monitor = backend_->vm().monitor();
-  std::vector<pollfd> waits{{listener_.get(), POLLIN, 0}, {monitor.ended_fd(), POLLIN, 0}};
-  for (const auto& client : clients_) waits.push_back({client.socket.get(), POLLIN, 0});
-  const auto timeout = to_timespec(std::max(expires() - Clock::now(), Clock::duration{}).count());
-  ::ppoll(waits.data(), waits.size(), &timeout, nullptr);
-
-  if (waits[1].revents != 0) {
-    const auto stopped = monitor.stop_reason();
-    console_ = stopped.console;
-    stop_reason_ = mask(describe_failure({.failure = stopped.reason, .console = stopped.console}),
-                        manifest_.options.defaults.secrets);
-    return;
-  }
-  if (expires() <= Clock::now()) last_used_ = std::max(last_used_, backend_->traffic_since(Clock::now()).last_incoming);
-  if (expires() <= Clock::now()) {
-    remove("the sandbox has expired");
-    return;
-  }
-  auto ready = waits.begin() + 2;
-  for (auto& client : clients_) {
-    if (ready++->revents != 0 && !stop_reason_) serve(client);
-  }
-  clients_.remove_if([](const Client& client) { return !client.socket; });
-  if (waits[0].revents == 0) return;
-  UniqueFd socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)};
-  if (socket && peer_is_this_user(socket.get())) clients_.push_back({std::move(socket)});
-}
-
-void Keeper::serve(Client& client) {
-  try {
-    auto datagram = receive_datagram(client.socket.get());
-    if (!datagram) {
-      if (client.attached) last_used_ = Clock::now();
-      client.socket.reset();
-      return;
-    }
-    if (decode<std::uint32_t>(datagram->data.substr(0, sizeof kVersion)) != kVersion) {
-      throw BadInput{"another release of thaw started this sandbox; pause it with that one"};
-    }
-    carry_out(client, decode<Request>(datagram->data).type, std::move(datagram->fds));
-  } catch (const std::exception& error) {
-    reply(client.socket.get(), {Reply::Type::kFailed, error.what()});
-  }
-}
-
-void Keeper::carry_out(Client& client, Request::Type type, std::vector<UniqueFd> files) {
-  using enum Request::Type;
-  const int socket = client.socket.get();
-  switch (type) {
-    case kAttach:
-      backend_->join_to_init(files.at(0).get());
-      client.attached = true;
-      return describe(socket);
-    case kDescribe: return describe(socket);
-    case kConnect: backend_->join_to_init(files.at(0).get()); return reply(socket, {});
-    case kSetNetwork:
-      backend_->set_network(decode<Network>(read_whole(files.at(0).get(), net::kMaxEncoded)));
-      return describe(socket);
-    case kTraffic: {
-      const auto since = decode<Clock::time_point>(read_whole(files.at(0).get(), net::kMaxEncoded));
-      return reply(socket, {}, std::array{memory_file(encode(backend_->traffic_since(since))).get()});
-    }
-    case kCapture:
-      backend_->capture(snapshot_of(std::move(files), {&Snapshot::state, &Snapshot::changes, &Snapshot::memory}));
-      reply(socket, {});
-      return;
-    case kWasHeld: reply(socket, {backend_->vm().was_held() ? Reply::Type::kYes : Reply::Type::kNo}); return;
-    case kPause: pause(); break;
-    case kKill:
-      backend_->vm().monitor().stop();
-      console_ = backend_->vm().monitor().stop_reason().console;
-      stop_reason_ = "the guest broke its protocol, or stopped answering";
-      break;
-    case kRemove: remove("the sandbox was removed"); break;
-    default: throw BadInput{"an unknown request"};
-  }
-  client.asked_to_end = true;
-}
-
-void Keeper::describe(int socket) const {
-  const auto manifest = write_manifest(memory_file(), current_manifest());
-  const auto& base = backend_->base();
-  std::vector fds{manifest.get(), base.image.get(), base.memory.get(), base.working_set.get()};
-  std::erase(fds, -1);
-  for (const auto& mount : base.mounts) fds.push_back(mount.get());
-  reply(socket, {.message = encode(backend_->jail_gaps())}, fds);
-}
-
-// The guest hears no client again, so none is told of a success that the pause does not hold.
-void Keeper::pause() {
-  SnapshotStore::Draft draft{store_, SnapshotKind::kPaused, id_};
-  const auto snapshot = backend_->new_snapshot(current_manifest(), [&](const char* part) { return draft.make(part); });
-  backend_->capture(snapshot, [&] {
-    draft.commit(snapshot);
-    backend_->vm().monitor().kill();
-  });
-  stop_reason_ = kPaused;
-}
-
-void Keeper::remove(std::string why) {
-  store_.remove(SnapshotKind::kPaused, id_);
-  stop_reason_ = std::move(why);
-}
-
 }  // namespace thaw::keeper
+
+int main(int argc, char** argv) {
+  using namespace thaw;
+  if (argc != 2 || std::string_view{argv[1]} != "3") {
+    std::fputs("thaw-keeper: this holds a live sandbox, and cannot be run by hand; see thaw create --help\n", stderr);
+    return keeper::kFailedToStart;
+  }
+  // The child is nobody's to wait for.
+  if (const auto child = ::fork(); child != 0) return child < 0 ? keeper::kFailedToStart : 0;
+  try {
+    check(::chdir("/"), "chdir");
+    std::signal(SIGXFSZ, SIG_IGN);
+    raise_descriptor_limit();  // Each attached client takes one.
+    grow_descriptor_table(255);
+    keeper::keep(UniqueFd{3});
+  } catch (const std::exception&) {
+    return keeper::kFailedToStart;
+  }
+  return 0;
+}

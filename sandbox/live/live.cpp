@@ -5,18 +5,93 @@
 #include <ctime>
 #include <filesystem>
 #include <set>
-#include <tuple>
 
 #include "base/io.h"
 #include "base/json.h"
 #include "base/random_name.h"
-#include "base/timeline.h"
-#include "sandbox/images/mounts.h"
 #include "sandbox/live/client.h"
-#include "sandbox/store/snapshot_store.h"
-#include "sandbox/store/stored_files.h"
 
 namespace thaw {
+namespace {
+
+using keeper::Client;
+using keeper::KeeperBackend;
+using keeper::Start;
+
+// 96 random bits, as whoever knows a served sandbox's id can reach its public ports.
+constexpr std::size_t kLongIdSize = 2 * kRandomNameSize;
+
+// Some may be of keepers that have been killed, or that wait in a pool.
+std::set<std::string> known_ids(const Installation& installation) {
+  const auto running = list_folder(installation.home() + "/running");
+  const auto paused = SnapshotStore{installation.locations()}.names(SnapshotKind::kPaused);
+  std::set<std::string> ids{running.begin(), running.end()};
+  ids.insert(paused.begin(), paused.end());
+  return ids;
+}
+
+NotFoundError no_such(const std::string& id) {
+  return NotFoundError{"there is no sandbox ", quote(id), "; it may have expired, see thaw ls"};
+}
+
+std::string whole_id(const Installation& installation, const std::string& start) {
+  const bool is_id = (start.size() == kRandomNameSize || start.size() == kLongIdSize) && is_hex(start);
+  if (is_id && ::access(concat(installation.home(), "/running/", start).c_str(), F_OK) == 0) return start;
+  const SnapshotStore store{installation.locations()};
+  if (is_id && store.has(SnapshotKind::kPaused, start)) return start;
+  auto ids = known_ids(installation);
+  std::erase_if(ids, [&](const std::string& id) {
+    if (start.empty() || !id.starts_with(start)) return true;
+    return !store.has(SnapshotKind::kPaused, id) && !Client{installation, id}.describe();
+  });
+  if (ids.size() > 1)
+    throw RequestError{quote(start), " begins the ids of ", ids.size(), " sandboxes; give more of it"};
+  if (ids.empty() && !is_id) throw no_such(start);
+  return ids.empty() ? start : *ids.begin();
+}
+
+Snapshot open_paused(const Installation& installation, const std::string& id) {
+  const SnapshotStore store{installation.locations()};
+  if (!store.has(SnapshotKind::kPaused, id)) throw no_such(id);
+  return store.open(SnapshotKind::kPaused, id);
+}
+
+// A keeper has another working folder, and can call no tool.
+SandboxOptions for_a_keeper(SandboxOptions options) {
+  if (!options.defaults.tools.empty())
+    throw RequestError{"a live sandbox cannot keep tools; give them to each command"};
+  check_options(options);
+  for (auto& mount : options.mounts) mount = {std::filesystem::absolute(mount.host_path), mount.guest_path};
+  return options;
+}
+
+std::unique_ptr<Client> start_new(const Installation& installation, const Start& start, std::span<const int> fds = {}) {
+  auto client = Client::launch(installation, start, fds);
+  if (!client) throw HostError{"the id ", start.id, " is taken"};
+  return client;
+}
+
+Sandbox attach_to(const Locations& locations, const std::string& id, keeper::Attach request) {
+  const Installation installation{locations};
+  const auto whole = whole_id(installation, id);
+  if (auto backend = KeeperBackend::attach(installation, whole, request)) return Sandbox{std::move(backend)};
+  if (!SnapshotStore{locations}.has(SnapshotKind::kPaused, whole)) throw no_such(id);
+  throw RequestError{"the sandbox ", whole, " is paused; run thaw resume ", whole};
+}
+
+void fill_in(Listing& listing, const auto& find_manifest) {
+  try {
+    const Manifest manifest = find_manifest();
+    std::tie(listing.image, listing.memory_bytes, listing.disk_bytes, listing.cpus) =
+        option_groups(manifest.options).shape;
+    listing.ports = manifest.options.network.value_or(Network{}).publish;
+    listing.created = std::chrono::system_clock::time_point{manifest.created};
+  } catch (const std::runtime_error& error) {
+    listing.problem = error.what();
+  }
+}
+
+}  // namespace
 
 std::string Listing::json() const {
   constexpr std::array kStates{"running", "paused", "saved"};
@@ -42,126 +117,68 @@ std::string Listing::json() const {
   return dump(object);
 }
 
-namespace {
-
-using keeper::Reply;
-using keeper::Request;
-using keeper::Start;
-
-// Some may be of keepers that have been killed.
-std::set<std::string> known_ids(const Installation& installation) {
-  const auto running = list_folder(installation.home() + "/running");
-  const auto paused = SnapshotStore{installation.locations()}.names(SnapshotKind::kPaused);
-  std::set<std::string> ids{running.begin(), running.end()};
-  ids.insert(paused.begin(), paused.end());
-  return ids;
+Sandbox keeper::start_for_pool(const SandboxOptions& options) {
+  const Installation installation{options.locations};
+  const Start start{.id = random_name(kLongIdSize), .options = for_a_keeper(options), .is_pooled = true};
+  auto backend = KeeperBackend::attach(installation, start.id, {.as_owner = true}, start_new(installation, start));
+  if (!backend) throw GuestError{"the sandbox ended as soon as it had started; try thaw doctor"};
+  return Sandbox{std::move(backend)};
 }
 
-BadInput no_such(const std::string& id) {
-  return BadInput{"there is no sandbox ", quote(id), "; it may have expired, see thaw ls"};
-}
-
-std::string whole_id(const Installation& installation, const std::string& start) {
-  if (start.size() == kRandomNameSize && is_hex(start)) return start;
-  auto ids = known_ids(installation);
-  std::erase_if(ids, [&](const std::string& id) { return start.empty() || !id.starts_with(start); });
-  if (ids.size() > 1) throw BadInput{quote(start), " begins the ids of ", ids.size(), " sandboxes; give more of it"};
-  if (ids.empty()) throw no_such(start);
-  return *ids.begin();
-}
-
-Snapshot open_paused(const Installation& installation, const std::string& id) {
-  const SnapshotStore store{installation.locations()};
-  if (!store.has(SnapshotKind::kPaused, id)) throw no_such(id);
-  return store.open(SnapshotKind::kPaused, id);
-}
-
-std::string start_new(const Installation& installation, Start start, std::span<const int> fds) {
-  start.id = random_name();
-  start.options.locations = installation.locations();
-  if (!keeper::launch(installation, start, fds)) throw std::runtime_error{concat("the id ", start.id, " is taken")};
+std::string LiveSandboxes::create(SandboxOptions options, const Expiry& expiry) const {
+  for (const auto time : {expiry.idle, expiry.lifetime}) {
+    if (time.count() <= 0 || time > kForever)
+      throw RequestError{"`idle`, `lifetime`: give a time from 1ms to 50 years"};
+  }
+  const Start start{.id = random_name(), .options = for_a_keeper(std::move(options)), .expiry = expiry};
+  start_new(Installation{locations_}, start);
   return start.id;
 }
 
-void describe(Listing& listing, const auto& find_manifest) {
-  try {
-    const auto manifest = read_manifest(find_manifest().get());
-    listing.image = manifest.options.image;
-    listing.memory_bytes = manifest.options.memory_bytes;
-    listing.disk_bytes = manifest.options.disk_bytes;
-    listing.cpus = manifest.options.cpus;
-    listing.ports = manifest.options.network.value_or(Network{}).publish;
-    listing.created = std::chrono::system_clock::time_point{manifest.created};
-  } catch (const std::runtime_error& error) {
-    listing.problem = error.what();
-  }
-}
-
-}  // namespace
-
-std::string LiveSandboxes::create(SandboxOptions options, const Expiry& expiry) const {
-  if (!options.defaults.tools.empty()) throw BadInput{"a live sandbox cannot keep tools; give them to each command"};
-  for (const auto time : {expiry.idle, expiry.lifetime}) {
-    if (time.count() <= 0 || time > kForever) throw BadInput{"--idle, --lifetime: give a time from 1ms to 50 years"};
-  }
-  check_mounts(options.mounts, UserAndDir{options.defaults});
-  for (auto& mount : options.mounts) mount = {std::filesystem::absolute(mount.host_path), mount.guest_path};
-  const auto manifest = write_manifest(memory_file(), {.options = options, .created = unix_time(), .expiry = expiry});
-  return start_new(Installation{locations_}, {.options = std::move(options)}, std::array{manifest.get()});
-}
-
-Sandbox LiveSandboxes::attach(const std::string& id) const {
-  const Installation installation{locations_};
-  const auto whole = whole_id(installation, id);
-  if (auto backend = keeper::attach(installation, whole)) return Sandbox{std::move(backend)};
-  if (!SnapshotStore{locations_}.has(SnapshotKind::kPaused, whole)) throw no_such(id);
-  throw BadInput{"the sandbox ", whole, " is paused; run thaw resume ", whole};
-}
+Sandbox LiveSandboxes::attach(const std::string& id) const { return attach_to(locations_, id, {}); }
+Sandbox LiveSandboxes::own(const std::string& id) const { return attach_to(locations_, id, {.as_owner = true}); }
 
 void LiveSandboxes::pause(const std::string& id) const {
   const Installation installation{locations_};
   const auto whole = whole_id(installation, id);
   with_context("cannot pause " + whole, [&] {
-    const auto end = keeper::Client{installation, whole}.ask(Request::Type::kPause).message;
+    const auto end = Client{installation, whole}.end(keeper::Pause{});
     // An earlier pause may be on disk, which must not pass for this one.
-    if (end != keeper::kPaused && end != keeper::kNotRunning) throw std::runtime_error{end};
+    if (end != keeper::kPaused && end != keeper::kNotRunning) throw GuestError{end};
   });
-  if (!SnapshotStore{locations_}.has(SnapshotKind::kPaused, whole)) throw no_such(id);
+  if (!has_pause(whole)) throw no_such(id);
 }
 
-void LiveSandboxes::resume(const std::string& id) const {
+void LiveSandboxes::resume(const std::string& id) const { resume(id, {}); }
+
+void LiveSandboxes::resume(const std::string& id, SandboxOptions options) const {
   const Installation installation{locations_};
-  const Start start{.id = whole_id(installation, id),
-                    .from = Start::From::kPause,
-                    .options = {.locations = installation.locations()}};
-  const auto is_running = [&] {
-    return keeper::Client{installation, start.id}.ask(Request::Type::kDescribe).type == Reply::Type::kYes;
-  };
+  const Start start{
+      .id = whole_id(installation, id), .from = Start::From::kPause, .options = for_a_keeper(std::move(options))};
   // A keeper that holds the name answers only when it has started, or has finished a pause.
-  for (bool launched = false; !launched && !is_running();) {
-    if (!SnapshotStore{locations_}.has(SnapshotKind::kPaused, start.id)) throw no_such(id);
-    with_context(cannot_resume(start.id), [&] { launched = keeper::launch(installation, start, {}); });
+  for (bool launched = false; !launched && !Client{installation, start.id}.call(keeper::Describe{});) {
+    if (!has_pause(start.id)) throw no_such(id);
+    with_context(cannot_resume(start.id), [&] { launched = Client::launch(installation, start) != nullptr; });
   }
 }
 
 std::vector<std::string> LiveSandboxes::fork(const std::string& id, unsigned count) const {
   const Installation installation{locations_};
   const auto whole = whole_id(installation, id);
-  const auto original = keeper::attach(installation, whole);
-  auto snapshot = original ? snapshot_for_fork(*original, original->manifest()) : open_paused(installation, whole);
+  const auto original = KeeperBackend::attach(installation, whole, {});
+  auto snapshot = original ? original->snapshot_for_fork(original->manifest()) : open_paused(installation, whole);
+  snapshot.manifest = for_a_copy(snapshot.manifest);
+  std::vector<int> fds;
+  Start start{.from = Start::From::kSnapshot, .snapshot = keeper::SnapshotRef::to(snapshot, fds)};
   std::vector<std::string> ids;
   try {
-    with_context("cannot fork " + whole, [&] {
-      auto manifest = read_manifest(snapshot.manifest.get());
-      manifest.created = unix_time();
-      manifest.lived = {};
-      give_up_ports(manifest);
-      snapshot.manifest = write_manifest(memory_file(), manifest);
-      while (ids.size() < count)
-        ids.push_back(start_new(installation, {.from = Start::From::kSnapshot}, keeper::fds_of(snapshot)));
-    });
+    while (ids.size() < count) {
+      start.id = random_name(whole.size());
+      with_context("cannot fork " + whole, [&] { start_new(installation, start, fds); });
+      ids.push_back(start.id);
+    }
   } catch (...) {
-    for (const auto& copy : ids) keeper::Client{installation, copy}.ask(Request::Type::kRemove);
+    for (const auto& copy : ids) Client{installation, copy}.end(keeper::Remove{});
     throw;
   }
   return ids;
@@ -170,17 +187,26 @@ std::vector<std::string> LiveSandboxes::fork(const std::string& id, unsigned cou
 void LiveSandboxes::save(const std::string& id, const std::string& name) const {
   const Installation installation{locations_};
   const auto whole = whole_id(installation, id);
-  if (auto backend = keeper::attach(installation, whole)) {
-    Sandbox{std::move(backend)}.save(name);
-    return;
-  }
+  if (auto backend = KeeperBackend::attach(installation, whole, {})) return Sandbox{std::move(backend)}.save(name);
   auto snapshot = open_paused(installation, whole);
+  snapshot.manifest = for_saving(snapshot.manifest);
   const SnapshotStore store{locations_};
-  with_context("cannot save " + quote(name), [&] {
-    SnapshotStore::Draft draft{store, SnapshotKind::kSaved, name};
-    snapshot.manifest = write_manifest(draft.make("manifest"), for_saving(read_manifest(snapshot.manifest.get())));
-    draft.commit(snapshot);
-  });
+  with_context("cannot save " + quote(name),
+               [&] { SnapshotStore::Writer{store, SnapshotKind::kSaved, name}.commit(snapshot); });
+}
+
+void LiveSandboxes::turn_into_paused(const std::string& name, const std::string& id) const {
+  if (id.size() < kRandomNameSize || !is_hex(id)) throw RequestError{quote(id), " cannot be a sandbox's id"};
+  if (!has_saved(name)) throw NotFoundError{"there is no saved sandbox ", quote(name), "; see thaw ls"};
+  if (has_pause(id)) throw RequestError{"the id ", id, " is taken"};
+  SnapshotStore{locations_}.turn_into_paused(name, id);
+}
+
+bool LiveSandboxes::has_pause(const std::string& id) const {
+  return SnapshotStore{locations_}.has(SnapshotKind::kPaused, id);
+}
+bool LiveSandboxes::has_saved(const std::string& name) const {
+  return SnapshotStore{locations_}.has(SnapshotKind::kSaved, name);
 }
 
 std::vector<Listing> LiveSandboxes::list() const {
@@ -189,19 +215,17 @@ std::vector<Listing> LiveSandboxes::list() const {
   std::vector<Listing> found;
   for (const auto& id : known_ids(installation)) {
     Listing listing{.name = id};
-    describe(listing, [&] {
-      auto answer = keeper::Client{installation, id}.ask(Request::Type::kDescribe);
-      if (answer.type == Reply::Type::kYes) return std::move(answer.fds.at(0));
+    fill_in(listing, [&] {
+      if (auto manifest = Client{installation, id}.describe()) return std::move(*manifest);
       listing.state = Listing::State::kPaused;
       return store.open(SnapshotKind::kPaused, id).manifest;
     });
-    if (listing.state == Listing::State::kRunning || store.has(SnapshotKind::kPaused, id))
-      found.push_back(std::move(listing));
+    if (listing.state == Listing::State::kRunning || has_pause(id)) found.push_back(std::move(listing));
   }
   std::ranges::sort(found, {}, [](const Listing& listing) { return std::tie(listing.created, listing.name); });
   for (const auto& name : store.names(SnapshotKind::kSaved)) {
-    describe(found.emplace_back(name, Listing::State::kSaved),
-             [&] { return store.open(SnapshotKind::kSaved, name).manifest; });
+    fill_in(found.emplace_back(name, Listing::State::kSaved),
+            [&] { return store.open(SnapshotKind::kSaved, name).manifest; });
   }
   return found;
 }
@@ -211,7 +235,7 @@ void LiveSandboxes::remove(const std::string& name) const {
   const SnapshotStore store{locations_};
   if (store.remove(SnapshotKind::kSaved, name)) return;
   const auto id = whole_id(installation, name);
-  while (keeper::Client{installation, id}.ask(Request::Type::kRemove).type != Reply::Type::kYes) {
+  while (Client{installation, id}.end(keeper::Remove{}) != keeper::kRemoved) {
     // Holding the name keeps a resume away.
     if (const auto held = listen_abstract(keeper::socket_name(installation.home(), id))) {
       if (!store.remove(SnapshotKind::kPaused, id)) throw no_such(name);

@@ -1,71 +1,148 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
-#include "base/socket.h"
-#include "sandbox/vm/backend.h"
+#include "base/rpc.h"
+#include "sandbox/model/proxy_messages.h"
+#include "sandbox/store/snapshot.h"
+#include "vmm/protocol.h"
 
-// What libthaw and `thaw-keeper` say to each other, over SOCK_SEQPACKET sockets. Both are the same user's, and trust
-// each other. Each request gets one final reply. A keeper that ends tells every client why, with a failure,
-// and with a file of the console's last lines, which is empty unless the guest has failed.
+// A live sandbox, and what libthaw and its `thaw-keeper` say to each other. The command line, the libraries and the
+// server all go through here.
+//
+//   (waiting in a pool) --Claim--> running --Pause--> paused --Start--> running
+//                                    |  \--Kill, a failure, its owner's end--> paused as it last was, or else gone
+//                                    \--Remove, expiry--> gone
+//
+// A running sandbox is a keeper that holds its socket's name, so no two keepers have one id. A paused one is a stored
+// snapshot, and has no process. A pause commits the snapshot and kills the VM while the guest is still frozen, so
+// nothing that was acknowledged can be missing from it.
+//
+// A keeper has one thread for its clients, and takes their requests in turn. Each client gets a connection of its own
+// to the init, so no command's data passes through the keeper. Both sides are the same user's, and trust each other.
+// The messages are those of base/rpc.h.
 namespace thaw::keeper {
 
-constexpr std::uint32_t kVersion = 1;
+enum class Type : std::uint8_t {
+  kStart = 16,
+  kClaim = 17,
+  kDescribe = 18,
+  kAttach = 19,
+  kCapture = 20,
+  kConnect = 21,
+  kSetNetwork = 22,
+  kAskIfHeld = 23,
+  kPause = 24,
+  kKill = 25,
+  kRemove = 26,
+  kDescription = 32,
+  kAnswer = 33,
+  kEnded = 34,
+};
 
-// The first message, on the socket that the keeper was started with.
+// A snapshot in a message, whose descriptors are its parts. A keeper may be of an earlier release than its client, so
+// the manifest has its version.
+struct SnapshotRef {
+  void fields(auto& codec) { codec(version, manifest, part_names); }
+
+  static SnapshotRef to(const Snapshot& snapshot, std::vector<int>& fds);
+  Snapshot take(std::vector<UniqueFd> fds) const;
+
+  std::uint32_t version = Manifest::kVersion;
+  std::string manifest;
+  std::vector<std::string> part_names;
+};
+
+// The first request, on the socket that the keeper was started with, which then is a client like any other.
+// Progress may come before the Answer, which is no if that sandbox has a keeper already.
 struct Start {
-  enum class From : std::uint8_t {
-    kOptions = 0,   // Comes with a manifest.
-    kSnapshot = 1,  // Comes with its parts.
-    kPause = 2,
-  };
+  enum class From : std::uint8_t { kOptions, kSnapshot, kPause };
+  static constexpr Type kType = Type::kStart;
+
   std::string id;
   From from = From::kOptions;
-  SandboxOptions options;  // What a manifest lacks.
+  SandboxOptions options;
+  Expiry expiry;         // With kOptions.
+  SnapshotRef snapshot;  // With kSnapshot.
+  bool is_pooled = false;
+  std::string memory_reserve;  // THAW_MEMORY_RESERVE, since a keeper has no environment.
 
-  void fields(auto& codec) {
-    codec(id, from, options.locations.prefix, options.locations.home, options.from, options.cold, options.workload,
-          options.tuning.memory, options.tuning.without, options.require_jail, options.upstream);
-  }
+  void fields(auto& codec) { codec(id, from, options, expiry, snapshot, is_pooled, memory_reserve); }
 };
 
-struct Request {
-  enum class Type : std::uint8_t {
-    kDescribe = 0,  // The reply has the manifest.
-    kAttach = 1,    // Comes with a stream socket for the init. The reply has the manifest, the backend's base,
-                    // and as its message the jail's gaps, encoded.
-    kCapture = 2,   // Comes with the files `state`, `changes` and `memory` of a blank snapshot.
-    kWasHeld = 3,
-    kPause = 4,
-    kKill = 5,  // Ends the VM, and leaves the last pause on disk.
-    kRemove = 6,
-    kConnect = 7,     // Comes with a stream socket for the init.
-    kSetNetwork = 8,  // Comes with a file that has the Network. The reply has the manifest.
-    kTraffic = 9,     // Comes with a file that has a time. The reply has a file with the Traffic since then.
-  };
-  std::uint32_t version = kVersion;
-  Type type = Type::kDescribe;
-  void fields(auto& codec) { codec(version, type); }
+// Gives a pooled sandbox its defaults, and has it listed. It has no reply, so that nobody waits for the keeper.
+struct Claim {
+  static constexpr Type kType = Type::kClaim;
+  Command defaults;
+
+  void fields(auto& codec) { codec(defaults); }
 };
 
-struct Reply {
-  enum class Type : std::uint8_t { kYes = 0, kNo = 1, kProgress = 2, kFailed = 3, kEnded = 4 };
-  Type type = Type::kYes;
-  std::string message;
-  void fields(auto& codec) { codec(type, message); }
+// Describe, Attach and SetNetwork are answered with this.
+struct Description {
+  static constexpr Type kType = Type::kDescription;
+  SnapshotRef base;
+  jail::Gaps jail_gaps;
+  bool is_listed = true;
+
+  void fields(auto& codec) { codec(base, jail_gaps, is_listed); }
+};
+
+using Describe = rpc::Empty<Type::kDescribe>;
+
+// Comes with a stream socket for the init. While a client is attached, the sandbox is in use.
+struct Attach {
+  static constexpr Type kType = Type::kAttach;
+  bool as_owner = false;
+
+  void fields(auto& codec) { codec(as_owner); }
+};
+
+struct SetNetwork {
+  static constexpr Type kType = Type::kSetNetwork;
+  Network network;
+
+  void fields(auto& codec) { codec(network); }
+};
+
+// These two are answered with Done.
+struct Capture {
+  static constexpr Type kType = Type::kCapture;
+  SnapshotRef files;
+
+  void fields(auto& codec) { codec(files); }
+};
+
+using Connect = rpc::Empty<Type::kConnect>;  // Comes with a stream socket for the init.
+
+using AskIfHeld = rpc::Empty<Type::kAskIfHeld>;  // Whether a snapshot has stopped the guest just now.
+
+struct Answer {
+  static constexpr Type kType = Type::kAnswer;
+  bool is_yes = false;
+
+  void fields(auto& codec) { codec(is_yes); }
+};
+
+// These three are answered with Ended, which every client gets once the socket's name is free again.
+using Pause = rpc::Empty<Type::kPause>;
+using Kill = rpc::Empty<Type::kKill>;
+using Remove = rpc::Empty<Type::kRemove>;
+
+struct Ended : monitor::Stopped {
+  static constexpr Type kType = Type::kEnded;
 };
 
 constexpr const char* kPaused = "the sandbox was paused";
+constexpr const char* kRemoved = "the sandbox was removed";
 constexpr const char* kNotRunning = "the sandbox is not running";
 
-// The keeper's listening socket. Whoever holds the name holds the sandbox.
 std::string socket_name(const std::string& home, const std::string& id);
 
 // Holds an empty file for each keeper, and for some that have been killed.
-std::string running_folder(const Installation& installation);
-
-// The parts that it has, in their order, and then its mounts; and back, which takes the manifest to tell them apart.
-std::vector<int> fds_of(const Snapshot& snapshot);
-Snapshot snapshot_of(std::vector<UniqueFd> fds, std::initializer_list<UniqueFd Snapshot::*> members);
+inline std::string running_folder(const Installation& installation) {
+  return installation.make_state_folder("running");
+}
 
 }  // namespace thaw::keeper

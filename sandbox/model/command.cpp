@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/units.h"
+#include "sandbox/model/options.h"
 
 namespace thaw {
 namespace {
@@ -13,14 +14,14 @@ using namespace std::chrono_literals;
 constexpr exec::User kUser{.uid = 1000, .gid = 1000};
 
 std::string without_nul(std::string text, std::string_view what) {
-  if (text.find('\0') != std::string::npos) throw BadInput{what, " cannot hold a NUL character"};
+  if (text.find('\0') != std::string::npos) throw RequestError{what, " cannot hold a NUL character"};
   return text;
 }
 
 exec::User parse_user(std::string_view text) {
   const auto id = [&](std::string_view part) {
     const auto number = part == "user" ? kUser.uid : part == "root" ? 0 : parse_number(part).value_or(~0ULL);
-    if (number >= 1U << 31) throw BadInput{"--user: ", quote(text), " is unknown; give user, root or UID[:GID]"};
+    if (number >= 1U << 31) throw RequestError{"`user`: ", quote(text), " is unknown; give user, root or UID[:GID]"};
     return static_cast<std::uint32_t>(number);
   };
   const auto colon = text.find(':');
@@ -28,7 +29,7 @@ exec::User parse_user(std::string_view text) {
 }
 
 std::uint64_t checked_ms(std::string_view option, std::chrono::milliseconds time) {
-  if (time <= 0ms || time > kForever) throw BadInput{option, ": give a time from 1ms to 50 years"};
+  if (time <= 0ms || time > kForever) throw RequestError{option, ": give a time from 1ms to 50 years"};
   return static_cast<std::uint64_t>(time.count());
 }
 
@@ -38,8 +39,9 @@ std::string tool_names(const Command& command) {
     const auto is_letter = [](char c) { return c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); };
     const auto fits = [&](char c) { return is_letter(c) || (c >= '0' && c <= '9'); };
     if (name.empty() || !is_letter(name.front()) || !std::ranges::all_of(name, fits)) {
-      throw BadInput{"a tool cannot be called ", quote(name), "; use letters, digits and underscores"};
+      throw RequestError{"a tool cannot be called ", quote(name), "; use letters, digits and underscores"};
     }
+    if (!tool) throw RequestError{"the tool ", quote(name), " has no function to call"};
     names += concat(names.empty() ? "" : ",", name);
   }
   return names;
@@ -58,7 +60,7 @@ std::vector<std::string> environment(const Command& command, exec::User user) {
   env.try_emplace("LANG", "C.UTF-8");
   std::vector<std::string> entries;
   for (const auto& [name, value] : env) {
-    if (name.empty() || name.find('=') != std::string::npos) throw BadInput{"--env: ", quote(name), " is no name"};
+    if (name.empty() || name.find('=') != std::string::npos) throw RequestError{"`env`: ", quote(name), " is no name"};
     entries.push_back(without_nul(concat(name, '=', value), "a variable"));
   }
   return entries;
@@ -66,15 +68,15 @@ std::vector<std::string> environment(const Command& command, exec::User user) {
 
 exec::Exec settings_of(const Command& command) {
   const UserAndDir place{command};
-  if (command.processes == 0U) throw BadInput{"--processes: give a number above zero"};
+  if (command.processes == 0U) throw RequestError{"`processes`: give a number above zero"};
   return {.env = environment(command, place.user),
           .workdir = place.workdir,
           .user = place.user,
-          .timeout_ms = checked_ms("--timeout", command.timeout.value_or(kForever)),
-          .cpu_ms = command.cpu_time ? checked_ms("--cpu-time", *command.cpu_time) : 0,
+          .timeout_ms = checked_ms("`timeout`", command.timeout.value_or(kForever)),
+          .cpu_ms = command.cpu_time ? checked_ms("`cpu_time`", *command.cpu_time) : 0,
           .processes = command.processes.value_or(exec::kUsualProcesses),
           .has_input = command.has_input,
-          .marks_time = command.list_artifacts || !command.out.empty()};
+          .marks_time = wants_artifacts(command)};
 }
 
 void add_script(exec::Exec& request, const Command& command, const Script& script) {
@@ -90,7 +92,7 @@ void add_script(exec::Exec& request, const Command& command, const Script& scrip
     return;
   }
   if (command.has_input || command.terminal || !command.argv.empty()) {
-    throw BadInput{"a cell takes no input, terminal or arguments"};
+    throw RequestError{"a cell takes no input, terminal or arguments"};
   }
   request.context = concat(language_name(language), '/', *command.context);
   request.message = concat("cell", '\0', tools, '\0', script.source, '\0');
@@ -104,11 +106,10 @@ Command merge_defaults(Command command, const Command& defaults) {
   }
   command.env.insert(defaults.env.begin(), defaults.env.end());
   command.tools.insert(defaults.tools.begin(), defaults.tools.end());
-  const auto fill = [&](auto... members) {
-    ((command.*members = command.*members ? command.*members : defaults.*members), ...);
+  const auto fill = [&](auto&... own) {
+    std::apply([&](const auto&... usual) { ((own = own ? own : usual), ...); }, inherited_options(defaults));
   };
-  fill(&Command::user, &Command::workdir, &Command::timeout, &Command::cpu_time, &Command::processes,
-       &Command::output_limit, &Command::artifact_limit);
+  std::apply(fill, inherited_options(command));
   return command;
 }
 
@@ -144,8 +145,8 @@ void check_defaults(const Command& defaults) {
 }
 
 exec::Exec request_for(const Command& command, const std::optional<Script>& script) {
-  if (!script && command.context) throw BadInput{"a cell needs code"};
-  if (!script && command.argv.empty()) throw BadInput{"a command needs at least a program's name"};
+  if (!script && command.context) throw RequestError{"a cell needs code"};
+  if (!script && command.argv.empty()) throw RequestError{"a command needs at least a program's name"};
   auto request = settings_of(command);
   if (command.terminal) request.terminal = {command.terminal->rows, command.terminal->columns};
   if (script) add_script(request, command, *script);

@@ -4,7 +4,7 @@
 #include "sandbox/model/script.h"
 #include "thaw/command.h"
 
-// From a caller's command to the init's request. Each function throws BadInput for one that cannot be run.
+// From a caller's command to the init's request. Each function throws RequestError for one that cannot be run.
 namespace thaw {
 
 constexpr const char* kUsualPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -23,6 +23,10 @@ struct UserAndDir {
   exec::User user;
   std::string workdir = "/home/user";
 };
+
+inline bool wants_artifacts(const Command& command) {
+  return command.list_artifacts || !command.out.empty() || command.inline_artifacts != 0;
+}
 
 // Checks what can be checked of a sandbox's defaults.
 void check_defaults(const Command& defaults);

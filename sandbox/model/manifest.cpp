@@ -1,30 +1,40 @@
 #include "sandbox/model/manifest.h"
 
-#include "base/codec.h"
 #include "base/sealed_file.h"
+#include "base/timeline.h"
 
 namespace thaw {
 namespace {
 
-constexpr FileFormat kManifestFormat{.magic = "thawsbox", .name = "sandbox manifest", .version = 2};
+constexpr FileFormat kManifestFormat{.magic = "thawsbox", .name = "sandbox manifest", .version = Manifest::kVersion};
 
 }  // namespace
 
-void give_up_ports(Manifest& manifest) {
+Shape shape_of(const SandboxOptions& options) {
+  return std::apply([](const auto&... members) { return Shape{members...}; }, option_groups(options).shape);
+}
+
+Manifest for_a_copy(Manifest manifest) {
+  manifest.created = unix_time();
+  manifest.lived = {};
   if (auto& network = manifest.options.network) {
     for (auto& port : network->publish) port = {.guest_port = port.guest_port};
   }
+  return manifest;
 }
 
-UniqueFd write_manifest(UniqueFd file, const Manifest& manifest) {
-  write_sealed(file.get(), kManifestFormat, encode(manifest));
-  return file;
+Manifest for_saving(Manifest manifest) {
+  manifest.expiry = {};
+  return for_a_copy(std::move(manifest));
 }
 
+void write_manifest(int file, const Manifest& manifest) { write_sealed(file, kManifestFormat, encode(manifest)); }
+
+// Versions 1 and 2 came with the init's revisions of the same numbers.
 Manifest read_manifest(int file) {
-  auto contents = read_sealed(file, kManifestFormat);
-  if (sealed_version(file) == 1) contents += encode(false, std::vector<Mount>{}, std::optional<Network>{});
-  return decode<Manifest>(contents);
+  auto manifest = read_encoded<Manifest>(file, kManifestFormat);
+  if (const auto version = sealed_version(file); version < 3) manifest.init_revision = version;
+  return manifest;
 }
 
 }  // namespace thaw

@@ -1,21 +1,25 @@
 #pragma once
 
-#include "base/unique_fd.h"
-#include "sandbox/model/fields.h"
+#include <chrono>
+#include <string>
+
+#include "guest/protocol.h"
+#include "sandbox/model/options.h"
 #include "thaw/live.h"
 
 namespace thaw {
 
-void fields(auto& codec, Mount& mount) { codec(mount.host_path, mount.guest_path, mount.digest); }
-
-// What a sandbox is, apart from its machine's state. A change to the fields is a new format.
+// What a sandbox is, apart from its machine's state.
 struct Manifest {
+  static constexpr std::uint32_t kVersion = 3;
+
   void fields(auto& codec) {
-    auto& d = options.defaults;
-    codec(options.image, image_digest, options.memory_bytes, options.disk_bytes, options.cpus);
-    codec(d.env, d.secrets, d.user, d.workdir, d.timeout, d.cpu_time, d.processes, d.output_limit, d.artifact_limit);
-    codec(created, expiry.idle, expiry.lifetime, lived);
-    codec(options.require_jail, options.mounts, options.network);  // Since version 2.
+    const auto groups = option_groups(options);
+    auto& [image, memory_bytes, disk_bytes, cpus] = groups.shape;
+    auto& [defaults, require_jail, mounts, network] = groups.stored;
+    codec(image, image_digest, memory_bytes, disk_bytes, cpus, defaults, created, expiry.idle, expiry.lifetime, lived);
+    codec.since(2, require_jail, mounts, network);
+    codec.since(3, init_revision);
   }
 
   SandboxOptions options;
@@ -23,14 +27,17 @@ struct Manifest {
   std::chrono::milliseconds created{};  // Unix time.
   Expiry expiry;
   std::chrono::milliseconds lived{};  // Before its last pause.
+  std::uint32_t init_revision = exec::kRevision;
 };
 
-// For a copy, which cannot have the same ports of the host's, and gets free ones on loopback.
-void give_up_ports(Manifest& manifest);
+// A copy is new, and cannot have the same ports of the host's, so it gets free ones on loopback.
+Manifest for_a_copy(Manifest manifest);
+Manifest for_saving(Manifest manifest);  // The same, with the usual expiry.
 
-// Returns the file, which has to be empty.
-UniqueFd write_manifest(UniqueFd file, const Manifest& manifest);
-// Throws BadInput.
+// The file has to be empty.
+void write_manifest(int file, const Manifest& manifest);
+
+// Throws RequestError.
 Manifest read_manifest(int file);
 
 }  // namespace thaw

@@ -53,4 +53,20 @@ std::string mask(std::string text, const Variables& secrets) {
   return text += masker.finish();
 }
 
+void Digest::add_field(std::string_view bytes) {
+  auto masked = masker_.push(std::string{bytes});
+  masked += masker_.finish();
+  hash_.add(std::to_string(masked.size()) + ':');
+  hash_.add(masked);
+}
+
+std::string Digest::finish() {
+  hash_.add(masker_.finish());
+  return hash_.digest();
+}
+
+std::string digest_of(std::string_view bytes, const Variables& secrets) {
+  return Sha256{mask(std::string{bytes}, secrets)}.digest();
+}
+
 }  // namespace thaw

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/sha256.h"
 #include "thaw/command.h"
 
 namespace thaw {
@@ -28,5 +29,24 @@ class Masker {
 
 // For text that is whole.
 std::string mask(std::string text, const Variables& secrets);
+
+// The SHA-256 of a stream with its secrets masked, so that no digest lets anyone test a guess at one.
+class Digest {
+ public:
+  explicit Digest(const Variables& secrets = {}) : masker_{secrets} {}
+
+  void add(std::string_view bytes) { hash_.add(masker_.push(std::string{bytes})); }
+  // Each has its size in front, so that no two lists of fields give the same stream.
+  void add_field(std::string_view bytes);
+  void add_field(std::uint64_t number) { add_field(std::to_string(number)); }
+
+  std::string finish();
+
+ private:
+  Sha256 hash_;
+  Masker masker_;
+};
+
+std::string digest_of(std::string_view bytes, const Variables& secrets = {});
 
 }  // namespace thaw

@@ -22,7 +22,7 @@ PublishedPort parse_published_port(std::string_view text) {
   if (rest.starts_with('[') && rest.ends_with(']')) rest = rest.substr(1, rest.size() - 2);
   const auto address = net::Address::parse(rest.empty() || rest == "localhost" ? "127.0.0.1" : rest);
   if (!guest_port || !host_port || !address) {
-    throw BadInput{"--publish: ", quote(text), " is not [[ADDRESS:]HOSTPORT:]PORT, as in 8000 or 0.0.0.0:8080:80"};
+    throw RequestError{"`publish`: ", quote(text), " is not [[ADDRESS:]HOSTPORT:]PORT, as in 8000 or 0.0.0.0:8080:80"};
   }
   return {.address = address->text(), .host_port = *host_port, .guest_port = *guest_port};
 }
@@ -43,9 +43,9 @@ std::vector<std::string> connection_problems(const Outcome& outcome) {
 void check_network(const Network& network) {
   const net::Policy checked{network};
   for (const auto& port : network.publish) parse_published_port(port.text());
-  if (network.publish.size() > net::kMaxPorts) throw BadInput{"--publish: give at most ", net::kMaxPorts, " ports"};
+  if (network.publish.size() > net::kMaxPorts) throw RequestError{"`publish`: give at most ", net::kMaxPorts, " ports"};
   if (network.connection_limit == 0 || network.connection_limit > net::kMaxOutgoing) {
-    throw BadInput{"--connection-limit: give a number from 1 to ", net::kMaxOutgoing};
+    throw RequestError{"`connection_limit`: give a number from 1 to ", net::kMaxOutgoing};
   }
 }
 

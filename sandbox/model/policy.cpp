@@ -66,7 +66,7 @@ bool is_loopback(const Address& address) {
 
 Rule::Rule(std::string_view text) {
   if (text.find("://") != std::string_view::npos)
-    throw BadInput{"--allow: ", quote(text), " is a URL; give only its host"};
+    throw RequestError{"`allow`: ", quote(text), " is a URL; give only its host"};
   const auto target = Target::split(text).value_or(Target{});
   port_ = target.port;
   range_ = Range::parse(target.host);
@@ -76,8 +76,8 @@ Rule::Rule(std::string_view text) {
   const bool is_numeric = plain.host.find_first_not_of("0123456789.") == std::string::npos;
   const bool is_any = name_ == "*" && text.find('.') == std::string_view::npos;  // As `*.$UNSET` must not be.
   if (is_any || (plain.has_valid_host() && !is_numeric)) return;
-  throw BadInput{"--allow: ", quote(text),
-                 " is no rule; give HOST[:PORT], as in example.org, *.example.org:443, 10.0.0.0/8 or [::1]:80"};
+  throw RequestError{"`allow`: ", quote(text),
+                     " is no rule; give HOST[:PORT], as in example.org, *.example.org:443, 10.0.0.0/8 or [::1]:80"};
 }
 
 bool Rule::matches(const Target& target, const std::optional<Address>& address) const {
@@ -103,7 +103,7 @@ Policy::Policy(const Network& network, std::vector<Address> own)
 std::optional<std::string> Policy::refuse_name(const Target& target) const {
   if (!target.has_valid_host()) return "that is no host's name";
   const auto address = Address::parse(target.host);
-  if (!any_matches(allow_, target, address)) return "no rule allows it; add --allow " + target.text();
+  if (!any_matches(allow_, target, address)) return concat("no rule allows it; add ", target.text(), " to `allow`");
   if (any_matches(deny_, target, address)) return "a rule denies it";
   const auto may_match = [&](const Rule& rule) {
     return rule.matches(target, address) || (!address && rule.is_range());
@@ -124,8 +124,8 @@ std::optional<std::string> Policy::refuse_special(const Target& target, const Ad
   if (!block && std::ranges::count(own_, address) != 0) block = {Range{address}, "the host's own address"};
   const auto is_named = [&](const Rule& rule) { return rule.singles_out(target, address, block->first); };
   if (!block || std::ranges::any_of(allow_, is_named)) return std::nullopt;
-  return concat(address.text(), " is ", block->second, ", which a rule has to name; add --allow ",
-                Target{address.text(), target.port}.text());
+  return concat(address.text(), " is ", block->second, ", which a rule has to name; add ",
+                Target{address.text(), target.port}.text(), " to `allow`");
 }
 
 std::vector<std::string> Policy::names_kept_by_guest() const {

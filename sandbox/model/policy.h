@@ -9,7 +9,7 @@ namespace thaw::net {
 
 class Rule {
  public:
-  // Throws BadInput.
+  // Throws RequestError.
   explicit Rule(std::string_view text);
 
   // Without an address, only by the target's name.
@@ -32,7 +32,7 @@ class Rule {
 // Each question's answer is why not, or else nothing.
 class Policy {
  public:
-  // The host's own addresses count as private. Throws BadInput.
+  // The host's own addresses count as private. Throws RequestError.
   explicit Policy(const Network& network, std::vector<Address> own = {});
 
   // Comes first, since even the look-up of a name would carry data out.

@@ -1,15 +1,24 @@
 #pragma once
 
-#include "base/codec.h"
+#include "base/rpc.h"
 #include "base/timeline.h"
-#include "sandbox/model/fields.h"
+#include "sandbox/model/options.h"
 #include "thaw/command.h"
 
 // Between libthaw and its `thaw-proxy CONFIG DIALS QUERIES [LISTENER...]`. The arguments are descriptors: of the
 // encoded config, of two SOCK_SEQPACKET sockets, and of a listening socket for each published port.
 //
-// Over DIALS the proxy sends stream sockets, each to be joined to the guest's init. Over QUERIES it is sent a time, and
-// answers with a file that has a Traffic. It ends when QUERIES closes.
+// Both speak base/rpc.h. Over DIALS the proxy sends Dial, and over QUERIES it answers AskTraffic. It ends when QUERIES
+// closes.
+namespace thaw {
+
+void fields(auto& codec, Connection& connection) {
+  auto& [host, port, allowed, address, problem, sent_bytes, received_bytes] = connection;
+  codec(host, port, allowed, address, problem, sent_bytes, received_bytes);
+}
+
+}  // namespace thaw
+
 namespace thaw::net {
 
 // Together they leave a monitor some of its 256 connections for a live sandbox's clients.
@@ -25,8 +34,19 @@ struct ProxyConfig {
   void fields(auto& codec) { codec(network, upstream); }
 };
 
-// What has happened since some time.
+// Comes with a stream socket, which is to be joined to the guest's init. It has no answer.
+using Dial = rpc::Empty<std::uint8_t{64}>;
+
+// A keeper takes this request too.
+struct AskTraffic {
+  static constexpr std::uint8_t kType = 65;
+  Clock::time_point since;
+
+  void fields(auto& codec) { codec(since); }
+};
+
 struct Traffic {
+  static constexpr std::uint8_t kType = 66;
   std::vector<Connection> connections;  // Outgoing ones.
   bool truncated = false;
   Clock::time_point last_incoming;  // To a published port.

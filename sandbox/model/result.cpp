@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "sandbox/model/result_json.h"
 #include "thaw/command.h"
+#include "thaw/process.h"
 
 namespace thaw {
 namespace {
@@ -43,6 +44,7 @@ Json artifacts_to_json(const std::vector<Artifact>& artifacts) {
     Json entry{{"path", artifact.path}, {"size", artifact.size}, {"mime", artifact.mime}};
     add_exact(entry, "path", artifact.path);
     if (artifact.skipped) entry["skipped"] = true;
+    if (artifact.data) entry["data_base64"] = base64(*artifact.data);
     list.push_back(std::move(entry));
   }
   return list;
@@ -98,7 +100,7 @@ Json limits_to_json(const Limits& limits) {
 
 milliseconds time_from_json(const Json& value) {
   const milliseconds time{value.get<std::int64_t>()};
-  if (time.count() < 0 || time > kForever) throw BadInput{"a time limit is out of range"};
+  if (time.count() < 0 || time > kForever) throw RequestError{"a time limit is out of range"};
   return time;
 }
 
@@ -117,7 +119,7 @@ Limits limits_from_json(const Json& json) {
 Status status_from_json(const Json& value) {
   const auto name = value.get<std::string>();
   const auto* found = std::ranges::find(kStatuses, name, &NamedStatus::second);
-  if (found == kStatuses.end()) throw BadInput{"the status is unknown"};
+  if (found == kStatuses.end()) throw RequestError{"the status is unknown"};
   return found->first;
 }
 
@@ -231,13 +233,17 @@ Result result_from_json(const Json& json) {
   return result;
 }
 
+std::string Output::json() const {
+  return concat("{\"", stream == Stream::kStdout ? "stdout" : "stderr", R"(_base64":")", base64(data), "\"}");
+}
+
 std::string Result::json() const { return dump(result_to_json(*this)); }
 
 Result parse_result(std::string_view json) {
   try {
     return result_from_json(parse_json(json));
   } catch (const Json::exception& error) {
-    throw BadInput{reason_of(error)};
+    throw RequestError{reason_of(error)};
   }
 }
 

@@ -6,6 +6,6 @@
 namespace thaw {
 
 Json result_to_json(const Result& result);
-Result result_from_json(const Json& json);  // Throws BadInput or Json::exception.
+Result result_from_json(const Json& json);  // Throws RequestError or Json::exception.
 
 }  // namespace thaw

@@ -58,7 +58,7 @@ FirstLine read_first_line(std::string_view source) {
 
 std::string_view without_mark(std::string_view source) {
   if (source.starts_with("\xff\xfe") || source.starts_with("\xfe\xff")) {
-    throw BadInput{"the code is saved as UTF-16, which no interpreter reads; save it as UTF-8"};
+    throw RequestError{"the code is saved as UTF-16, which no interpreter reads; save it as UTF-8"};
   }
   return without_byte_order_mark(source);
 }
@@ -132,14 +132,15 @@ std::vector<std::string> argv_for(const Script& script, Language language, const
 
 Language parse_language(std::string_view option, std::string_view name) {
   const auto language = look_up(kNames, name);
-  if (!language) throw BadInput{option, ": ", quote(name), " is unknown; give python, bash or js"};
+  if (!language) throw RequestError{option, ": ", quote(name), " is unknown; give python, bash or js"};
   return *language;
 }
 
 std::string_view language_name(Language language) { return std::ranges::find(kNames, language, &Named::second)->first; }
 
 Script script_for(const Code& code) {
-  if (code.file_name.find('/') != std::string::npos) throw BadInput{quote(code.file_name), " is a path, not a name"};
+  if (code.file_name.find('/') != std::string::npos)
+    throw RequestError{quote(code.file_name), " is a path, not a name"};
   if (code.source.starts_with("#!") && code.source.find('\n') == std::string::npos) {
     auto mended = code;
     std::ranges::replace(mended.source, '\r', '\n');  // Its lines end with CR alone.
@@ -164,9 +165,9 @@ Script script_for(const Code& code) {
 // What later cells will import is not known.
 Script cell_for(const Code& code) {
   Script cell{.language = language_of(code)};
-  if (!cell.language) throw BadInput{"a cell is Python, JavaScript or Bash; give --lang"};
+  if (!cell.language) throw RequestError{"a cell is Python, JavaScript or Bash; give `language`"};
   cell.source = with_usable_line_ends(without_mark(code.source), cell.language);
-  if (cell.source.find('\0') != std::string::npos) throw BadInput{"a cell cannot hold a NUL character"};
+  if (cell.source.find('\0') != std::string::npos) throw RequestError{"a cell cannot hold a NUL character"};
   if (cell.language == Language::kPython) {
     (cell.argv = python()).emplace_back("/run/thaw/python/cells.py");
     cell.workload = Workload::kPythonData;

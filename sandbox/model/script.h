@@ -22,7 +22,7 @@ struct Script {
   Workload workload = Workload::kCommand;
 };
 
-// Both throw BadInput.
+// Both throw RequestError.
 Script script_for(const Code& code);
 Script cell_for(const Code& code);
 

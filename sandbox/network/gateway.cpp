@@ -21,8 +21,8 @@ UniqueFd listen_on(PublishedPort& port) {
   if (!socket || ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) < 0 ||
       ::bind(socket.get(), address.get(), address.size) < 0 || ::listen(socket.get(), SOMAXCONN) < 0) {
     const int error = errno;
-    throw BadInput{"--publish: cannot listen on ", Target{port.address, port.host_port}.text(), ": ",
-                   describe_errno(error), "; free that port, or give another, or 0 for any"};
+    throw RequestError{"`publish`: cannot listen on ", Target{port.address, port.host_port}.text(), ": ",
+                       describe_errno(error), "; free that port, or give another, or 0 for any"};
   }
   check(::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address.storage), &address.size), "getsockname");
   port.host_port = ntohs(reinterpret_cast<const sockaddr_in*>(&address.storage)->sin_port);  // As in IPv6.
@@ -33,8 +33,8 @@ UniqueFd listen_on(PublishedPort& port) {
 void answer_dials(int dials, const JoinToInit& join) {
   while (!has_hung_up(dials)) {
     try {
-      const auto request = receive_datagram(dials);
-      if (request && request->fds.size() == 1) join(request->fds.front().get());
+      const auto request = rpc::receive(dials, rpc::Size::kDatagram);
+      if (request && request->is<Dial>()) join(request->fd(0));
     } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch)
     }
   }
@@ -54,7 +54,7 @@ Gateway::Gateway(const std::string& program, ProxyConfig config, JoinToInit join
   auto& proxy = proxy_.emplace(program, std::move(arguments));
   dials_.theirs.reset();
   queries_.theirs.reset();
-  if (traffic_since(Clock::now()).truncated) throw std::runtime_error{"the proxy " + proxy.describe_end()};
+  if (traffic_since(Clock::now()).truncated) throw HostError{"the proxy ", proxy.describe_end()};
   dialer_ = start_quiet_thread([dials = dials_.ours.get(), join = std::move(join)] { answer_dials(dials, join); });
 }
 
@@ -68,10 +68,9 @@ Gateway::~Gateway() {
 Traffic Gateway::traffic_since(Clock::time_point time) {
   const std::lock_guard held{asking_};
   const int socket = queries_.ours.get();
-  if (send_datagram(socket, encode(time)) && becomes_readable(socket, Clock::now() + kAnswerTimeout)) {
-    const auto answer = receive_datagram(socket);
-    if (answer && !answer->fds.empty()) return decode<Traffic>(read_whole(answer->fds.front().get(), kMaxEncoded));
-  }
+  rpc::send(socket, AskTraffic{time});
+  const auto answer = rpc::receive(socket, rpc::Size::kAny, Clock::now() + kAnswerTimeout);
+  if (answer) return answer->as_reply<Traffic>();
   if (proxy_) proxy_->kill();
   return {.truncated = true};
 }

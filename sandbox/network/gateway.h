@@ -11,9 +11,14 @@
 namespace thaw::net {
 
 // A sandbox's `thaw-proxy`, which ends with this object or this process. Any thread may use it.
+//
+//   the guest's program --TCP--> the init --vsock--> the monitor --socket--> thaw-proxy --TCP--> an allowed host
+//
+// The proxy asks for each of its connections to the init, and one thread here has the monitor join them. No data passes
+// through this process. The proxy's check of the rules is the only one that counts.
 class Gateway {
  public:
-  // `join` is called on a thread of its own. Throws BadInput for a port that cannot be taken.
+  // `join` is called on a thread of its own. Throws RequestError for a port that cannot be taken.
   Gateway(const std::string& program, ProxyConfig config, JoinToInit join);
   Gateway(const Gateway&) = delete;
   Gateway& operator=(const Gateway&) = delete;

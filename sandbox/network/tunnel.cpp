@@ -35,7 +35,7 @@ UniqueFd open_tunnel(const JoinToInit& join, std::uint16_t port) {
   pair.theirs.reset();
   if (port != 0) set_timeout(pair.ours.get(), kDialTimeout);
   if (const int error = await_answer(pair.ours.get()); error != 0) {
-    throw std::system_error{error, std::generic_category(), concat("cannot reach the port ", port, " in the sandbox")};
+    throw FileError{error, concat("cannot reach the port ", port, " in the sandbox")};
   }
   set_timeout(pair.ours.get(), {});
   return std::move(pair.ours);

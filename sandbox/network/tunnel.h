@@ -10,7 +10,7 @@ namespace thaw::net {
 using JoinToInit = std::function<void(int socket)>;
 
 // A stream to this port on the guest's loopback; or, for port zero, from the next client of the guest's proxy port.
-// Throws std::system_error, with the guest's errno if that has refused.
+// Throws FileError, with the guest's errno if that has refused.
 UniqueFd open_tunnel(const JoinToInit& join, std::uint16_t port);
 
 }  // namespace thaw::net

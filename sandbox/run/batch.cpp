@@ -11,13 +11,13 @@
 #include "base/error.h"
 #include "base/quiet_thread.h"
 #include "base/units.h"
-#include "sandbox/exec/operation.h"
 #include "sandbox/model/command.h"
 #include "sandbox/run/feeder.h"
 #include "sandbox/run/request_json.h"
 #include "sandbox/run/result_cache.h"
-#include "sandbox/run/run.h"
 #include "sandbox/run/splitter.h"
+#include "sandbox/vm/backend.h"
+#include "thaw/pool.h"
 
 namespace thaw {
 namespace {
@@ -28,7 +28,7 @@ constexpr std::size_t kLookAheadPerJob = 64;
 constexpr std::size_t kMaxWaitingBytes = 64 * kMiB;
 
 unsigned count_jobs(unsigned asked) {
-  if (asked > kMaxJobs) throw BadInput{"--jobs: ", asked, " is too many; give up to ", kMaxJobs};
+  if (asked > kMaxJobs) throw RequestError{"`jobs`: ", asked, " is too many; give up to ", kMaxJobs};
   if (asked != 0) return asked;
   cpu_set_t cpus;
   return ::sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? static_cast<unsigned>(CPU_COUNT(&cpus)) : 1;
@@ -49,11 +49,6 @@ std::optional<std::size_t> count_requests(int fd) {
     while (splitter.next()) ++total;
     if (count == 0) return total;
   }
-}
-
-bool same_machine(const SandboxOptions& a, const SandboxOptions& b) {
-  return std::tie(a.image, a.memory_bytes, a.disk_bytes, a.cpus) ==
-         std::tie(b.image, b.memory_bytes, b.disk_bytes, b.cpus);
 }
 
 // Each look-up needs both, and would blame its own request for the lack of either.
@@ -169,28 +164,28 @@ class Batch {
     auto& request = line.request;
     const auto with_id = [&line](const std::string& json) { return concat("{\"id\":", line.id, ',', json.substr(1)); };
     const auto cause_of = [&](const std::exception& error) {
-      return hide_secrets(error.what(), with_defaults(request.command, request.sandbox.defaults).secrets);
+      return hide_secrets(with_field_names(error.what()),
+                          with_defaults(request.command, request.sandbox.defaults).secrets);
     };
+    const auto is_usual = [&] { return shape_of(request.sandbox) == shape_of(options_.base.sandbox); };
     const auto refuse = [&](const std::exception& error) {
       return Answer{.json = with_id(invalid_request_json(concat("line ", piece.line, ": ", cause_of(error))))};
     };
     try {
-      if (!piece.problem.empty()) throw BadInput{piece.problem};
+      if (!piece.problem.empty()) throw RequestError{piece.problem};
       read_request(piece.text, Author::kBatch, line);
-      const bool is_usual = same_machine(request.sandbox, options_.base.sandbox);
-      if (!is_usual && !request.sandbox.from.empty())
-        throw BadInput{"a saved sandbox keeps its image, memory, disk and cpus"};
+      if (!is_usual() && !request.sandbox.from.empty())
+        throw RequestError{"a saved sandbox keeps its image, memory, disk and cpus"};
       request.command.list_artifacts = true;
       const auto result = thaw::run(request, {.cache = options_.cache, .pool = &pool_});
       return {.json = with_id(result.json()), .failed = result.shell_code() != 0};
-    } catch (const NoSandbox& error) {
-      if (same_machine(request.sandbox, options_.base.sandbox)) throw;
-      if (error.was_refused()) return refuse(error);
+    } catch (const RequestError& error) {
+      return refuse(error);
+    } catch (const FileError& error) {
+      return refuse(error);
+    } catch (const std::runtime_error& error) {
+      if (is_usual()) throw;  // No later request would fare better.
       return {.json = with_id(Result{{.status = Status::kVmFailure, .failure = cause_of(error)}}.json())};
-    } catch (const BadInput& error) {
-      return refuse(error);
-    } catch (const GuestError& error) {
-      return refuse(error);
     }
   }
 
@@ -218,6 +213,7 @@ class Batch {
 
 BatchProgress run_batch(int input_fd, const BatchOptions& options) {
   check_defaults(options.base.command);
+  check_options(options.base.sandbox);
   check_host_paths(options.base);
   if (options.cache) check_cache(options.base.sandbox, *options.cache);
   return Batch{input_fd, options}.run();

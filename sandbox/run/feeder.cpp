@@ -10,13 +10,14 @@
 #include "base/error.h"
 #include "base/quiet_thread.h"
 #include "base/units.h"
+#include "guest/protocol.h"
 
 namespace thaw {
 
 bool may_have_input(int fd) {
   struct stat status{};
   if (fd < 0 || ::fstat(fd, &status) < 0) return false;
-  if (S_ISDIR(status.st_mode)) throw BadInput{"cannot read the input: it is a directory"};
+  if (S_ISDIR(status.st_mode)) throw RequestError{"cannot read the input: it is a directory"};
   if (S_ISCHR(status.st_mode) && status.st_rdev == makedev(1, 3)) return false;
   // `nohup` leaves standard input open for writing only.
   return (::fcntl(fd, F_GETFL) & O_ACCMODE) != O_WRONLY;
@@ -30,7 +31,7 @@ std::size_t read_input(int fd, std::span<char> buffer, const Event& stop) {
     const auto count = ::read(fd, buffer.data(), buffer.size());
     if (count >= 0) return static_cast<std::size_t>(count);
     if (errno == EBADF) return 0;
-    if (errno != EAGAIN && errno != EINTR) throw BadInput{"cannot read the input: ", describe_errno(errno)};
+    if (errno != EAGAIN && errno != EINTR) throw RequestError{"cannot read the input: ", describe_errno(errno)};
   }
 }
 
@@ -41,7 +42,14 @@ void Transcript::add(std::string_view data) {
 }
 
 Feeder::Feeder(Process& process, std::string_view head, int fd, Transcript* transcript)
-    : process_{process}, transcript_{transcript}, thread_{start_quiet_thread([=, this] { feed(head, fd); })} {}
+    : process_{process}, transcript_{transcript} {
+  // Past its first credit, the command may want its output read before it takes the rest.
+  if (fd < 0 && head.size() <= exec::kInputWindow) {
+    feed(head, fd);
+  } else {
+    thread_ = start_quiet_thread([=, this] { feed(head, fd); });
+  }
+}
 
 Feeder::~Feeder() {
   if (!thread_.joinable()) return;
@@ -57,7 +65,7 @@ Feeder::~Feeder() {
 
 void Feeder::finish() {
   stop_.raise();
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
   if (error_) std::rethrow_exception(error_);
 }
 

@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "base/io.h"
-#include "sandbox/store/bytes.h"
+#include "sandbox/model/masker.h"
 #include "thaw/process.h"
 
 namespace thaw {
@@ -17,7 +17,7 @@ namespace thaw {
 // Whether reading could give anything. Knowing that /dev/null is empty saves a thread. Throws for a folder.
 bool may_have_input(int fd);
 
-// Returns 0 at the end, and once `stop` is raised. Throws BadInput.
+// Returns 0 at the end, and once `stop` is raised. Throws RequestError.
 std::size_t read_input(int fd, std::span<char> buffer, const Event& stop);
 
 // What a command was given on standard input.
@@ -37,7 +37,7 @@ class Transcript {
   std::string text_;
 };
 
-// Writes `head` to a command, and then all that comes from `fd`, on a thread of its own.
+// Writes `head` to a command, and then all that comes from `fd`, on a thread of its own if that may wait.
 class Feeder {
  public:
   // `fd` may be -1, and `transcript` null.

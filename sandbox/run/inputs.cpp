@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/io.h"
 #include "base/units.h"
-#include "sandbox/store/bytes.h"
+#include "sandbox/model/masker.h"
 
 namespace thaw {
 namespace {
@@ -90,16 +90,16 @@ class Walk {
 
 void check_input(const InputFile& file) {
   if (file.contents) {
-    if (file.guest_path.empty()) throw BadInput{"an input file has contents but no name; give its guest path"};
+    if (file.guest_path.empty()) throw RequestError{"an input file has contents but no name; give its guest path"};
     return;
   }
   const auto* path = file.host_path.c_str();
   struct stat status{};
   if (::stat(path, &status) < 0 || ::access(path, R_OK) < 0) {
-    throw BadInput{"--file: cannot read ", quote(path), ": ", describe_errno(errno), "; check the path"};
+    throw RequestError{"`files`: cannot read ", quote(path), ": ", describe_errno(errno), "; check the path"};
   }
   if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode)) {
-    throw BadInput{"--file: ", quote(path), " is not a file or a folder; send a stream on standard input"};
+    throw RequestError{"`files`: ", quote(path), " is not a file or a folder; send a stream on standard input"};
   }
 }
 
@@ -108,7 +108,8 @@ void check_out_folder(const std::string& out) {
   auto folder = fs::absolute(out);
   while (::access((folder / ".").c_str(), W_OK | X_OK) < 0) {
     if (errno != ENOENT || !folder.has_relative_path()) {
-      throw BadInput{"--out: cannot write to ", quote(out), ": ", describe_errno(errno), "; give a writable folder"};
+      throw RequestError{"`out`: cannot write to ", quote(out), ": ", describe_errno(errno),
+                         "; give a writable folder"};
     }
     folder = folder.parent_path();
   }
@@ -171,9 +172,9 @@ std::vector<Input> examine_inputs(const std::vector<InputFile>& files, const Var
     try {
       walk.visit(file.host_path, "");
     } catch (const fs::filesystem_error& error) {
-      throw BadInput{"--file: cannot read ", quote(error.path1().string()), ": ", error.code().message()};
+      throw RequestError{"`files`: cannot read ", quote(error.path1().string()), ": ", error.code().message()};
     } catch (const std::system_error& error) {
-      throw BadInput{"--file: ", error.what()};
+      throw RequestError{"`files`: ", error.what()};
     }
     keep_bytes = walk.finish(input);
   }

@@ -11,8 +11,8 @@
 #include "base/quiet_thread.h"
 #include "base/timeline.h"
 #include "base/units.h"
+#include "sandbox/live/client.h"
 #include "sandbox/vm/host_memory.h"
-#include "thaw/live.h"
 
 namespace thaw {
 namespace {
@@ -21,27 +21,35 @@ namespace {
 // A low priority is no way out, as the monitors would inherit it.
 constexpr auto kRefillDelay = std::chrono::milliseconds{10};
 
-auto shape_of(const SandboxOptions& options) {
-  return std::tie(options.image, options.memory_bytes, options.disk_bytes, options.cpus, options.from, options.cold,
-                  options.locations.prefix, options.locations.home, options.tuning.memory, options.tuning.without,
-                  options.require_jail, options.upstream);
+// Whether a sandbox that was started with one would do for the other, once it has the defaults and the network.
+bool start_alike(const SandboxOptions& one, const SandboxOptions& other) {
+  const auto ours = option_groups(one), theirs = option_groups(other);
+  const auto& [defaults, require_jail, mounts, network] = ours.stored;
+  return ours.shape == theirs.shape && ours.launch == theirs.launch && require_jail == other.require_jail;
 }
 
 std::uint64_t guest_memory(const SandboxOptions& options) {
   if (options.from.empty()) return options.memory_bytes;
-  for (const auto& listing : LiveSandboxes{options.locations}.list()) {
-    if (listing.state == Listing::State::kSaved && listing.name == options.from) return listing.memory_bytes;
-  }
-  return options.memory_bytes;  // The restore will say what is wrong.
+  return SnapshotStore{options.locations}.open(SnapshotKind::kSaved, options.from).manifest.options.memory_bytes;
 }
+
+Sandbox start_locally(const SandboxOptions& options) { return Sandbox{options}; }
 
 }  // namespace
 
-// Sandboxes are made and destroyed outside the lock.
+// What stands behind both kinds of pool.
+//
+//   started --> idle --> taken --> spent --> torn down
+//
+// One thread of the pool's starts idle sandboxes and tears spent ones down. A taker that finds none starts its own.
+// `used_` counts all of them, and never passes `bound_`. Sandboxes are made and destroyed outside the one lock.
 class PoolState : public std::enable_shared_from_this<PoolState> {
  public:
-  PoolState(const SandboxOptions& sandbox, const PoolOptions& options)
-      : sandbox_{sandbox},
+  using StartSandbox = Sandbox (*)(const SandboxOptions&);
+
+  PoolState(StartSandbox start, const SandboxOptions& sandbox, const PoolOptions& options)
+      : start_{start},
+        sandbox_{sandbox},
         size_{sandbox.mounts.empty() ? options.size : 0},
         guest_bytes_{guest_memory(sandbox)},
         bound_{options.memory_bytes != 0 ? options.memory_bytes : std::max(host_memory().usable / 4 * 3, guest_bytes_)},
@@ -58,20 +66,29 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
   }
 
   Lease take(const SandboxOptions& wanted) {
-    const bool has_our_shape = shape_of(wanted) == shape_of(sandbox_);
+    const bool has_our_shape = start_alike(wanted, sandbox_);
     const bool is_ours = has_our_shape && wanted.mounts.empty();  // A mount's file comes with the restore.
     const auto bytes = has_our_shape ? guest_bytes_ : guest_memory(wanted);
     check_fit(bytes);
     auto found = admit(bytes, is_ours ? std::optional{wanted.workload} : std::nullopt);
     try {
       if (found && wanted.network) found->set_network(*wanted.network);
-      return {shared_from_this(), found ? found->with(wanted.defaults) : Sandbox{wanted}, bytes};
+      return {shared_from_this(), found ? found->with(wanted.defaults) : start_(wanted), bytes};
     } catch (...) {
       found.reset();
       const std::lock_guard lock{mutex_};
       release(bytes);
       throw;
     }
+  }
+
+  // For a sandbox that never comes back.
+  Sandbox take_for_good(const SandboxOptions& wanted) {
+    auto lease = take(wanted);
+    lease.pool_.reset();
+    const std::lock_guard lock{mutex_};
+    used_ -= lease.bytes_;
+    return std::move(lease.sandbox_);
   }
 
   void give_back(Sandbox sandbox, std::uint64_t bytes) {
@@ -116,8 +133,9 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
 
   void check_fit(std::uint64_t bytes) const {
     if (bytes <= bound_) return;
-    throw BadInput{"a sandbox with ", format_size(bytes), " of memory can never fit in the pool's ",
-                   format_size(round_down(bound_, kMiB)), "; lower --memory, or raise --pool-memory"};
+    throw RequestError{"a sandbox with ", format_size(bytes), " of memory can never fit in the pool's ",
+                       format_size(round_down(bound_, kMiB)),
+                       "; lower `memory_bytes`, or raise `PoolOptions::memory_bytes`"};
   }
 
   // Counts `bytes` as used, in the order of asking, so that small sandboxes cannot starve a large one.
@@ -186,7 +204,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
     used_ += kIdleSandboxBytes;
     lock.unlock();
     try {
-      Sandbox sandbox{options};
+      auto sandbox = start_(options);
       lock.lock();
       idle_.push_back(std::move(sandbox));
       room_.notify_all();
@@ -208,6 +226,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
     release(bytes);
   }
 
+  const StartSandbox start_;
   const SandboxOptions sandbox_;
   const std::size_t size_;
   const std::uint64_t guest_bytes_, bound_;
@@ -241,7 +260,7 @@ void Lease::give_back() {
 }
 
 Pool::Pool(const SandboxOptions& sandbox, const PoolOptions& options)
-    : state_{std::make_shared<PoolState>(sandbox, options)},
+    : state_{std::make_shared<PoolState>(start_locally, sandbox, options)},
       thread_{start_quiet_thread([this] { state_->refill_loop(); })} {}
 
 Pool::~Pool() {
@@ -252,5 +271,24 @@ Pool::~Pool() {
 Lease Pool::take() { return state_->take(state_->options()); }
 Lease Pool::take(const SandboxOptions& sandbox) { return state_->take(sandbox); }
 std::size_t Pool::ready() const { return state_->ready(); }
+
+LivePool::LivePool(const SandboxOptions& sandbox, std::size_t size)
+    : state_{std::make_shared<PoolState>(keeper::start_for_pool, sandbox, PoolOptions{size, INT64_MAX})},
+      thread_{start_quiet_thread([this] { state_->refill_loop(); })} {}
+
+LivePool::~LivePool() {
+  state_->close();
+  thread_.join();
+}
+
+Sandbox LivePool::take(const SandboxOptions& sandbox) {
+  if (!sandbox.defaults.tools.empty())
+    throw RequestError{"a live sandbox cannot keep tools; give them to each command"};
+  auto taken = state_->take_for_good(sandbox);
+  static_cast<const keeper::KeeperBackend&>(*taken.backend_).claim(sandbox.defaults);
+  return taken;
+}
+
+std::size_t LivePool::ready() const { return state_->ready(); }
 
 }  // namespace thaw

@@ -2,14 +2,17 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <ranges>
 
+#include "base/draft.h"
 #include "base/io.h"
 #include "base/jail/gaps.h"
 #include "base/text.h"
 #include "base/units.h"
+#include "sandbox/model/masker.h"
+#include "sandbox/model/options.h"
 #include "sandbox/model/result_json.h"
-#include "sandbox/store/bytes.h"
 #include "thaw/record.h"
 
 namespace thaw {
@@ -51,11 +54,15 @@ void add_limits(Digest& digest, const Limits& limits) {
 
 Provenance provenance_of(const Recipe& recipe) {
   const auto& command = recipe.command;
+  const auto groups = option_groups(recipe.sandbox);
+  // The image counts by its digest, the defaults are in the command, and the jail changes no result.
+  const auto& [image, memory_bytes, disk_bytes, cpus] = groups.shape;
+  const auto& [defaults, require_jail, mounts, network] = groups.stored;
   const Limits limits{.timeout = command.timeout.value_or(kForever),
                       .cpu_time = command.cpu_time,
-                      .memory_bytes = recipe.sandbox.memory_bytes,
-                      .disk_bytes = recipe.sandbox.disk_bytes,
-                      .cpus = recipe.sandbox.cpus,
+                      .memory_bytes = memory_bytes,
+                      .disk_bytes = disk_bytes,
+                      .cpus = cpus,
                       .processes = command.processes.value_or(0),
                       .output_bytes = command.output_limit,
                       .artifact_bytes = command.artifact_limit.value_or(0)};
@@ -72,10 +79,9 @@ Provenance provenance_of(const Recipe& recipe) {
     digest.add_field(input.digest);
   }
   digest.add_field(recipe.input_digest);
-  for (const auto& mount : recipe.sandbox.mounts)
-    digest.add_field(concat("mount ", mount.digest, ' ', mount.guest_path));
-  const auto network = recipe.sandbox.network.value_or(Network{});
-  for (const auto& rule : network.allow) digest.add_field("allow " + rule);
+  for (const auto& mount : mounts) digest.add_field(concat("mount ", mount.digest, ' ', mount.guest_path));
+  const auto rules = network.value_or(Network{}).allow;
+  for (const auto& rule : rules) digest.add_field("allow " + rule);
   return {.image = recipe.image, .request = digest.finish(), .limits = limits, .jail = recipe.jail};
 }
 
@@ -88,14 +94,14 @@ std::map<std::string, bool> jail_of(const Sandbox& sandbox) {
 namespace {
 
 constexpr std::string_view kRecordFormat = "thaw record";
-constexpr int kVersion = 1;
+constexpr int kRecordVersion = 1;
 constexpr std::size_t kMaxRecordBytes = 512 * kMiB;
 constexpr std::array<std::string_view, 3> kKinds{"file", "folder", "link"};
 
 // All that could hold a secret's value passes `bytes`, so that it is masked before it is encoded.
-class Writer {
+class MaskingWriter {
  public:
-  explicit Writer(Variables secrets = {}) : secrets_{std::move(secrets)} {}
+  explicit MaskingWriter(Variables secrets = {}) : secrets_{std::move(secrets)} {}
 
   Json bytes(const std::string& text) const {
     auto masked = mask(text, secrets_);
@@ -115,7 +121,7 @@ class Writer {
     auto argv = Json::array(), env = Json::array(), secrets = Json::array();
     for (const auto& word : command.argv) argv.push_back(bytes(word));
     for (const auto& [name, value] : command.env) env.push_back({{"name", bytes(name)}, {"value", bytes(value)}});
-    for (const auto& [name, value] : command.secrets) secrets.push_back(Writer{}.bytes(name));
+    for (const auto& [name, value] : command.secrets) secrets.push_back(MaskingWriter{}.bytes(name));
     return {{"code", command.code ? code(*command.code) : Json()},
             {"argv", argv},
             {"context", bytes_or_null(command.context)},
@@ -172,7 +178,7 @@ Command read_command(const Json& json, const Limits& limits) {
   for (const auto& word : json.at("argv")) command.argv.push_back(read_bytes(word));
   for (const auto& entry : json.at("env")) command.env[read_bytes(entry.at("name"))] = read_bytes(entry.at("value"));
   for (const auto& name : json.at("secrets")) command.secrets[read_bytes(name)] = "";
-  if (!command.code && command.argv.empty()) throw BadInput{"it has nothing to run"};
+  if (!command.code && command.argv.empty()) throw RequestError{"it has nothing to run"};
   return command;
 }
 
@@ -187,7 +193,7 @@ Input read_input_file(const Json& json) {
   auto& entries = input.entries.emplace();
   for (const auto& entry : json.at("entries")) {
     const auto* kind = std::ranges::find(kKinds, entry.at("kind").get<std::string>());
-    if (kind == kKinds.end()) throw BadInput{"an input is of an unknown kind"};
+    if (kind == kKinds.end()) throw RequestError{"an input is of an unknown kind"};
     entries.push_back({.kind = static_cast<Input::Entry::Kind>(kind - kKinds.begin()),
                        .path = read_bytes(entry.at("path")),
                        .mode = entry.at("mode"),
@@ -196,12 +202,22 @@ Input read_input_file(const Json& json) {
   return input;
 }
 
+// A rename would replace a link or a device, where a plain write goes through it.
+std::string resolved(const std::string& path) {
+  std::error_code absent;
+  const auto status = std::filesystem::status(path, absent);
+  if (!std::filesystem::exists(status)) return path;
+  if (!std::filesystem::is_regular_file(status))
+    throw RequestError{"cannot write ", quote(path), ": it is not a regular file"};
+  return std::filesystem::canonical(path);
+}
+
 Record read_fields(const Json& json) {
   const auto& input = json.at("stdin");
   Record record{.input = read_optional_bytes(input.at("data")),
                 .input_size = input.at("size"),
                 .result = result_from_json(json.at("result"))};
-  if (!record.result.record) throw BadInput{"it has no limits"};
+  if (!record.result.record) throw RequestError{"it has no limits"};
   const auto& [image, request, limits, jail] = *record.result.record;
   record.recipe = {.sandbox = {.image = json.at("image"),
                                .memory_bytes = limits.memory_bytes,
@@ -229,7 +245,10 @@ Result as_recorded(Result result, const Variables& secrets) {
   }
   hide(result.failure, result.console);
   if (result.error) hide(result.error->type, result.error->message, result.error->traceback);
-  for (auto& artifact : result.artifacts) hide(artifact.path);
+  for (auto& artifact : result.artifacts) {
+    hide(artifact.path);
+    artifact.data.reset();
+  }
   if (result.results) {
     for (auto& display : *result.results) {
       for (auto& [mime, data] : display) hide(data);
@@ -238,16 +257,24 @@ Result as_recorded(Result result, const Variables& secrets) {
   return parse_result(result.json());
 }
 
+void check_record_path(const std::string& path) {
+  try {
+    const Draft probe{std::filesystem::path{resolved(path)}.replace_filename(".thaw-")};
+  } catch (const std::system_error& error) {
+    throw RequestError{"cannot write ", quote(path), ": ", error.code().message()};
+  }
+}
+
 void write_record(const std::string& path, const Record& record) {
   const auto& recipe = record.recipe;
-  const Writer writer{recipe.command.secrets};
+  const MaskingWriter writer{recipe.command.secrets};
   auto files = Json::array();
   for (const auto& input : recipe.inputs) files.push_back(writer.input(input));
   auto mounts = Json::array();
   for (const auto& mount : recipe.sandbox.mounts) mounts.push_back(writer.bytes(mount.guest_path));
   const Json json{
       {"format", kRecordFormat},
-      {"version", kVersion},
+      {"version", kRecordVersion},
       {"image", recipe.sandbox.image},
       {"command", writer.command(recipe.command)},
       {"files", std::move(files)},
@@ -256,29 +283,30 @@ void write_record(const std::string& path, const Record& record) {
       {"stdin",
        {{"size", record.input_size}, {"digest", recipe.input_digest}, {"data", writer.bytes_or_null(record.input)}}},
       {"result", result_to_json(as_recorded(record.result, recipe.command.secrets))}};
-  replace_file(path, dump_indented(json), 0600);
+  replace_file(resolved(path), dump_indented(json));
 }
 
 Record read_record(const std::string& path) {
   const auto damaged = [&path](std::string_view reason) {
-    return BadInput{quote(path), " is damaged, or is no record: ", reason, "; thaw run --record writes one"};
+    return RequestError{quote(path), " is damaged, or is no record: ", reason, "; a run with `record` writes one"};
   };
   std::int64_t version = 0;
   try {
     const auto json = parse_json(read_file(path, kMaxRecordBytes));
-    if (!json.is_object() || json.value("format", "") != kRecordFormat) throw BadInput{"it does not name the format"};
+    if (!json.is_object() || json.value("format", "") != kRecordFormat)
+      throw RequestError{"it does not name the format"};
     version = json.at("version");
-    if (version < kVersion) throw BadInput{"its version is unknown"};
-    if (version == kVersion) return read_fields(json);
+    if (version < kRecordVersion) throw RequestError{"its version is unknown"};
+    if (version == kRecordVersion) return read_fields(json);
   } catch (const std::system_error& error) {
-    throw BadInput{"cannot read ", quote(path), ": ", error.code().message(), "; check the path"};
-  } catch (const BadInput& error) {
+    throw RequestError{"cannot read ", quote(path), ": ", error.code().message(), "; check the path"};
+  } catch (const RequestError& error) {
     throw damaged(error.what());
   } catch (const Json::exception& error) {
     throw damaged(reason_of(error));
   }
-  throw BadInput{quote(path), " is a record of version ", version, ", and this thaw reads version ",
-                 kVersion,    "; use a newer thaw"};
+  throw RequestError{quote(path),    " is a record of version ", version, ", and this thaw reads version ",
+                     kRecordVersion, "; use a newer thaw"};
 }
 
 std::string Replay::json() const {

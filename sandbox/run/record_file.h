@@ -29,10 +29,13 @@ struct Record {
   Result result;  // With its provenance, which has the limits.
 };
 
+// Throws RequestError if no record can be written there.
+void check_record_path(const std::string& path);
+
 // Whole or not at all, with the secrets masked.
 void write_record(const std::string& path, const Record& record);
 
-// Throws BadInput, naming the file.
+// Throws RequestError, naming the file.
 Record read_record(const std::string& path);
 
 // What a record would hold of this result once it has been read back.

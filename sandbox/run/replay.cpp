@@ -10,8 +10,8 @@
 #include "base/io.h"
 #include "base/units.h"
 #include "sandbox/model/command.h"
+#include "sandbox/model/masker.h"
 #include "sandbox/run/record_file.h"
-#include "sandbox/store/bytes.h"
 
 namespace thaw {
 namespace {
@@ -84,7 +84,8 @@ void supply_secrets(Variables& wanted, const Variables& given) {
   for (auto& [name, value] : wanted) {
     const auto found = given.find(name);
     if (found == given.end()) {
-      throw BadInput{"the record needs the secret ", quote(name), "; if you trust its code, give it with --secret"};
+      throw RequestError{"the record needs the secret ", quote(name),
+                         "; if you trust its code, give it with `secrets`"};
     }
     value = found->second;
   }
@@ -100,8 +101,9 @@ void supply_files(Recipe& recipe, const std::vector<std::string>& paths) {
     if (input.entries) continue;
     const auto found = std::ranges::find(given, input.digest, &Input::digest);
     if (found == given.end()) {
-      throw BadInput{"the record does not hold its input ", quote(input.host_path),
-                     given.empty() ? "; give it with --file" : ", and no --file has the same contents and modes"};
+      throw RequestError{
+          "the record does not hold its input ", quote(input.host_path),
+          given.empty() ? "; give it with `files`" : ", and nothing in `files` has the same contents and modes"};
     }
     input.host_path = found->host_path;
   }
@@ -118,11 +120,11 @@ void supply_host(Recipe& recipe, const ReplayOptions& options) {
       return std::filesystem::path{one.guest_path + '/'}.lexically_normal() == mount.guest_path + '/';
     };
     if (std::ranges::none_of(given, is_there))
-      throw BadInput{"the run had a mount; give --mount HOST:", printable(mount.guest_path)};
+      throw RequestError{"the run had a mount; give `mounts` a folder for ", printable(mount.guest_path)};
   }
   if (sandbox.network && !sandbox.network->allow.empty() && !options.network) {
-    throw BadInput{"the run had a network; give its rules again, as in --allow ",
-                   printable(sandbox.network->allow.front())};
+    throw RequestError{"the run had a network; give `allow` its rules again, such as ",
+                       printable(sandbox.network->allow.front())};
   }
   sandbox.mounts = std::move(given);
   sandbox.network = options.network;
@@ -131,11 +133,11 @@ void supply_host(Recipe& recipe, const ReplayOptions& options) {
 void check_standard_input(const Record& record, int fd) {
   struct stat status{};
   if (fd < 0 || ::fstat(fd, &status) < 0 || !S_ISREG(status.st_mode)) {
-    throw BadInput{"the record does not hold its ", record.input_size,
-                   " bytes of standard input; redirect it from a file"};
+    throw RequestError{"the record does not hold its ", record.input_size,
+                       " bytes of standard input; redirect it from a file"};
   }
-  const BadInput differs{"standard input is not what was recorded; redirect it from the same file"};
-  if (static_cast<std::uint64_t>(status.st_size) < record.input_size) throw BadInput{differs};
+  const RequestError differs{"standard input is not what was recorded; redirect it from the same file"};
+  if (static_cast<std::uint64_t>(status.st_size) < record.input_size) throw RequestError{differs};
   Digest digest{record.recipe.command.secrets};
   std::string buffer;
   for (std::uint64_t offset = 0; offset < record.input_size; offset += buffer.size()) {
@@ -143,7 +145,7 @@ void check_standard_input(const Record& record, int fd) {
     read_at(fd, std::as_writable_bytes(std::span{buffer}), offset);
     digest.add(buffer);
   }
-  if (digest.finish() != record.recipe.input_digest) throw BadInput{differs};
+  if (digest.finish() != record.recipe.input_digest) throw RequestError{differs};
   check(::lseek(fd, 0, SEEK_SET), "rewinding standard input");
 }
 

@@ -22,7 +22,8 @@ class Field {
 
   std::string text() const {
     auto text = bytes();
-    if (text.find('\0') != std::string::npos) throw BadInput{printable(name_), ": a NUL character cannot be used here"};
+    if (text.find('\0') != std::string::npos)
+      throw RequestError{printable(name_), ": a NUL character cannot be used here"};
     return text;
   }
 
@@ -56,10 +57,17 @@ class Field {
     return words;
   }
 
+  template <typename Item>
+  std::vector<Item> each(Item (*parse)(std::string_view)) const {
+    std::vector<Item> items;
+    std::ranges::transform(words(), std::back_inserter(items), parse);
+    return items;
+  }
+
   std::vector<std::string> command() const {
     expect(value_.is_string() || value_.is_array(), "a list of strings, or one string for bash");
     if (value_.is_string()) return {"bash", "-c", "--", text()};
-    if (value_.empty()) throw BadInput{name_, ": the list is empty; give a program and its arguments"};
+    if (value_.empty()) throw RequestError{name_, ": the list is empty; give a program and its arguments"};
     return words();
   }
 
@@ -67,25 +75,27 @@ class Field {
     expect(value_.is_object(), "an object from names to strings");
     for (const auto& [name, value] : value_.items()) {
       if (name.empty() || name.find_first_of(std::string_view{"=\0", 2}) != std::string::npos) {
-        throw BadInput{name_, ": a variable's name cannot be empty, nor hold '=' or NUL"};
+        throw RequestError{name_, ": a variable's name cannot be empty, nor hold '=' or NUL"};
       }
       variables[name] = Field{concat(name_, '.', name), value}.text();
     }
   }
 
-  void add_files(std::vector<InputFile>& files) const {
+  // `make` turns each string of the object into a file.
+  void add_files(std::vector<InputFile>& files, InputFile (*make)(const Field&)) const {
     expect(value_.is_object(), "an object from names to strings");
     for (const auto& [name, value] : value_.items()) {
-      if (name.empty() || name.ends_with('/') || name.find('\0') != std::string::npos) {
-        throw BadInput{name_, ": ", quote(name), " is not a file's name"};
+      auto& file = files.emplace_back(make(Field{concat(name_, '.', name), value}));
+      file.guest_path = name;
+      if (name.empty() || (file.contents && name.ends_with('/')) || name.find('\0') != std::string::npos) {
+        throw RequestError{name_, ": ", quote(name), " is not a file's name"};
       }
-      files.push_back({.contents = Field{concat(name_, '.', name), value}.bytes(), .guest_path = name});
     }
   }
 
  private:
   void expect(bool holds, std::string_view wanted) const {
-    if (!holds) throw BadInput{printable(name_), ": found a JSON ", value_.type_name(), "; give ", wanted};
+    if (!holds) throw RequestError{printable(name_), ": found a JSON ", value_.type_name(), "; give ", wanted};
   }
   std::string spelled() const { return value_.is_string() ? text() : dump(value_); }
 
@@ -93,14 +103,18 @@ class Field {
   const Json& value_;
 };
 
+InputFile text_file(const Field& field) { return {.contents = field.bytes()}; }
+InputFile base64_file(const Field& field) { return {.contents = from_base64(field.bytes())}; }
+InputFile host_file(const Field& field) { return {.host_path = field.text()}; }
+
 // The fields that only make sense together.
 struct Program {
-  std::optional<std::string> source;
+  std::optional<std::string> source, file_name;
   std::optional<Language> language;
   std::optional<std::vector<std::string>> command, args;
 
   void apply(Command& target) const {
-    if (source && command) throw BadInput{"there are both code and command; give one of them"};
+    if (source && command) throw RequestError{"there are both code and command; give one of them"};
     if (command) {
       target.code.reset();
       target.argv = *command;
@@ -111,8 +125,11 @@ struct Program {
       target.code.reset();  // It only carried a default language.
     }
     if (target.code && language) target.code->language = language;
+    if (file_name && !target.code) throw RequestError{"file_name: there is no code to have it"};
+    if (file_name && target.code) target.code->file_name = *file_name;
     if (!args) return;
-    if (!target.code && target.argv.empty()) throw BadInput{"args: there is nothing to run; give code or a command"};
+    if (!target.code && target.argv.empty())
+      throw RequestError{"args: there is nothing to run; give code or a command"};
     target.argv.insert(target.argv.end(), args->begin(), args->end());
   }
 };
@@ -122,6 +139,7 @@ struct Program {
 bool read_program(const Field& field, Program& program) {
   const auto& name = field.name();
   if (name == "code") return program.source = field.bytes(), true;
+  if (name == "file_name") return program.file_name = field.text(), true;
   if (name == "lang") return program.language = field.language(), true;
   if (name == "command") return program.command = field.command(), true;
   if (name == "args") return program.args = field.words(), true;
@@ -132,7 +150,9 @@ bool read_setting(const Field& field, Request& request) {
   const auto& name = field.name();
   auto& command = request.command;
   if (name == "stdin") return request.input = field.bytes(), true;
-  if (name == "files") return field.add_files(request.files), true;
+  if (name == "stdin_base64") return request.input = from_base64(field.bytes()), true;
+  if (name == "files") return field.add_files(request.files, text_file), true;
+  if (name == "files_base64") return field.add_files(request.files, base64_file), true;
   if (name == "env") return field.add_variables(command.env), true;
   if (name == "secrets") return field.add_variables(command.secrets), true;
   if (name == "user") return command.user = field.text(), true;
@@ -142,35 +162,43 @@ bool read_setting(const Field& field, Request& request) {
   if (name == "processes") return command.processes = field.count(), true;
   if (name == "output_limit") return command.output_limit = field.size(), true;
   if (name == "artifact_limit") return command.artifact_limit = field.size(), true;
-  if (name == "image") return request.sandbox.image = field.text(), true;
-  if (name == "memory") return request.sandbox.memory_bytes = field.size(), true;
-  if (name == "disk") return request.sandbox.disk_bytes = field.size(), true;
-  if (name == "cpus") return request.sandbox.cpus = field.count(), true;
-  return false;
+  if (name != "tools") return false;
+  for (const auto& tool : field.words()) command.tools[tool] = nullptr;
+  return true;
 }
 
-bool read_host_access(const Field& field, SandboxOptions& sandbox) {
+bool read_network_option(const Field& field, std::optional<Network>& option) {
   const auto& name = field.name();
-  const auto network = [&]() -> Network& { return sandbox.network ? *sandbox.network : sandbox.network.emplace(); };
-  const auto parse_each = [&](auto& list, auto parse) {
-    list.clear();
-    std::ranges::transform(field.words(), std::back_inserter(list), parse);
-  };
-  if (name == "mounts") return parse_each(sandbox.mounts, parse_mount), true;
+  const auto network = [&]() -> Network& { return option ? *option : option.emplace(); };
   if (name == "allow") return network().allow = field.words(), true;
-  if (name == "publish") return parse_each(network().publish, parse_published_port), true;
+  if (name == "publish") return network().publish = field.each(parse_published_port), true;
   if (name == "connection_limit") return network().connection_limit = field.count(), true;
   if (name == "byte_limit") return network().byte_limit = field.size(), true;
   return false;
 }
 
+// Defaults come from a command's fields. No field gives `cold`, `workload`, `tuning`, `progress` or `upstream`.
+bool read_sandbox_option(const Field& field, Author author, SandboxOptions& options) {
+  auto& [image, memory_bytes, disk_bytes, cpus, from, defaults, cold, workload, locations, tuning, progress,
+         require_jail, mounts, network, upstream] = options;
+  const auto& name = field.name();
+  if (name == "image") return image = field.text(), true;
+  if (name == "memory") return memory_bytes = field.size(), true;
+  if (name == "disk") return disk_bytes = field.size(), true;
+  if (name == "cpus") return cpus = field.count(), true;
+  if (author != Author::kEmbedder) return false;
+  if (name == "from") return from = field.text(), true;
+  if (name == "prefix") return locations.prefix = field.text(), true;
+  if (name == "home") return locations.home = field.text(), true;
+  if (name == "require_jail") return require_jail = field.flag(), true;
+  if (name == "mounts") return mounts = field.each(parse_mount), true;
+  return read_network_option(field, network);
+}
+
 bool read_host_setting(const Field& field, JsonRequest& target) {
   const auto& name = field.name();
   auto& request = target.request;
-  if (name == "prefix") return request.sandbox.locations.prefix = field.text(), true;
-  if (name == "home") return request.sandbox.locations.home = field.text(), true;
-  if (name == "require_jail") return request.sandbox.require_jail = field.flag(), true;
-  if (name == "from") return request.sandbox.from = field.text(), true;
+  if (name == "host_files") return field.add_files(request.files, host_file), true;
   if (name == "context") return request.command.context = field.text(), true;
   if (name == "out") return request.command.out = field.text(), true;
   if (name == "record") return target.record = field.text(), true;
@@ -179,15 +207,18 @@ bool read_host_setting(const Field& field, JsonRequest& target) {
   if (name == "lifetime") return target.expiry.lifetime = field.time(), true;
   if (name == "pool_size") return target.pool.size = field.count(), true;
   if (name == "pool_memory") return target.pool.memory_bytes = field.size(), true;
-  return read_host_access(field, request.sandbox);
+  return false;
 }
 
 }  // namespace
 
 void read_request(std::string_view json, Author author, JsonRequest& target) {
   const auto object = parse_json(json);
-  if (!object.is_object()) throw BadInput{"found a JSON ", object.type_name(), "; a request is an object"};
+  if (!object.is_object()) throw RequestError{"found a JSON ", object.type_name(), "; a request is an object"};
   if (object.contains("id")) target.id = dump(object["id"]);
+  const auto has = [&](const char* name) { return object.contains(name) && !object[name].is_null(); };
+  if (has("stdin") && has("stdin_base64"))
+    throw RequestError{"there are both stdin and stdin_base64; give one of them"};
   Program program;
   for (const auto& [key, value] : object.items()) {
     // Tables that are exported as JSON have null for an empty cell.
@@ -196,8 +227,9 @@ void read_request(std::string_view json, Author author, JsonRequest& target) {
     std::ranges::replace(name, '-', '_');
     const Field field{name, value};
     const bool known = read_program(field, program) || read_setting(field, target.request) ||
+                       read_sandbox_option(field, author, target.request.sandbox) ||
                        (author == Author::kEmbedder && read_host_setting(field, target));
-    if (!known) throw BadInput{"unknown field ", quote(key), "; thaw batch --help lists the fields"};
+    if (!known) throw RequestError{"unknown field ", quote(key), "; thaw batch --help lists the fields"};
   }
   program.apply(target.request.command);
 }

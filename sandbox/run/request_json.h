@@ -25,7 +25,7 @@ struct JsonRequest {
   PoolOptions pool;
 };
 
-// Lays the fields over `target`. Throws BadInput, after setting the id if there is one.
+// Lays the fields over `target`. Throws RequestError, after setting the id if there is one.
 void read_request(std::string_view json, Author author, JsonRequest& target);
 
 // The result of a request that could not be run.

@@ -10,7 +10,7 @@
 #include "base/io.h"
 #include "base/timeline.h"
 #include "base/units.h"
-#include "sandbox/store/bytes.h"
+#include "sandbox/model/masker.h"
 #include "sandbox/store/installation.h"
 #include "thaw/request.h"
 
@@ -19,7 +19,6 @@ namespace {
 
 constexpr std::string_view kEntryFormat = "thaw result 1";
 constexpr std::size_t kMaxEntryBytes = 128 * kMiB;
-constexpr std::int64_t kDraftLifeMs = 3'600'000;
 
 // The result's JSON follows it.
 struct Header {
@@ -43,8 +42,7 @@ std::string checksum_of(const std::string& request, std::string_view json) {
   return digest.finish();
 }
 
-bool is_wanted(const std::filesystem::path& path, const struct stat& status) {
-  if (path.filename().string().starts_with('.')) return unix_time().count() - status.st_mtime * 1000 < kDraftLifeMs;
+bool is_wanted(const std::string& path) {
   try {
     std::array<char, 256> start{};
     Decoder decoder{{start.data(), read_some(open_file(path, O_RDONLY).get(), start)}};
@@ -59,10 +57,12 @@ bool is_wanted(const std::filesystem::path& path, const struct stat& status) {
 }  // namespace
 
 ResultCache::ResultCache(const Locations& locations, std::chrono::milliseconds time_to_live)
-    : folder_{Installation{locations}.make_state_folder("cache")}, time_to_live_{time_to_live} {}
+    : cache_{Installation{locations}, "cache"}, time_to_live_{time_to_live} {
+  cache_.make();
+}
 
 std::string ResultCache::path_of(const std::string& request) const {
-  return concat(folder_, '/', request.substr(request.find(':') + 1));
+  return cache_.path(request.substr(request.find(':') + 1));
 }
 
 std::optional<Result> ResultCache::find(const std::string& request) const {
@@ -91,20 +91,14 @@ void ResultCache::keep(const std::string& request, const Result& result) const {
                                     .checksum = checksum_of(request, json)});
   if (header.size() + json.size() > kMaxEntryBytes) return;
   try {
-    replace_file(path_of(request), header + json, 0600, Outlasts::kKill);
-  } catch (const BadInput&) {  // NOLINT(bugprone-empty-catch): the caller still has its result.
+    replace_file(path_of(request), header + json, Outlasts::kKill);
+  } catch (const HostError&) {  // NOLINT(bugprone-empty-catch): the caller still has its result.
   }
 }
 
 std::uint64_t remove_expired_results(const std::string& home) {
-  std::uint64_t freed = 0;
-  for (const auto& name : list_folder(home + "/cache")) {
-    const auto path = concat(home, "/cache/", name);
-    struct stat status{};
-    if (::lstat(path.c_str(), &status) < 0 || !S_ISREG(status.st_mode) || is_wanted(path, status)) continue;
-    if (::unlink(path.c_str()) == 0) freed += static_cast<std::uint64_t>(status.st_size);
-  }
-  return freed;
+  const auto folder = home + "/cache/";
+  return collect_folder(folder, [&](const std::string& name) { return is_wanted(folder + name); });
 }
 
 }  // namespace thaw

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "sandbox/store/cache_dir.h"
 #include "thaw/sandbox.h"
 
 namespace thaw {
@@ -24,7 +25,7 @@ class ResultCache {
  private:
   std::string path_of(const std::string& request) const;
 
-  std::string folder_;
+  CacheDir cache_;
   std::chrono::milliseconds time_to_live_;
 };
 

@@ -1,6 +1,6 @@
-#include "sandbox/run/run.h"
-
 #include <algorithm>
+#include <csignal>
+#include <stop_token>
 
 #include "base/error.h"
 #include "base/units.h"
@@ -8,10 +8,16 @@
 #include "sandbox/run/feeder.h"
 #include "sandbox/run/record_file.h"
 #include "sandbox/run/result_cache.h"
-#include "sandbox/run/stopper.h"
 #include "thaw/pool.h"
 #include "thaw/record.h"
+#include "thaw/request.h"
 
+// The one way from a request to its result, for every front end.
+//
+//   check --> look in the cache --> take a sandbox --> copy the files in --> start --> read to the end --> record
+//
+// All of it happens on the caller's thread, callbacks and tools included. Input that the command may not take at once
+// is fed by a second thread, and a request to stop starts a third.
 namespace thaw {
 namespace {
 
@@ -27,11 +33,14 @@ class Run {
         input_fd_{may_have_input(options.input_fd) ? options.input_fd : -1},
         input_{request.input},
         command_{request.command} {
-    if (!command_.code && command_.argv.empty()) throw BadInput{"there is nothing to run; give code or a command"};
+    if (!command_.code && command_.argv.empty()) throw RequestError{"there is nothing to run; give code or a command"};
+    for (auto& [name, tool] : command_.tools) {
+      if (!tool && options.on_call) tool = std::bind_front(options.on_call, name);
+    }
     check_defaults(command_);
     check_host_paths(request);
     if (is_recorded() || options.cache) command_.list_artifacts = true;
-    if (!options.keep_output && !is_recorded() && !options.cache) return;
+    if (!(options.keep_output && options.provenance) && !is_recorded() && !options.cache) return;
 
     auto& recipe = recipe_.emplace(Recipe{.sandbox = sandbox, .command = with_defaults(command_, sandbox.defaults)});
     if (is_recorded()) check_recordable(recipe);
@@ -48,8 +57,9 @@ class Run {
     recipe.image = image_digest(recipe.sandbox);
     const ResultCache cache{recipe.sandbox.locations, *options_.cache};
     if (!read_all_input()) return std::nullopt;
-    cache_ = cache;
     // The cache has no artifacts' contents.
+    if (command_.inline_artifacts != 0) return std::nullopt;
+    cache_ = cache;
     if (!command_.out.empty()) return std::nullopt;
 
     auto transcript = start_transcript(recipe);
@@ -64,7 +74,7 @@ class Run {
     return hand_over(std::move(*result));
   }
 
-  Result execute(Sandbox& sandbox, const std::vector<Phase>& restore, const std::stop_token& stop = {}) {
+  Result execute(Sandbox& sandbox, const std::vector<Phase>& restore) {
     if (request_.sandbox.require_jail) sandbox.require_jail();
     std::optional<Transcript> transcript;
     if (recipe_) {
@@ -76,7 +86,7 @@ class Run {
       recipe_->command = with_defaults(command_, sandbox.options().defaults);
       transcript = start_transcript(*recipe_);
     }
-    auto result = run_command(sandbox, transcript ? &*transcript : nullptr, stop);
+    auto result = run_command(sandbox, transcript ? &*transcript : nullptr);
     result.phases.insert(result.phases.begin(), restore.begin(), restore.end());
     if (recipe_ && transcript) account_for(result, *recipe_, *transcript);
     return hand_over(std::move(result));
@@ -87,11 +97,11 @@ class Run {
 
   void check_recordable(const Recipe& recipe) const {
     if (!recipe.sandbox.from.empty())
-      throw BadInput{"--record: a record cannot hold a saved sandbox; leave out --from"};
+      throw RequestError{"`record`: a record cannot hold a saved sandbox; leave out `from`"};
     if (!recipe.command.tools.empty() || recipe.command.terminal) {
-      throw BadInput{"a record cannot hold tools or a terminal; leave them out"};
+      throw RequestError{"a record cannot hold tools or a terminal; leave them out"};
     }
-    check_replaceable(options_.record);
+    check_record_path(options_.record);
   }
 
   Transcript start_transcript(const Recipe& recipe) const {
@@ -130,23 +140,21 @@ class Run {
     return sandbox.start(command_);
   }
 
-  Result run_command(Sandbox& sandbox, Transcript* transcript, const std::stop_token& stop) {
+  Result run_command(Sandbox& sandbox, Transcript* transcript) {
+    if (options_.stop.stop_requested()) return {{.status = Status::kSignaled, .signal = SIGKILL}};
     std::optional<Process> process;
     try {
       process.emplace(start(sandbox));
-    } catch (const BadInput&) {
-      throw;
-    } catch (const std::system_error&) {
-      throw;
-    } catch (const std::runtime_error& error) {  // The VM has ended while files were written to it.
+    } catch (const GuestError& error) {  // The VM has ended while files were written to it.
       const auto secrets = with_defaults(command_, sandbox.options().defaults).secrets;
       return {{.status = Status::kVmFailure, .failure = hide_secrets(error.what(), secrets)}};
     }
-    Stopper stopper{*process, command_.context.has_value(), stop};
+    const std::stop_callback on_stop{options_.stop, [&running = *process] { running.stop(); }};
+    if (options_.on_start) options_.on_start();
     std::optional<Feeder> feeder;
     if (command_.has_input) feeder.emplace(*process, input_, input_fd_, transcript);
     const OutputHandler handler = [this](const Output& output) { pass_on(output); };
-    auto result = recipe_ ? process->collect(handler) : process->stream(handler);
+    auto result = recipe_ || options_.keep_output ? process->collect(handler) : process->stream(handler);
     if (feeder) feeder->finish();
     return result;
   }
@@ -183,14 +191,6 @@ class Run {
   std::optional<ResultCache> cache_;
 };
 
-auto acquire(const auto& make) {
-  try {
-    return make();
-  } catch (const std::runtime_error& error) {
-    throw NoSandbox{error};
-  }
-}
-
 }  // namespace
 
 std::string create_live(const Request& request, const Expiry& expiry) {
@@ -216,32 +216,36 @@ std::string hide_secrets(std::string message, const Variables& secrets) {
 }
 
 Result run(const Request& request, const RunOptions& options) {
-  auto shape = request.sandbox;
-  shape.workload = workload_of(request.command);
+  auto wanted = request.sandbox;
+  wanted.workload = workload_of(request.command);
   // A relative one starts where this command does.
-  for (auto& mount : shape.mounts) {
+  for (auto& mount : wanted.mounts) {
     if (!mount.guest_path.empty())
-      mount.guest_path = UserAndDir{merge_defaults(request.command, shape.defaults)}.path_of(mount.guest_path);
+      mount.guest_path = UserAndDir{merge_defaults(request.command, wanted.defaults)}.path_of(mount.guest_path);
   }
-  Run attempt{request, options, shape};
+  Run attempt{request, options, wanted};
   if (auto cached = attempt.look_up()) return std::move(*cached);
   if (options.pool != nullptr) {
-    auto lease = acquire([&] { return options.pool->take(shape); });
+    auto lease = options.pool->take(wanted);
     return attempt.execute(*lease, {});
   }
-  auto sandbox = acquire([&] { return Sandbox{shape}; });
+  Sandbox sandbox{wanted};
   return attempt.execute(sandbox, sandbox.phases());
 }
 
 Result run(Sandbox& sandbox, const Request& request, const RunOptions& options) {
-  return run_until({}, sandbox, request, options);
+  if (options.cache || !options.record.empty()) {
+    throw RequestError{"only a run in a fresh sandbox can be cached or recorded"};
+  }
+  return Run{request, options, sandbox.options()}.execute(sandbox, {});
 }
 
-Result run_until(const std::stop_token& stop, Sandbox& sandbox, const Request& request, const RunOptions& options) {
-  if (options.cache || !options.record.empty()) {
-    throw BadInput{"only a run in a fresh sandbox can be cached or recorded"};
-  }
-  return Run{request, options, sandbox.options()}.execute(sandbox, {}, stop);
+Result Sandbox::run(Command command, std::string_view input) {
+  return thaw::run(*this, {.command = std::move(command), .input = std::string{input}}, {.provenance = false});
+}
+
+Result Sandbox::eval(std::string source, Language language) {
+  return run({.code = Code{std::move(source), language}, .context = "default"});
 }
 
 }  // namespace thaw

@@ -16,7 +16,7 @@ bool is_blank(char next) { return next == ' ' || next == '\t' || ends_line(next)
 void Splitter::feed(std::string_view data) {
   for (const char next : data) {
     if (++offset_ == 2 && ((last_ == '\xff' && next == '\xfe') || (last_ == '\xfe' && next == '\xff'))) {
-      throw BadInput{"the requests are in UTF-16; save them as UTF-8"};
+      throw RequestError{"the requests are in UTF-16; save them as UTF-8"};
     }
     take(next);
     if (next == '\r' || (next == '\n' && last_ != '\r')) ++line_;

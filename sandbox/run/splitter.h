@@ -21,7 +21,7 @@ class Splitter {
     std::string problem;   // Why there is no text, if so.
   };
 
-  // Throws BadInput for UTF-16.
+  // Throws RequestError for UTF-16.
   void feed(std::string_view data);
   void finish();
   std::optional<Piece> next();

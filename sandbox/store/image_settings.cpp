@@ -28,17 +28,17 @@ struct Footer {
 void check_variable(const std::string& name, const std::string& value) {
   const auto entry = concat(name, '=', value);
   if (name.empty() || entry.find('\0') != std::string::npos || entry.size() >= kMaxVariable) {
-    throw BadInput{"the image's variable ", quote(name.substr(0, 100)), " has no name, holds a NUL or is too long"};
+    throw RequestError{"the image's variable ", quote(name.substr(0, 100)), " has no name, holds a NUL or is too long"};
   }
 }
 
 }  // namespace
 
 void check_warm_up(const WarmUp& warm_up) {
-  if (warm_up.command.empty() && !warm_up.ready.empty()) throw BadInput{"--ready waits for a --warm-up; give both"};
+  if (warm_up.command.empty() && !warm_up.ready.empty()) throw RequestError{"`ready` waits for a `warm_up`; give both"};
   for (const auto& text : {warm_up.command, warm_up.ready}) {
     if (!is_utf8(text) || text.find('\0') != std::string::npos)
-      throw BadInput{"a warm-up has to be UTF-8, without a NUL"};
+      throw RequestError{"a warm-up has to be UTF-8, without a NUL"};
   }
 }
 
@@ -48,7 +48,8 @@ std::string trailer_for(const ImageSettings& settings) {
   if (const auto& [command, ready] = settings.warm_up; !command.empty())
     json.update({{"warm_up", command}, {"ready", ready}});
   auto text = json.dump();
-  if (text.size() > kMaxSettings) throw BadInput{"the image's settings are larger than ", format_size(kMaxSettings)};
+  if (text.size() > kMaxSettings)
+    throw RequestError{"the image's settings are larger than ", format_size(kMaxSettings)};
   text += encode(Footer{.checksum = XXH3_64bits(text.data(), text.size()),
                         .size = static_cast<std::uint32_t>(text.size()),
                         .version = kVersion,
@@ -64,12 +65,12 @@ std::optional<ImageSettings> read_settings(int image) {
   read_at(image, std::as_writable_bytes(std::span{&footer, 1}), end);
   if (footer.magic != kMagic) return std::nullopt;
   if (footer.version > kVersion) {
-    throw BadInput{"the image has format ", footer.version, ", and this thaw reads up to ", kVersion,
-                   "; use a newer one"};
+    throw RequestError{"the image has format ", footer.version, ", and this thaw reads up to ", kVersion,
+                       "; use a newer one"};
   }
   std::string text(std::min<std::uint64_t>({footer.size, end, kMaxSettings}), '\0');
   read_at(image, std::as_writable_bytes(std::span{text}), end - text.size());
-  if (XXH3_64bits(text.data(), text.size()) != footer.checksum) throw BadInput{"the image's settings are damaged"};
+  if (XXH3_64bits(text.data(), text.size()) != footer.checksum) throw RequestError{"the image's settings are damaged"};
   try {
     const auto json = Json::parse(text);
     return ImageSettings{.env = json.at("env"),
@@ -77,7 +78,7 @@ std::optional<ImageSettings> read_settings(int image) {
                          .workdir = json.at("workdir"),
                          .warm_up = {json.value("warm_up", ""), json.value("ready", "")}};
   } catch (const Json::exception&) {
-    throw BadInput{"the image's settings are damaged"};
+    throw RequestError{"the image's settings are damaged"};
   }
 }
 

@@ -15,11 +15,11 @@ namespace thaw::images {
 
 constexpr std::string_view kDefaultName = "default";
 
-// Both throw BadInput for settings that no command could be given.
+// Both throw RequestError for settings that no command could be given.
 void check_warm_up(const WarmUp& warm_up);
 std::string trailer_for(const ImageSettings& settings);
 
-// None if the file has no trailer. Throws BadInput for a damaged or a newer one.
+// None if the file has no trailer. Throws RequestError for a damaged or a newer one.
 std::optional<ImageSettings> read_settings(int image);
 
 // Of an image that was opened under this name. The default one has none, and is not read.

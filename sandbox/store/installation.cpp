@@ -14,7 +14,6 @@
 #include "base/io.h"
 #include "sandbox/store/image_settings.h"
 #include "sandbox/store/image_store.h"
-#include "sandbox/store/stored_files.h"
 #include "sandbox/store/sums.h"
 
 namespace thaw {
@@ -48,10 +47,10 @@ std::string default_home() {
   if (auto given = variable("THAW_HOME"); !given.empty()) return given;
   if (const auto data = variable("XDG_DATA_HOME"); !data.empty()) return data + "/thaw";
   if (const auto home = variable("HOME"); !home.empty()) return home + "/.local/share/thaw";
-  throw BadInput{"there is no place for thaw's state, as HOME is not set; set THAW_HOME"};
+  throw HostError{"there is no place for thaw's state, as HOME is not set; set THAW_HOME"};
 }
 
-std::string digest_of(const std::string& path, const UniqueFd& file) {
+std::string asset_digest(const std::string& path, const UniqueFd& file) {
   const UniqueFd stated{::open((path + ".sha256").c_str(), O_RDONLY | O_CLOEXEC)};
   if (!stated && is_shortage(errno)) throw_errno("cannot open the digest of ", quote(path));
   if (stated && stat_of(stated.get()).st_mtime >= stat_of(file.get()).st_mtime) {
@@ -65,7 +64,28 @@ std::string absolute(std::string path) {
   return path.empty() || path.starts_with('/') ? std::move(path) : std::filesystem::absolute(path).string();
 }
 
+// Many systems give each user a group of their own, under the same number, and a umask that lets it write.
+bool others_can_write(const struct stat& status) {
+  const bool has_own_group = status.st_gid == ::getegid() && status.st_gid == status.st_uid;
+  return (status.st_mode & (has_own_group ? S_IWOTH : S_IWOTH | S_IWGRP)) != 0;
+}
+
 }  // namespace
+
+void require_private(const std::string& home, const std::string& folder) {
+  constexpr std::string_view kRemedy = "set THAW_HOME to a folder of your own";
+  for (const auto& path : {home, concat(home, '/', folder)}) {
+    struct stat status{};
+    if (::stat(path.c_str(), &status) < 0 || !S_ISDIR(status.st_mode)) return;
+    if (status.st_uid != ::geteuid()) {
+      throw HostError{"thaw's state is not private: ", quote(path), " belongs to user ", status.st_uid, "; ", kRemedy};
+    }
+    if (others_can_write(status)) {
+      throw HostError{"thaw's state is not private: others can write to ", quote(path), "; chmod go-w it, or ",
+                      kRemedy};
+    }
+  }
+}
 
 Installation::Installation(const Locations& locations)
     : prefix_{absolute(locations.prefix.empty() ? default_prefix() : locations.prefix)},
@@ -74,7 +94,7 @@ Installation::Installation(const Locations& locations)
 std::string Installation::program(std::string_view name, std::string_view what) const {
   auto path = concat(prefix_, "/bin/", name);
   if (::access(path.c_str(), X_OK) < 0) {
-    throw BadInput{"cannot run ", what, ", ", quote(path), ": ", describe_errno(errno), kRemedy};
+    throw HostError{"cannot run ", what, ", ", quote(path), ": ", describe_errno(errno), kRemedy};
   }
   return path;
 }
@@ -83,8 +103,8 @@ Asset Installation::shared(const std::string& name, std::string_view what) const
   Asset asset{.path = concat(prefix_, "/share/thaw/", name), .file = {}};
   asset.file.reset(::open(asset.path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!asset.file && is_shortage(errno)) throw_errno("cannot open ", what);
-  if (!asset.file) throw BadInput{"cannot open ", what, ", ", quote(asset.path), ": ", describe_errno(errno), kRemedy};
-  asset.digest = digest_of(asset.path, asset.file);
+  if (!asset.file) throw HostError{"cannot open ", what, ", ", quote(asset.path), ": ", describe_errno(errno), kRemedy};
+  asset.digest = asset_digest(asset.path, asset.file);
   return asset;
 }
 
@@ -105,14 +125,14 @@ std::string Installation::make_state_folder(const std::string& name) const {
   for (auto end = path.find('/', 1);; end = path.find('/', end + 1)) {
     const auto folder = path.substr(0, end);
     if (::mkdir(folder.c_str(), 0700) < 0 && errno != EEXIST) {
-      throw BadInput{"cannot make ", quote(folder), ": ", describe_errno(errno),
-                     "; set THAW_HOME to a writable folder"};
+      throw HostError{"cannot make ", quote(folder), ": ", describe_errno(errno),
+                      "; set THAW_HOME to a writable folder"};
     }
     if (end == std::string::npos) break;
   }
   if (!is_usable()) {
-    throw BadInput{"cannot write to ", quote(path), ": ", describe_errno(errno),
-                   "; set THAW_HOME to a writable folder"};
+    throw HostError{"cannot write to ", quote(path), ": ", describe_errno(errno),
+                    "; set THAW_HOME to a writable folder"};
   }
   return path;
 }

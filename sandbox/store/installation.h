@@ -15,7 +15,11 @@ struct Asset {
   std::string digest;
 };
 
-// Finds thaw's programs, its guest files and its state. Each call throws BadInput, with the remedy.
+// Throws HostError unless the home, and this folder in it, are the user's and closed to others' writes. Whoever can
+// put a snapshot there chooses the guest that gets the user's files and secrets. Either may be missing.
+void require_private(const std::string& home, const std::string& folder);
+
+// Finds thaw's programs, its guest files and its state. Each call throws HostError, with the remedy.
 class Installation {
  public:
   explicit Installation(const Locations& locations);

@@ -7,9 +7,9 @@
 #include "base/codec.h"
 #include "base/io.h"
 #include "base/sealed_file.h"
+#include "base/sha256.h"
 #include "base/units.h"
-#include "sandbox/store/bytes.h"
-#include "sandbox/store/stored_files.h"
+#include "base/zeros.h"
 
 namespace thaw {
 namespace {
@@ -29,6 +29,16 @@ class Xxh3 {
  private:
   std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_{XXH3_createState(), XXH3_freeState};
 };
+
+// Where the pages from `at` on stop being zeros, or start to.
+std::size_t end_of_run(std::span<const std::byte> pages, std::size_t at, bool of_zeros) {
+  while (at < pages.size()) {
+    const auto page = pages.subspan(at, std::min<std::size_t>(kPageSize, pages.size() - at));
+    if (is_zero(page) != of_zeros) break;
+    at += page.size();
+  }
+  return at;
+}
 
 void visit_all(int file, const auto& visit) {
   std::vector<char> buffer(256 * kKiB);
@@ -51,6 +61,23 @@ std::optional<Sum> noted_in(const std::string& path, const std::string& name, Fi
 }
 
 }  // namespace
+
+void visit_data(int file, const std::function<void(std::uint64_t, std::span<const std::byte>)>& visit) {
+  const auto size = file_size(file);
+  std::vector<std::byte> buffer(256 * kKiB);
+  for (std::uint64_t offset = 0; offset < size; offset += buffer.size()) {
+    const auto data = ::lseek(file, static_cast<off_t>(offset), SEEK_DATA);
+    if (data < 0 && errno == ENXIO) return;
+    offset = std::min(round_down(static_cast<std::uint64_t>(check(data, "seeking")), kPageSize), size);
+    const auto pages = std::span{buffer}.first(std::min<std::uint64_t>(buffer.size(), size - offset));
+    read_at(file, pages, offset);
+    for (std::size_t start = 0; (start = end_of_run(pages, start, true)) < pages.size();) {
+      const auto end = end_of_run(pages, start, false);
+      visit(offset + start, pages.subspan(start, end - start));
+      start = end;
+    }
+  }
+}
 
 Sum sum_of(int file) {
   Xxh3 hash;
@@ -75,14 +102,13 @@ std::optional<Sum> noted_sum(const std::string& home, const std::string& name, i
   return std::nullopt;
 }
 
-void write_sums(const std::string& folder, const Sums& sums) {
-  const auto path = concat(folder, '/', kSumsFile);
-  const auto file = begin_file(path);
+void write_sums(const Draft& draft, const Sums& sums) {
+  const auto file = draft.create(kSumsFile);
   write_sealed(file.get(), kSumsFormat, encode(sums));
-  finish_file(file.get(), path);
+  draft.finish(kSumsFile, file.get());
 }
 
-Sums read_sums(int file) { return decode<Sums>(read_sealed(file, kSumsFormat)); }
+Sums read_sums(int file) { return read_encoded<Sums>(file, kSumsFormat); }
 
 std::string digest_of_contents(int file) {
   Xxh3 hash;
@@ -93,9 +119,9 @@ std::string digest_of_contents(int file) {
 
 std::optional<bool> has_digest(int file, const std::string& digest) {
   if (digest.starts_with("sha256:")) {
-    Digest sha256;
+    Sha256 sha256;
     visit_all(file, [&](std::span<const char> part) { sha256.add({part.data(), part.size()}); });
-    return sha256.finish() == digest;
+    return sha256.digest() == digest;
   }
   if (!digest.starts_with("xxh3:")) return std::nullopt;
   return digest_of_contents(file) == digest;

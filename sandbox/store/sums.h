@@ -1,9 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
+
+#include "base/draft.h"
 
 // The checksums of a template's or a stored sandbox's files, in a file `sums` beside them. Only `verify` compares them,
 // since reading all of a guest's memory takes longer than a restore.
@@ -21,14 +25,17 @@ using Sums = std::map<std::string, Sum>;  // By the file's name.
 
 constexpr const char* kSumsFile = "sums";
 
+// Visits the runs of pages that are not all zeros, in order, and reads no long hole. The last page may be short.
+void visit_data(int file, const std::function<void(std::uint64_t offset, std::span<const std::byte> pages)>& visit);
+
 Sum sum_of(int file);
 
 // What a template or a stored sandbox has noted of this very file, under this name. That spares reading it again, and
 // keeps damage since then from passing for its contents.
 std::optional<Sum> noted_sum(const std::string& home, const std::string& name, int file);
 
-void write_sums(const std::string& folder, const Sums& sums);  // And flushes them.
-// Throws BadInput.
+void write_sums(const Draft& draft, const Sums& sums);  // And flushes them.
+// Throws RequestError.
 Sums read_sums(int file);
 
 // What names an installed file that has no SHA-256 stated beside it.

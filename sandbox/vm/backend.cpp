@@ -1,75 +1,113 @@
 #include "sandbox/vm/backend.h"
 
+#include <algorithm>
+#include <ranges>
+
 #include "base/io.h"
 #include "base/timeline.h"
 #include "guest/protocol/tunnel.h"
 #include "sandbox/images/mounts.h"
 #include "sandbox/images/warm_up.h"
-#include "sandbox/store/snapshot_store.h"
-#include "sandbox/store/stored_files.h"
-#include "sandbox/vm/scratch_disk.h"
 #include "sandbox/vm/templates.h"
 
 namespace thaw {
 namespace {
 
-std::vector<UniqueFd> duplicates_of(const std::vector<UniqueFd>& files) {
-  std::vector<UniqueFd> copies;
-  copies.reserve(files.size());
-  for (const auto& file : files) copies.push_back(duplicate(file.get()));
-  return copies;
+// A resume keeps the shape, adds to what is stored, and takes the rest anew.
+SandboxOptions resumed_options(const SandboxOptions& given, const SandboxOptions& saved) {
+  auto options = given;
+  auto groups = option_groups(options);
+  groups.shape = option_groups(saved).shape;
+  auto& [defaults, require_jail, mounts, network] = groups.stored;
+  defaults = replace_defaults(defaults, saved.defaults);
+  require_jail = require_jail || saved.require_jail;
+  mounts.insert(mounts.begin(), saved.mounts.begin(), saved.mounts.end());
+  if (!network) network = saved.network;
+  return options;
+}
+
+// Takes the snapshot's image and mounts.
+VmSpec spec_for(Snapshot& snapshot) {
+  const auto& manifest = snapshot.manifest;
+  VmSpec spec{manifest.options, Asset{.file = std::move(snapshot.image), .digest = manifest.image_digest}};
+  spec.mounts = std::move(snapshot.mounts);
+  return spec;
+}
+
+void open_proxy_port(InitClient& init, bool is_open) {
+  Operation{init, exec::Listen{is_open}}.finish("cannot give a network to the sandbox");
 }
 
 }  // namespace
 
-constexpr std::array<Snapshot::Part, 6> Snapshot::kParts{{{"manifest", &Snapshot::manifest},
-                                                          {"state", &Snapshot::state},
-                                                          {"changes", &Snapshot::changes},
-                                                          {"memory", &Snapshot::memory},
-                                                          {"image", &Snapshot::image},
-                                                          {"working-set", &Snapshot::working_set}}};
-
-Snapshot Backend::new_snapshot(const Manifest& manifest, const MakeFile& make) const {
-  return {.manifest = write_manifest(make("manifest"), manifest),
-          .state = make("state"),
-          .changes = make("changes"),
-          .memory = base_.memory ? duplicate(base_.memory.get()) : make("memory"),
-          .image = duplicate(base_.image.get()),
-          .working_set = duplicate(base_.working_set.get()),
-          .mounts = duplicates_of(base_.mounts)};
+void check_options(const SandboxOptions& options) {
+  check_defaults(options.defaults);
+  check_mounts(options.mounts, UserAndDir{options.defaults});
+  if (options.network) check_network(*options.network);
+  if (options.from.empty()) checked_shape(options);
+  if (options.cold && !options.from.empty())
+    throw RequestError{"a saved sandbox cannot boot; leave out `cold` or `from`"};
 }
 
-Snapshot snapshot_for_fork(Backend& backend, const Manifest& manifest) {
+std::string cannot_resume(const std::string& name) { return "cannot go on from the sandbox " + quote(name); }
+
+Network Backend::network() const {
+  const std::shared_lock held{network_mutex_};
+  return network_;
+}
+
+Manifest Backend::manifest() const {
+  auto now = network();
+  const std::lock_guard held{mutex_};
+  auto manifest = base_.manifest;
+  if (manifest.options.network || now != Network{}) manifest.options.network = std::move(now);
+  return manifest;
+}
+
+std::string Backend::image_digest() const {
+  const std::lock_guard held{mutex_};
+  return base_.manifest.image_digest;
+}
+
+Snapshot Backend::base() const {
+  const std::lock_guard held{mutex_};
+  return base_.duplicate();
+}
+
+Snapshot Backend::new_snapshot(Manifest manifest, const SnapshotStore::MakeFile& make) const {
+  auto snapshot = base();
+  snapshot.manifest = std::move(manifest);
+  snapshot.state = make("state");
+  snapshot.changes = make("changes");
+  if (!snapshot.memory) snapshot.memory = make("memory");
+  return snapshot;
+}
+
+Snapshot Backend::snapshot_for_fork(const Manifest& manifest) {
   const auto& options = manifest.options;
-  const auto make = [&](std::string_view name) {
+  auto snapshot = new_snapshot(manifest, [&](std::string_view name) {
     const bool holds_disk = name == "changes" && needs_scratch_disk(options.disk_bytes, options.memory_bytes);
     return holds_disk ? nameless_file(Installation{options.locations}.scratch_folder()) : memory_file();
-  };
-  auto snapshot = backend.new_snapshot(manifest, make);
-  backend.capture(snapshot);
+  });
+  capture(snapshot);
   return snapshot;
 }
 
 LocalBackend::LocalBackend(const SandboxOptions& options) {
   const auto requested = Clock::now();
-  check_defaults(options.defaults);
-  check_mounts(options.mounts, UserAndDir{options.defaults});
-  if (options.network) check_network(*options.network);
+  check_options(options);
   if (!options.from.empty()) {
-    if (options.cold) throw BadInput{"a saved sandbox cannot boot; leave out --cold or --from"};
     const auto saved = SnapshotStore{options.locations}.open(SnapshotKind::kSaved, options.from);
     with_context(cannot_resume(options.from), [&] { resume_from(options, saved, requested); });
     return;
   }
   VmSpec spec{options};
-  prepare(spec, options);
-  if (options.cold) {
-    vm_ = std::make_unique<Vm>(spec, requested);
-    images::start_warm_up(init(), spec.image_settings);
-  } else {
-    vm_ = clone_template(spec, options.workload, requested, options.progress);
-  }
-  attach_mounts_and_network(spec, 0);
+  start(spec, options, [&] {
+    if (!options.cold) return clone_template(spec, options.workload, requested, options.progress);
+    auto booted = std::make_unique<Vm>(spec, requested);
+    images::start_warm_up(booted->init(), spec.image_settings);
+    return booted;
+  });
 }
 
 LocalBackend::LocalBackend(const SandboxOptions& options, const Snapshot& snapshot) {
@@ -78,65 +116,82 @@ LocalBackend::LocalBackend(const SandboxOptions& options, const Snapshot& snapsh
 
 LocalBackend::LocalBackend(const SandboxOptions& options, Asset image) {
   VmSpec spec{options, std::move(image)};
-  prepare(spec, options);
-  vm_ = std::make_unique<Vm>(spec, Clock::now());
-  attach_mounts_and_network(spec, 0);
+  start(spec, options, [&] { return std::make_unique<Vm>(spec, Clock::now()); });
 }
 
 // The gateway's thread may be waiting for the monitor.
 LocalBackend::~LocalBackend() { vm_->monitor().kill(); }
 
-void LocalBackend::prepare(VmSpec& spec, const SandboxOptions& options) {
-  manifest_ = {.options = options, .image_digest = spec.image.digest, .created = unix_time()};
-  pack_mounts(spec, manifest_.options);
+void LocalBackend::start(VmSpec& spec, const SandboxOptions& options,
+                         const std::function<std::unique_ptr<Vm>()>& make) {
+  base_.manifest = {.options = options, .image_digest = spec.image.digest, .created = unix_time()};
+  pack_mounts(spec.installation, base_.manifest.options, spec.mounts);
+  vm_ = make();
+  attach_mounts_and_network(spec, 0);
 }
 
 void LocalBackend::resume_from(const SandboxOptions& options, const Snapshot& snapshot, Clock::time_point requested) {
-  manifest_ = read_manifest(snapshot.manifest.get());
-  auto& own = manifest_.options;
-  const auto mounted = own.mounts.size();
-  if (snapshot.mounts.size() != mounted) throw BadInput{"a file of its mounts is missing; see thaw verify"};
-  own.defaults = replace_defaults(options.defaults, own.defaults);
-  own.locations = options.locations;
-  own.tuning = options.tuning;
-  own.from = options.from;
-  own.progress = options.progress;
-  own.require_jail = own.require_jail || options.require_jail;
-  own.mounts.insert(own.mounts.end(), options.mounts.begin(), options.mounts.end());
-  own.upstream = options.upstream;
-  network_ = own.network.value_or(Network{});  // As far as the guest knows.
-  if (options.network) own.network = options.network;
-  VmSpec spec{own, Asset{.file = duplicate(snapshot.image.get()), .digest = manifest_.image_digest}};
-  spec.mounts = duplicates_of(snapshot.mounts);
-  pack_mounts(spec, own);
-  SnapshotFiles files{duplicate(snapshot.state.get()), duplicate(snapshot.memory.get()),
-                      duplicate(snapshot.changes.get()), duplicate(snapshot.working_set.get())};
+  auto files = snapshot.duplicate();
+  network_ = files.manifest.options.network.value_or(Network{});  // As far as the guest knows.
+  files.manifest.options = resumed_options(options, files.manifest.options);
+  base_.manifest = files.manifest;
+  auto spec = spec_for(files);
+  pack_mounts(spec.installation, base_.manifest.options, spec.mounts);
   vm_ = std::make_unique<Vm>(spec, std::move(files), Vm::Origin::kSaved, requested);
-  attach_mounts_and_network(spec, mounted);
+  attach_mounts_and_network(spec, snapshot.mounts.size());
 }
 
 // `mounted` is how many of its mounts the guest has already.
 void LocalBackend::attach_mounts_and_network(VmSpec& spec, std::size_t mounted) {
-  auto& options = manifest_.options;
-  options.memory_bytes = spec.memory_bytes;
+  auto& options = base_.manifest.options;
+  options.memory_bytes = spec.shape.memory_bytes;
   options.locations = spec.installation.locations();
+  phases_ = vm_->phases();
+  jail_gaps_ = vm_->monitor().jail_gaps();
   for (auto slot = mounted; slot < spec.mounts.size(); ++slot) {
-    mount_in_guest(init(), options, slot, file_size(spec.mounts[slot].get()));
+    mount_in_guest(vm_->init(), options, slot, file_size(spec.mounts[slot].get()));
   }
-  if (options.network) {
-    set_network(*options.network);
-    options.network = network_;
-  }
-  auto snapshot = vm_->take_base();
-  base_ = {.memory = std::move(snapshot.memory),
-           .image = std::move(spec.image.file),
-           .working_set = std::move(snapshot.working_set),
-           .mounts = std::move(spec.mounts)};
+  auto restored = vm_->take_base();
+  base_.memory = std::move(restored.memory);
+  base_.working_set = std::move(restored.working_set);
+  base_.image = std::move(spec.image.file);
+  base_.mounts = std::move(spec.mounts);
+  if (options.network) set_network(*options.network);
 }
 
-Network LocalBackend::network() {
+void LocalBackend::replace_vm(const Snapshot& snapshot) {
+  const std::lock_guard alone{transition_};
+  auto files = snapshot.duplicate();
+  files.manifest = manifest();
+  const auto spec = spec_for(files);
   const std::shared_lock held{network_mutex_};
-  return network_;
+  auto next = std::make_shared<Vm>(spec, std::move(files), Vm::Origin::kSaved, Clock::now());
+  const auto& gaps = next->monitor().jail_gaps();
+  if (!std::ranges::includes(std::views::keys(jail_gaps_), std::views::keys(gaps))) {
+    throw HostError{"the host no longer allows all the layers of this sandbox's jail; see thaw doctor"};
+  }
+  if (snapshot.manifest.options.network.value_or(Network{}).has_proxy() != network_.has_proxy()) {
+    open_proxy_port(next->init(), network_.has_proxy());
+  }
+  auto restored = next->take_base();
+  {
+    const std::lock_guard swapping{mutex_};
+    base_.memory = std::move(restored.memory);
+    vm_.swap(next);
+  }
+  next->monitor().kill();
+}
+
+std::shared_ptr<Vm> LocalBackend::vm() const {
+  const std::lock_guard held{mutex_};
+  return vm_;
+}
+
+void LocalBackend::close() {
+  vm()->monitor().kill();
+  init()->close();
+  const std::lock_guard held{network_mutex_};
+  gateway_.reset();
 }
 
 // The old one goes first, for its ports. A failure leaves no network at all.
@@ -144,11 +199,11 @@ void LocalBackend::set_network(const Network& network) {
   check_network(network);
   const std::lock_guard held{network_mutex_};
   const bool had_proxy = std::exchange(network_, {}).has_proxy();
+  const bool needs_gateway = network.has_proxy() || !network.publish.empty();
   gateway_.reset();
-  if (!had_proxy && !network.has_proxy() && network.publish.empty()) return;
-  init().ask(exec::Listen{network.has_proxy()})->finish("cannot give a network to the sandbox");
-  if (!network.has_proxy() && network.publish.empty()) return;
-  const auto& options = manifest_.options;
+  if (had_proxy || needs_gateway) open_proxy_port(*init(), network.has_proxy());
+  if (!needs_gateway) return;
+  const auto& options = base_.manifest.options;  // No replacement changes these.
   gateway_ = std::make_unique<net::Gateway>(
       Installation{options.locations}.proxy(),
       net::ProxyConfig{network, options.upstream ? *options.upstream : net::own_upstream()},
@@ -164,8 +219,9 @@ net::Traffic LocalBackend::traffic_since(Clock::time_point time) {
   return gateway_ ? gateway_->traffic_since(time) : net::Traffic{};
 }
 
-void LocalBackend::capture(const Snapshot& blank, const std::function<void()>& then) {
-  vm_->snapshot(blank.state.get(), blank.changes.get(), memory_to_write(blank), then);
+void LocalBackend::capture(const Snapshot& files, const std::function<void()>& then) {
+  const std::lock_guard alone{transition_};
+  vm()->snapshot(files.state.get(), files.changes.get(), base_.memory ? -1 : files.memory.get(), then);
 }
 
 }  // namespace thaw

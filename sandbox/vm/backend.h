@@ -1,60 +1,68 @@
 #pragma once
 
-#include <array>
+#include <functional>
 #include <memory>
+#include <mutex>
 #include <shared_mutex>
+#include <string>
 
-#include "sandbox/model/manifest.h"
 #include "sandbox/network/gateway.h"
 #include "sandbox/vm/vm.h"
 
+// What stands behind a Sandbox's handles: a VM with its mounts and its network.
+//
+//   Sandbox, Sandbox... --> Backend --> LocalBackend --> Vm, in this process
+//                                   \-> KeeperBackend --> thaw-keeper --> LocalBackend --> Vm
+//
+// A LocalBackend's Vm can be replaced while its handles and its ports stay. So nobody keeps a reference into a Vm: each
+// call asks for the client of the moment. What was under way in the old one fails, as at any VM's end.
+//
+// Any thread may use a backend. Lock order: `transition_`, `network_mutex_`, `mutex_`. The gateway's thread takes only
+// the last, which is never held across a wait.
 namespace thaw {
 
-// All that a sandbox can go on from. `memory`, `image` and `mounts` are shared with others, and never written.
-struct Snapshot {
-  struct Part {
-    const char* name;
-    UniqueFd Snapshot::* file;
-  };
-  static const std::array<Part, 6> kParts;
-
-  UniqueFd manifest, state, changes, memory, image;
-  UniqueFd working_set;  // Optional, and so the last.
-  std::vector<UniqueFd> mounts;
-};
-
-// Where a Sandbox's machine is: in a monitor of our own, or in a keeper's.
 class Backend {
  public:
-  using MakeFile = std::function<UniqueFd(const char* name)>;
-
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
-  virtual InitClient& init() = 0;
-  virtual const std::vector<Phase>& phases() const = 0;
-  virtual const jail::Gaps& jail_gaps() const = 0;
-
-  // As it began. Only its network changes.
-  const Manifest& manifest() const { return manifest_; }
-  // The image and the mounts, and unless the guest has booted, the memory and working set that it was restored from.
-  const Snapshot& base() const { return base_; }
-
-  // Empty files for what is this sandbox's own, and its base for the rest.
-  Snapshot new_snapshot(const Manifest& manifest, const MakeFile& make) const;
-  virtual void capture(const Snapshot& blank) = 0;
-
+  virtual std::shared_ptr<InitClient> init() = 0;
   virtual void join_to_init(int socket) = 0;
-  virtual Network network() = 0;
   virtual void set_network(const Network& network) = 0;
   virtual net::Traffic traffic_since(Clock::time_point time) = 0;
+  virtual void close() = 0;
+
+  // Writes `state` and `changes`, and `memory` if the guest has booted.
+  virtual void capture(const Snapshot& files) = 0;
+
+  const std::string& id() const { return id_; }
+  const std::vector<Phase>& phases() const { return phases_; }  // Of its first start.
+  const jail::Gaps& jail_gaps() const { return jail_gaps_; }
+  Network network() const;
+  Manifest manifest() const;
+  std::string image_digest() const;
+
+  // The image and the mounts, and unless the guest has booted, the memory and working set that it was restored from.
+  Snapshot base() const;
+
+  // Its base, with empty files for what `capture` writes.
+  Snapshot new_snapshot(Manifest manifest, const SnapshotStore::MakeFile& make) const;
+
+  // In files without a name, for copies that start at once.
+  Snapshot snapshot_for_fork(const Manifest& manifest);
 
  protected:
   Backend() = default;
-  int memory_to_write(const Snapshot& blank) const { return base_.memory ? -1 : blank.memory.get(); }
 
-  Manifest manifest_;
+  std::string id_;
+  std::vector<Phase> phases_;
+  jail::Gaps jail_gaps_;
+
+  mutable std::shared_mutex network_mutex_;
+  Network network_;
+
+  mutable std::mutex mutex_;
   Snapshot base_;
 };
 
@@ -68,32 +76,35 @@ class LocalBackend final : public Backend {
   LocalBackend(const SandboxOptions& options, Asset image);
   ~LocalBackend() override;
 
-  InitClient& init() override { return vm_->init(); }
-  const std::vector<Phase>& phases() const override { return vm_->phases(); }
-  const jail::Gaps& jail_gaps() const override { return vm_->monitor().jail_gaps(); }
-  void capture(const Snapshot& blank) override { capture(blank, {}); }
-
-  void join_to_init(int socket) override { vm_->connect(socket); }
-  Network network() override;
+  std::shared_ptr<InitClient> init() override { return vm()->init().shared_from_this(); }
+  void join_to_init(int socket) override { vm()->connect(socket); }
   void set_network(const Network& network) override;
   net::Traffic traffic_since(Clock::time_point time) override;
+  void close() override;
+  void capture(const Snapshot& files) override { capture(files, {}); }
 
   // Calls `then` before the guest goes on.
-  void capture(const Snapshot& blank, const std::function<void()>& then);
-  Vm& vm() { return *vm_; }
+  void capture(const Snapshot& files, const std::function<void()>& then);
+
+  // Goes back to a snapshot of this sandbox, in a new Vm. If that cannot start, the old one goes on.
+  void replace_vm(const Snapshot& snapshot);
+
+  std::shared_ptr<Vm> vm() const;
 
  private:
+  void start(VmSpec& spec, const SandboxOptions& options, const std::function<std::unique_ptr<Vm>()>& make);
   void resume_from(const SandboxOptions& options, const Snapshot& snapshot, Clock::time_point requested);
-  void prepare(VmSpec& spec, const SandboxOptions& options);
   void attach_mounts_and_network(VmSpec& spec, std::size_t mounted);
 
-  std::unique_ptr<Vm> vm_;
-  std::shared_mutex network_mutex_;
-  Network network_;
-  std::unique_ptr<net::Gateway> gateway_;  // If the network needs one.
+  std::mutex transition_;                  // Held for a capture, and for a replacement.
+  std::shared_ptr<Vm> vm_;                 // Under `mutex_`.
+  std::unique_ptr<net::Gateway> gateway_;  // Under `network_mutex_`, if the network needs one.
 };
 
-// In files without a name, for copies that start at once.
-Snapshot snapshot_for_fork(Backend& backend, const Manifest& manifest);
+// What can be checked without the host. Throws RequestError.
+void check_options(const SandboxOptions& options);
+
+// How the refusal of a stored sandbox begins.
+std::string cannot_resume(const std::string& name);
 
 }  // namespace thaw

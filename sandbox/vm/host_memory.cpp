@@ -55,9 +55,9 @@ void require_memory_for_a_sandbox(const std::string& root) {
   const auto reserve =
       given.empty() ? round_down(std::min(usable / 16, 512 * kMiB), kMiB) : parse_size("THAW_MEMORY_RESERVE", given);
   if (available >= reserve) return;
-  throw std::runtime_error{concat("the host is short of memory, with ", available / kMiB, "M available and ",
-                                  format_size(reserve),
-                                  " kept for running sandboxes; end some, or lower THAW_MEMORY_RESERVE")};
+  throw CapacityError{
+      ENOMEM, concat("the host is short of memory, with ", available / kMiB, "M available and ", format_size(reserve),
+                     " kept for running sandboxes; end some, or lower THAW_MEMORY_RESERVE")};
 }
 
 }  // namespace thaw

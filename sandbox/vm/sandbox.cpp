@@ -3,11 +3,10 @@
 #include <csignal>
 
 #include "base/io.h"
-#include "base/quiet_thread.h"
 #include "guest/protocol/files.h"
 #include "sandbox/exec/copy.h"
-#include "sandbox/store/snapshot_store.h"
-#include "sandbox/store/stored_files.h"
+#include "sandbox/exec/execution.h"
+#include "sandbox/store/snapshot.h"
 #include "sandbox/vm/backend.h"
 
 namespace thaw {
@@ -15,8 +14,7 @@ namespace {
 
 Manifest manifest_of(Backend& backend, const SandboxOptions& options) {
   auto manifest = backend.manifest();
-  manifest.options = options;
-  manifest.options.network = backend.network();
+  manifest.options.defaults = options.defaults;
   return for_saving(std::move(manifest));
 }
 
@@ -24,10 +22,7 @@ Manifest manifest_of(Backend& backend, const SandboxOptions& options) {
 
 std::string image_digest(const SandboxOptions& options) {
   if (options.from.empty()) return Installation{options.locations}.image(options.image).digest;
-  const auto saved = SnapshotStore{options.locations}.open(SnapshotKind::kSaved, options.from);
-  std::string digest;
-  with_context(cannot_resume(options.from), [&] { digest = read_manifest(saved.manifest.get()).image_digest; });
-  return digest;
+  return SnapshotStore{options.locations}.open(SnapshotKind::kSaved, options.from).manifest.image_digest;
 }
 
 Sandbox::Sandbox(const SandboxOptions& options) : Sandbox{std::make_unique<LocalBackend>(options)} {}
@@ -39,14 +34,16 @@ Sandbox::Sandbox(Sandbox&&) noexcept = default;
 Sandbox& Sandbox::operator=(Sandbox&&) noexcept = default;
 Sandbox::~Sandbox() = default;
 
+void Sandbox::close() { backend_->close(); }
+const std::string& Sandbox::id() const { return backend_->id(); }
 const std::vector<Phase>& Sandbox::phases() const { return backend_->phases(); }
-std::string Sandbox::image_digest() const { return backend_->manifest().image_digest; }
-bool Sandbox::is_running() const { return backend_->init().is_open(); }
+std::string Sandbox::image_digest() const { return backend_->image_digest(); }
+bool Sandbox::is_running() const { return backend_->init()->is_open(); }
 
 const jail::Gaps& Sandbox::jail_gaps() const { return backend_->jail_gaps(); }
 
 void Sandbox::require_jail() const {
-  if (!jail_gaps().empty()) throw std::runtime_error{jail::describe_refusal(jail_gaps())};
+  if (!jail_gaps().empty()) throw HostError{jail::describe_refusal(jail_gaps())};
 }
 
 Sandbox Sandbox::with(const Command& defaults) const {
@@ -59,7 +56,7 @@ Sandbox Sandbox::with(const Command& defaults) const {
 // A secret that this command does not get as a variable may still be in a file.
 Process Sandbox::start(const Command& command) {
   if (command.context && !command.secrets.empty()) {
-    throw BadInput{"an interpreter would keep a cell's secret, for later cells to print; give it to the sandbox"};
+    throw RequestError{"an interpreter would keep a cell's secret, for later cells to print; give it to the sandbox"};
   }
   auto whole = merge_defaults(command, options_.defaults);
   ExecContext context{.masked = options_.defaults.secrets, .disk_bytes = options_.disk_bytes};
@@ -70,40 +67,12 @@ Process Sandbox::start(const Command& command) {
       return backend ? backend->traffic_since(since) : net::Traffic{.truncated = true};
     };
   }
-  return backend_->init().start(std::move(whole), std::move(context));
-}
-
-Result Sandbox::run(Command command, std::string_view input) {
-  command.has_input = !input.empty();
-  auto process = start(command);
-  const auto feed = [&] {
-    process.write(input);
-    process.close_input();
-  };
-  if (input.size() <= exec::kInputWindow) {
-    if (command.has_input) feed();
-    return process.collect();
-  }
-
-  // More than the first credit, so the command may want its output read before it takes the rest.
-  auto feeder = start_quiet_thread(feed);
-  try {
-    auto result = process.collect();
-    feeder.join();
-    return result;
-  } catch (...) {
-    process.signal(SIGKILL);
-    feeder.join();
-    throw;
-  }
-}
-
-Result Sandbox::eval(std::string source, Language language) {
-  return run({.code = Code{std::move(source), language}, .context = "default"});
+  return start_process(*backend_->init(), std::move(whole), std::move(context));
 }
 
 int Sandbox::connect(std::uint16_t port) {
-  if (port == 0) throw BadInput{"there is no port 0"};
+  if (port == 0) throw RequestError{"there is no port 0"};
+  backend_->init()->require(exec::Type::kTunnel);
   return net::open_tunnel([this](int socket) { backend_->join_to_init(socket); }, port).release();
 }
 
@@ -112,16 +81,16 @@ void Sandbox::set_network(const Network& network) { backend_->set_network(networ
 
 Usage Sandbox::usage() {
   const std::string failure = "cannot measure the sandbox";
-  const auto operation = backend_->init().ask(exec::Measure{});
-  const auto piece = operation->read().value_or(Piece{});
-  operation->finish(failure);
+  Operation operation{*backend_->init(), exec::Measure{}};
+  const auto piece = operation.read().value_or(Piece{});
+  operation.finish(failure);
   std::string_view rest = piece.data;
   const auto usage = take_record<exec::Usage>(rest, failure);
   return {static_cast<double>(usage.cpu_us) / 1000, usage.memory_used, usage.memory, usage.disk_used, usage.disk};
 }
 
 std::vector<Sandbox> Sandbox::fork(unsigned count) {
-  const auto snapshot = snapshot_for_fork(*backend_, manifest_of(*backend_, options_));
+  const auto snapshot = backend_->snapshot_for_fork(manifest_of(*backend_, options_));
   std::vector<Sandbox> copies;
   auto options = options_;  // The snapshot has these two.
   options.mounts.clear();
@@ -133,11 +102,11 @@ std::vector<Sandbox> Sandbox::fork(unsigned count) {
 void Sandbox::save(const std::string& name) {
   const SnapshotStore store{options_.locations};
   with_context("cannot save " + quote(name), [&] {
-    SnapshotStore::Draft draft{store, SnapshotKind::kSaved, name};
+    SnapshotStore::Writer writer{store, SnapshotKind::kSaved, name};
     const auto snapshot =
-        backend_->new_snapshot(manifest_of(*backend_, options_), [&](const char* part) { return draft.make(part); });
+        backend_->new_snapshot(manifest_of(*backend_, options_), [&](const char* part) { return writer.make(part); });
     backend_->capture(snapshot);
-    draft.commit(snapshot);
+    writer.commit(snapshot);
   });
 }
 
@@ -145,7 +114,9 @@ void Sandbox::save(const std::string& name) {
 
 namespace {
 
-GuestFiles files_of(Backend& backend, const SandboxOptions& options) { return backend.init().files(options.defaults); }
+GuestFiles files_of(Backend& backend, const SandboxOptions& options) {
+  return GuestFiles{*backend.init(), options.defaults};
+}
 
 }  // namespace
 
@@ -172,8 +143,9 @@ void Sandbox::copy_in(const std::string& from, const std::string& to) {
 }
 
 void Sandbox::copy_out(const std::string& from, const std::string& to) {
-  auto room = options_.disk_bytes + options_.memory_bytes + file_size(backend_->base().image.get());
-  for (const auto& mount : backend_->base().mounts) room += file_size(mount.get());
+  const auto base = backend_->base();
+  auto room = options_.disk_bytes + options_.memory_bytes + file_size(base.image.get());
+  for (const auto& mount : base.mounts) room += file_size(mount.get());
   thaw::copy_out(files_of(*backend_, options_), from, to, room);
 }
 

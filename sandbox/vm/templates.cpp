@@ -6,13 +6,13 @@
 
 #include <filesystem>
 
+#include "base/draft.h"
 #include "base/io.h"
-#include "base/temp_folder.h"
 #include "base/units.h"
+#include "sandbox/exec/execution.h"
 #include "sandbox/images/warm_up.h"
 #include "sandbox/store/image_settings.h"
-#include "sandbox/store/snapshot_store.h"
-#include "sandbox/store/stored_files.h"
+#include "sandbox/store/snapshot.h"
 #include "sandbox/store/sums.h"
 
 namespace thaw {
@@ -39,8 +39,19 @@ constexpr std::array kProbes{
 // A program that fails, or that the image lacks, is merely not warm.
 void run_step(InitClient& init, Command command) {
   command.timeout = kWarmUpTimeout;
-  const auto outcome = init.start(std::move(command)).wait();
-  if (!outcome.failure.empty()) throw std::runtime_error{"cannot build a template: " + outcome.failure};
+  const auto outcome = start_process(init, std::move(command)).wait();
+  if (!outcome.failure.empty()) throw HostError{"cannot build a template: ", outcome.failure};
+}
+
+// An interpreter that the image cannot run is left out.
+void start_warm_python(InitClient& init, Workload workload) {
+  auto request = request_for({.argv = warm_interpreter(workload), .env = init.image_env(), .timeout = kWarmUpTimeout},
+                             std::nullopt);
+  request.has_channel = true;
+  request.context = workload == Workload::kPythonData ? kWarmData : kWarmPython;
+  const auto outcome = Operation{init, request}.wait();
+  if (outcome.shell_code() != 0 || outcome.context_lost) return;
+  Operation{init, exec::PrepareSpare{request.context}}.finish("warming up Python");
 }
 
 Workload within_reach(Workload workload, std::uint64_t memory_bytes) {
@@ -54,46 +65,55 @@ void warm_up(InitClient& init, std::uint64_t memory_bytes, const std::optional<I
   const bool is_roomy = memory_bytes >= kRoomForData;
   // Read before any process has run, these lie side by side in the guest's memory, with no page between them that a
   // clone will write. A large one comes first, to fill the gaps that the boot has left, and another last.
-  init.preload({is_roomy ? "/usr/lib/x86_64-linux-gnu/libnode.so.108" : "", "/usr/bin/python3", exec::kInitsCode,
-                "/lib64/ld-linux-x86-64.so.2", "/etc/ld.so.cache", "/lib/x86_64-linux-gnu/libc.so.6", "/bin/true",
-                "/bin/sh", "/bin/bash", "/lib/x86_64-linux-gnu/libtinfo.so.6", "/lib/x86_64-linux-gnu/libm.so.6",
-                "/usr/lib/x86_64-linux-gnu/libcrypto.so.3"});
+  const exec::Preload files{{is_roomy ? "/usr/lib/x86_64-linux-gnu/libnode.so.108" : "", "/usr/bin/python3",
+                             exec::kInitsCode, "/lib64/ld-linux-x86-64.so.2", "/etc/ld.so.cache",
+                             "/lib/x86_64-linux-gnu/libc.so.6", "/bin/true", "/bin/sh", "/bin/bash",
+                             "/lib/x86_64-linux-gnu/libtinfo.so.6", "/lib/x86_64-linux-gnu/libm.so.6",
+                             "/usr/lib/x86_64-linux-gnu/libcrypto.so.3"}};
+  Operation{init, files}.finish("preloading files");
 
   // What ends comes before what stays, which fills the gaps that it leaves.
   run_step(init, {.argv = {"python3", "-m", "compileall", "-q", "/run/thaw/python/_thaw"}, .user = "root"});
   if (is_roomy) run_step(init, {.code = Code{"0", Language::kJavaScript}});
   // An imported image may have nothing to remove it with.
-  if (!imported) init.files().write({.path = "/tmp/warm-up", .mode = 0644}, "\n");
+  if (!imported) GuestFiles{init}.write({.path = "/tmp/warm-up", .mode = 0644}, "\n");
   run_step(init, {.argv = {"bash", "-c", "rm /tmp/warm-up"}, .list_artifacts = true});
   run_step(init, {.argv = {"sh", "-c", "/bin/true"}});
   if (imported) images::start_warm_up(init, *imported);
-  if (is_roomy) init.warm_up(Workload::kPythonData, kWarmUpTimeout);
-  init.warm_up(Workload::kPython, kWarmUpTimeout);
+  if (is_roomy) start_warm_python(init, Workload::kPythonData);
+  start_warm_python(init, Workload::kPython);
   run_step(init, {.argv = {"true"}});
-  init.sync();
+  Operation{init, exec::Sync{}}.finish("preparing a snapshot");
   std::this_thread::sleep_for(kSettleTime);
 }
 
-void build_template(const VmSpec& spec, const std::string& folder) {
+namespace {
+
+void build_template(const VmSpec& spec, const Draft& draft) {
   std::vector<UniqueFd> files;
-  const auto create = [&](const char* name) { return files.emplace_back(begin_file(concat(folder, '/', name))).get(); };
-  const auto failure = concat("cannot write ", quote(folder));
+  const auto create = [&](const char* name) { return files.emplace_back(draft.create(name)).get(); };
+  const auto failure = concat("cannot write ", quote(draft.path()));
   const int state = create("state"), changes = create("changes"), memory = create("memory");
   {
     Vm original{spec, Clock::now(), Vm::Purpose::kTemplate};
-    warm_up(original.init(), spec.memory_bytes, images::read_settings(spec.image.file.get()));
+    warm_up(original.init(), spec.shape.memory_bytes, images::read_settings(spec.image.file.get()));
     with_context(failure, [&] { original.monitor().snapshot(state, changes, memory); });
   }
   for (const auto& [workload, file, python] : kProbes) {
-    if (within_reach(workload, spec.memory_bytes) != workload) continue;
-    Vm probe{spec, {duplicate(state), duplicate(memory), duplicate(changes)}, Vm::Origin::kProbe, Clock::now()};
+    if (within_reach(workload, spec.shape.memory_bytes) != workload) continue;
+    Vm probe{spec,
+             {.state = duplicate(state), .changes = duplicate(changes), .memory = duplicate(memory)},
+             Vm::Origin::kProbe,
+             Clock::now()};
     run_step(probe.init(), python == nullptr ? Command{.argv = {"/bin/true"}} : Command{.code = Code{python}});
     const int list = create(file);
     with_context(failure, [&] { probe.monitor().record_working_set(list); });
   }
 }
 
-std::optional<SnapshotFiles> open_template(const VmSpec& spec, const std::string& folder, Workload workload) {
+// Through one descriptor of the folder, so that a rebuild meanwhile cannot mix two templates' files.
+// None if one is missing.
+std::optional<Snapshot> open_template(const VmSpec& spec, const std::string& folder, Workload workload) {
   const auto at = hold_folder(folder);
   bool is_whole = true;
   const auto open = [&](const char* name) {
@@ -102,49 +122,22 @@ std::optional<SnapshotFiles> open_template(const VmSpec& spec, const std::string
     is_whole = is_whole && file;
     return file;
   };
-  const auto* probe = std::ranges::find(kProbes, within_reach(workload, spec.memory_bytes), &Probe::workload);
-  SnapshotFiles files{.state = open("state"),
-                      .memory = open("memory"),
-                      .changes = spec.has_scratch_disk() ? open("changes") : UniqueFd{},
-                      .working_set = open(probe->file)};
+  const auto* probe = std::ranges::find(kProbes, within_reach(workload, spec.shape.memory_bytes), &Probe::workload);
+  Snapshot files{.state = open("state"),
+                 .changes = spec.has_scratch_disk() ? open("changes") : UniqueFd{},
+                 .memory = open("memory"),
+                 .working_set = open(probe->file)};
   return is_whole ? std::optional{std::move(files)} : std::nullopt;
 }
-
-namespace {
-
-namespace fs = std::filesystem;
-
-constexpr const char* kDraftSuffix = ".draft-";
 
 std::unique_ptr<Vm> try_clone(const VmSpec& spec, const std::string& path, Workload workload,
                               Clock::time_point requested) {
   auto files = open_template(spec, path, workload);
   try {
     return files ? std::make_unique<Vm>(spec, std::move(*files), Vm::Origin::kTemplate, requested) : nullptr;
-  } catch (const BadInput&) {
+  } catch (const monitor::Refusal&) {
     return nullptr;
   }
-}
-
-// Those of builders that were killed, which may be what has filled the disk.
-void remove_drafts(const fs::path& folder) {
-  const auto prefix = folder.filename().string() + kDraftSuffix;
-  for (const auto& name : list_folder(folder.parent_path())) {
-    if (name.starts_with(prefix)) remove_tree(folder.parent_path() / name);
-  }
-}
-
-// Makes a draft of it, in one step that needs no room on the disk.
-void move_aside(const std::string& folder) {
-  const auto aside = concat(folder, kDraftSuffix, "old");
-  if (::rename(folder.c_str(), aside.c_str()) < 0 && errno != ENOENT) throw_errno("cannot remove ", quote(folder));
-}
-
-SnapshotFiles build(const VmSpec& spec, const std::string& path, Workload workload) {
-  replace_template(path, [&](const std::string& draft) { build_template(spec, draft); });
-  auto files = open_template(spec, path, workload);
-  if (!files) throw BadInput{quote(path), " vanished after it was built"};
-  return std::move(*files);
 }
 
 }  // namespace
@@ -154,64 +147,51 @@ SnapshotFiles build(const VmSpec& spec, const std::string& path, Workload worklo
 std::string template_generation(const Asset& kernel, const Asset& initrd, const Asset& image, const HostCpu& cpu) {
   utsname host{};
   check(::uname(&host), "uname");
-  const auto facts = encode(kTemplateRecipe, std::string{kKernelArguments}, kernel.digest, initrd.digest, image.digest,
-                            cpu.description(), std::string{host.release});
+  const auto facts = encode(kTemplateRecipe, exec::kRevision, std::string{kKernelArguments}, kernel.digest,
+                            initrd.digest, image.digest, cpu.description(), std::string{host.release});
   const auto hash = XXH3_128bits(facts.data(), facts.size());
   return concat(hex(hash.high64), hex(hash.low64), '-');
 }
 
-std::string template_folder(const VmSpec& spec) {
-  return concat(spec.installation.home(), "/templates/",
-                template_generation(spec.kernel, spec.initrd, spec.image, spec.cpu), spec.cpus, "cpu-",
-                format_size(spec.memory_bytes),
-                spec.has_template_for_its_disk() ? concat('-', format_size(spec.disk_bytes)) : "");
-}
-
-void discard_template(const std::string& folder) {
-  remove_drafts(folder);
-  move_aside(folder);
-  remove_drafts(folder);
+std::string template_name(const VmSpec& spec) {
+  return concat(template_generation(spec.kernel, spec.initrd, spec.image, spec.cpu), spec.shape.cpus, "cpu-",
+                format_size(spec.shape.memory_bytes),
+                spec.has_template_for_its_disk() ? concat('-', format_size(spec.shape.disk_bytes)) : "");
 }
 
 // The old one goes last: where it was refused for the host's sake, a build fails too, and it may serve again.
-void replace_template(const std::string& folder, const std::function<void(const std::string&)>& fill) {
-  remove_drafts(folder);
-  TempFolder draft{folder + kDraftSuffix};
-  fill(draft.path());
+void replace_template(const CacheDir& cache, const std::string& name, const std::function<void(const Draft&)>& fill) {
+  auto draft = cache.draft();
+  fill(draft);
   with_context("cannot store a template", [&] {
     Sums sums;
-    for (const auto& name : list_folder(draft.path())) {
-      const auto path = concat(draft.path(), '/', name);
-      const auto file = open_file(path, O_RDONLY);
-      sums[name] = sum_of(file.get());
-      finish_file(file.get(), path);
+    for (const auto& part : list_folder(draft.path())) {
+      const auto file = open_file(draft.path(part), O_RDONLY);
+      sums[part] = sum_of(file.get());
+      draft.finish(part, file.get());
     }
-    write_sums(draft.path(), sums);
-    flush_folder(draft.path());
-    move_aside(folder);
-    check(::rename(draft.path().c_str(), folder.c_str()), "cannot write ", quote(folder));
-    draft.keep();
-    flush_folder(fs::path{folder}.parent_path());
+    write_sums(draft, sums);
+    draft.commit(cache.path(name));
   });
-  remove_drafts(folder);
 }
 
 std::unique_ptr<Vm> clone_template(const VmSpec& spec, Workload workload, Clock::time_point requested,
                                    const std::function<void(std::string_view)>& progress) {
-  require_private(spec.installation.home(), "templates");
-  const auto path = template_folder(spec);
-  if (auto guest = try_clone(spec, path, workload, requested)) return guest;
+  const auto cache = template_cache(spec.installation);
+  const auto name = template_name(spec), path = cache.path(name);
+  if (auto vm = try_clone(spec, path, workload, requested)) return vm;
 
-  spec.installation.make_state_folder("templates");
-  auto lock = lock_file(path + ".lock", Lock::kExclusive);
-  if (auto guest = try_clone(spec, path, workload, Clock::now())) return guest;
+  auto lock = cache.lock(name);
+  if (auto vm = try_clone(spec, path, workload, Clock::now())) return vm;
   if (progress) {
-    progress(concat("building a template for ", spec.cpus, " CPU and ", format_size(spec.memory_bytes),
+    progress(concat("building a template for ", spec.shape.cpus, " CPU and ", format_size(spec.shape.memory_bytes),
                     spec.image_settings.warm_up.command.empty() ? "" : ", and waiting for its warm-up command"));
   }
-  auto files = build(spec, path, workload);
+  replace_template(cache, name, [&](const Draft& draft) { build_template(spec, draft); });
+  auto files = open_template(spec, path, workload);
+  if (!files) throw HostError{quote(path), " vanished after it was built"};
   lock.reset();
-  return std::make_unique<Vm>(spec, std::move(files), Vm::Origin::kTemplate, Clock::now());
+  return std::make_unique<Vm>(spec, std::move(*files), Vm::Origin::kTemplate, Clock::now());
 }
 
 }  // namespace thaw

@@ -5,9 +5,17 @@
 #include "base/kvm_host.h"
 #include "sandbox/exec/init_client.h"
 #include "sandbox/store/installation.h"
+#include "sandbox/store/snapshot.h"
 #include "thaw/image.h"
 #include "vmm/client/monitor.h"
 
+// One virtual machine: a jailed monitor, and a client of the init inside it.
+//
+//   VmSpec --boot, or restore a Snapshot--> running <--> frozen, for a snapshot
+//                                              \--> ended: failed, killed or destroyed
+//
+// A Vm never starts again. Its guest has its own entropy and the right time before any command runs. Any thread may
+// use it; a snapshot holds the client's sending lock and then the monitor's.
 namespace thaw {
 
 constexpr std::string_view kKernelArguments =
@@ -17,16 +25,23 @@ constexpr std::string_view kKernelArguments =
     " rcupdate.rcu_expedited=1"  // Or a warm interpreter's copy would wait for ticks to enter its cgroup.
     " swiotlb=noforce";          // No device needs bounce buffers, which take 64 MiB of a large guest.
 
-// All that a guest is made from, checked and opened. Throws BadInput.
+// A guest's writable layer is in its memory while that is small beside it, and else on a disk of its own.
+constexpr bool needs_scratch_disk(std::uint64_t disk_bytes, std::uint64_t memory_bytes) {
+  return disk_bytes > memory_bytes / 2;
+}
+
+// With the sizes rounded. Throws RequestError for one that no guest can have.
+Shape checked_shape(const SandboxOptions& options);
+
+// All that a guest is made from, checked and opened.
 struct VmSpec {
   // A saved sandbox brings its own image.
   explicit VmSpec(const SandboxOptions& options, std::optional<Asset> own_image = std::nullopt);
 
-  bool has_scratch_disk() const;
+  bool has_scratch_disk() const { return needs_scratch_disk(shape.disk_bytes, shape.memory_bytes); }
   bool has_template_for_its_disk() const;  // Or else one template serves all sizes.
 
-  std::uint32_t cpus;
-  std::uint64_t memory_bytes, disk_bytes;
+  Shape shape;
   Tuning tuning;
   bool require_jail;
   Installation installation;
@@ -38,12 +53,6 @@ struct VmSpec {
   UniqueFd kvm;
 };
 
-struct SnapshotFiles {
-  UniqueFd state, memory, changes;
-  UniqueFd working_set;  // Optional.
-};
-
-// A monitor, and a client of the init inside it. The guest has its own entropy and the right time.
 class Vm {
  public:
   // A probe is a clone of a template to record a working set from.
@@ -54,14 +63,14 @@ class Vm {
 
   // Boots. `requested` is when the caller's wait began.
   Vm(const VmSpec& spec, Clock::time_point requested, Purpose purpose = Purpose::kUse);
-  // Restores. Throws BadInput if the monitor refuses the snapshot.
-  Vm(const VmSpec& spec, SnapshotFiles snapshot, Origin origin, Clock::time_point requested);
-  ~Vm() { monitor_.kill(); }
+  // Restores. Throws monitor::Refusal if the monitor refuses the snapshot.
+  Vm(const VmSpec& spec, Snapshot snapshot, Origin origin, Clock::time_point requested);
+  ~Vm();
 
-  InitClient& init() { return init_; }
-  Monitor& monitor() { return monitor_; }
+  InitClient& init() { return *init_; }
+  monitor::Monitor& monitor() { return monitor_; }
   const std::vector<Phase>& phases() const { return phases_; }
-  SnapshotFiles take_base() { return std::move(restored_from_); }  // Its memory and working set, unless it booted.
+  Snapshot take_base() { return std::move(restored_from_); }  // Its memory and working set, unless it booted.
 
   // Joins a stream socket to the init, which has been woken by then.
   void connect(int socket);
@@ -71,15 +80,15 @@ class Vm {
   bool was_held() const { return held_until_.load() > Clock::now() - kGrace; }
 
  private:
-  struct Launch;
-  Vm(const VmSpec& spec, const Launch& launch, InitClient::Connection connection, Clock::time_point requested);
+  Vm(const VmSpec& spec, const monitor::Launch& launch, InitClient::Connection connection, std::uint32_t revision,
+     Clock::time_point requested);
 
   Clock::time_point spawned_ = Clock::now();
   std::atomic<Clock::time_point> held_until_ = Clock::time_point::min();
-  Monitor monitor_;
-  InitClient init_;
+  monitor::Monitor monitor_;
+  std::shared_ptr<InitClient> init_;
   std::vector<Phase> phases_;
-  SnapshotFiles restored_from_;
+  Snapshot restored_from_;
 };
 
 }  // namespace thaw

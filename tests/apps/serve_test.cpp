@@ -86,6 +86,7 @@ TEST(RecordStore, ReadsVersion1) {
   const TempFolder home;
   const Locations locations{built(""), home.path()};
   EXPECT_TRUE(RecordStore{locations}.all().empty());
+  home.add("saved/old/manifest", "");
   home.add("served/0/old.record", read_file(checked_out("tests/fixtures/served-1.record"), kKiB));
   const auto old = RecordStore{locations}.find("old").value();
   EXPECT_EQ(concat(old.id, old.template_id, old.access_token, old.traffic_token, old.idempotency_key,
@@ -98,6 +99,18 @@ TEST(RecordStore, ReadsVersion1) {
   EXPECT_THAT(old.contents.inherited, ElementsAre(FieldsAre(6, "g", ElementsAre("x"), Variables{{"E", "7"}}, "/")));
 }
 
+TEST(RecordStore, APauseThatWasASavedSandboxBecomesAPausedOne) {
+  const TempFolder home;
+  const Locations locations{built(""), home.path()};
+  const std::string id(24, 'a'), name = RecordStore::paused_name(id);
+  RecordStore{locations}.keep(name, {.id = id}, [] {});
+  EXPECT_TRUE(RecordStore{locations}.all().empty()) << "it has no guest";
+  home.add(concat("saved/", name, "/manifest"), "kept");
+  EXPECT_TRUE(RecordStore{locations}.find(name));
+  EXPECT_EQ(read_file(home / concat("paused/", id, "/manifest"), kKiB), "kept");
+  EXPECT_FALSE(LiveSandboxes{locations}.has_saved(name));
+}
+
 TEST(RecordStore, RecordsArePrivateAndOutlastTheirServer) {
   const TempFolder home;
   const Locations locations{built(""), home.path()};
@@ -107,9 +120,10 @@ TEST(RecordStore, RecordsArePrivateAndOutlastTheirServer) {
                            .network = {.only = std::vector<std::string>{}},
                            .contents = {.contexts = {{"c", Language::kBash, "/tmp", 3}}}};
   {
+    for (const char* name : {"kept", "damaged"}) home.add(concat("saved/", name, "/manifest"), "");
     RecordStore records{locations};
     for (const char* name : {"kept", "damaged"}) records.keep(name, paused, [] {});
-    EXPECT_EQ(error_of([&] { records.keep("kept", {}, [] { throw BadInput{"full"}; }); }), "full");
+    EXPECT_EQ(error_of([&] { records.keep("kept", {}, [] { throw RequestError{"full"}; }); }), "full");
     EXPECT_TRUE(RecordStore{locations}.all().empty()) << "a second server must not resume the first one's";
   }
   write_file(home / "served/0/damaged.record", "thawserv");

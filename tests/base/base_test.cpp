@@ -3,7 +3,9 @@
 #include <sys/stat.h>
 
 #include "base/codec.h"
+#include "base/draft.h"
 #include "base/kvm_host.h"
+#include "base/rpc.h"
 #include "base/socket.h"
 #include "base/units.h"
 #include "tests/support/files.h"
@@ -37,13 +39,14 @@ TEST(Codec, HasAFixedEncoding) {
 
 TEST(Codec, RefusesEveryTruncationAndAnyExcess) {
   const auto bytes = encode(Sample{1, {"one", "two"}, 3});
-  for (std::size_t size = 0; size < bytes.size(); ++size) EXPECT_THROW(decode<Sample>(bytes.substr(0, size)), BadInput);
-  EXPECT_THROW(decode<Sample>(bytes + 'x'), BadInput);
+  for (std::size_t size = 0; size < bytes.size(); ++size)
+    EXPECT_THROW(decode<Sample>(bytes.substr(0, size)), RequestError);
+  EXPECT_THROW(decode<Sample>(bytes + 'x'), RequestError);
 }
 
 TEST(Codec, AHugeCountAllocatesNothing) {
-  EXPECT_THROW(decode<std::vector<Sample>>("\xff\xff\xff\xff"), BadInput);
-  EXPECT_THROW(decode<std::string>("\xff\xff\xff\xff"), BadInput);
+  EXPECT_THROW(decode<std::vector<Sample>>("\xff\xff\xff\xff"), RequestError);
+  EXPECT_THROW(decode<std::string>("\xff\xff\xff\xff"), RequestError);
 }
 
 TEST(Units, SizesAreBinaryInEverySpelling) {
@@ -71,7 +74,7 @@ TEST(Units, ABareTimeIsSeconds) {
 TEST(Units, ACountIsAWholePositiveNumber) {
   EXPECT_EQ(parse_count("--cpus", "12"), 12U);
   for (const char* text : {"0", "-1", "1.5", "two", "4294967296", ""})
-    EXPECT_THROW(parse_count("--cpus", text), BadInput);
+    EXPECT_THROW(parse_count("--cpus", text), RequestError);
 }
 
 TEST(Text, ForeignTextStaysOnOneLineAndOffTheTerminal) {
@@ -129,6 +132,69 @@ TEST(KvmHost, NoPermissionNamesTheGroup) {
   const auto error = error_of([&] { open_kvm(HostCpu{"feature:,00C2"}, device); });
   ::setfsuid(static_cast<uid_t>(before));
   EXPECT_THAT(error, HasSubstr("usermod -aG kvm"));
+}
+
+struct Growing {
+  static constexpr std::uint8_t kType = 16;
+  std::string first, second = "usual";
+
+  void fields(auto& codec) {
+    codec(first);
+    codec.since(2, second);
+  }
+};
+
+TEST(Codec, AnOldVersionLeavesNewFieldsAtTheirDefaults) {
+  const Growing value{"a", "b"};
+  EXPECT_EQ(encode_version(1, value), encode(value.first));
+  EXPECT_EQ(decode<Growing>(encode(value.first), 1).second, "usual");
+  EXPECT_EQ(decode<Growing>(encode(value), 2).second, "b");
+  EXPECT_THROW(decode<Growing>(encode(value.first), 2), RequestError);
+}
+
+TEST(Rpc, CarriesAnySizeWithItsFilesButOnlyForATrustedPeer) {
+  const SocketPair pair{SOCK_SEQPACKET};
+  const Growing large{random_bytes(kMiB, 1)};
+  for (int i = 0; i < 2; ++i) ASSERT_TRUE(rpc::send(pair.ours.get(), large, std::array{memory_file("part").get()}));
+  const auto message = rpc::receive(pair.theirs.get(), rpc::Size::kAny).value();
+  EXPECT_EQ(message.as<Growing>().first, large.first);
+  EXPECT_EQ(contents_of(message.fd(0)), "part");
+  EXPECT_THROW(message.fd(1), RequestError);
+  EXPECT_THROW(rpc::receive(pair.theirs.get(), rpc::Size::kDatagram).value().as<Growing>(), RequestError);
+  EXPECT_FALSE(rpc::receive(pair.theirs.get(), rpc::Size::kAny, Clock::now()));
+}
+
+TEST(Rpc, AFailureKeepsItsKindAndStaysText) {
+  const auto passed_on = [](const std::exception& error) {
+    return kind_thrown_by([&] { rpc::Message{{rpc::pack(rpc::Failed::of(error))}}.as_reply<rpc::Done>(); });
+  };
+  EXPECT_EQ(passed_on(RequestError{"a"}), ErrorKind::kRequest);
+  EXPECT_EQ(passed_on(NotFoundError{"a"}), ErrorKind::kNotFound);
+  EXPECT_EQ(passed_on(GuestError{"a"}), ErrorKind::kGuest);
+  EXPECT_EQ(passed_on(HostError{"a"}), ErrorKind::kHost);
+  EXPECT_EQ(passed_on(std::system_error{ENOSPC, std::generic_category(), "a"}), ErrorKind::kCapacity);
+  EXPECT_EQ(error_of([] { rpc::Failed{ErrorKind{99}, "a\n"}.raise(); }), "a\\n");
+}
+
+TEST(Errors, AContextKeepsTheKindAndTheErrno) {
+  try {
+    with_context("first", [] { throw FileError{ENOENT, "second"}; });
+    ADD_FAILURE();
+  } catch (const FileError& error) {
+    EXPECT_STREQ(error.what(), "first: second: No such file or directory");
+    EXPECT_EQ(kind_of(error), ErrorKind::kNotFound);
+  }
+  EXPECT_THROW(with_context("first", [] { throw_system_error(EMFILE, "second"); }), CapacityError);
+  EXPECT_THROW(with_context("first", [] { throw GuestError{"second"}; }), GuestError);
+  EXPECT_EQ(with_flag_names("`cpu_time`, `mounts` and `other`"), "--cpu-time, --mount and `other`");
+}
+
+TEST(Draft, IsCollectedOnlyOnceItsOwnerHasGone) {
+  const TempFolder folder;
+  folder.add("abandoned/file", "1");
+  const Draft under_way{folder / "draft-"};
+  EXPECT_GT(collect_folder(folder.path(), [](const auto&) { return false; }), 0U);
+  EXPECT_EQ(list_folder(folder.path()), std::vector{under_way.path().substr(folder.path().size() + 1)});
 }
 
 }  // namespace

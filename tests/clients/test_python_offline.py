@@ -1,12 +1,15 @@
 """What the Python package does before any sandbox exists, and with what a hostile one sends."""
 
+import ast
 import base64
+import graphlib
 import html.parser
 import pickle
 import socket
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -97,7 +100,7 @@ BUSY = b'429 Busy\r\n\r\n{"code": 429, "message": "full"}'
     [
         (b'200 OK\r\n\r\n{"stdout_base64": ""}\n{"resu', thaw.UnreachableError, "hung up before the result"),
         (b"200 OK\r\n\r\n<html>\n", thaw.ThawError, "did not answer as thaw does"),
-        (b"502 Bad Gateway\r\n\r\n\x1b[2J", thaw.ThawError, r"answered 502, and not as thaw does: \\x1b"),
+        (b"502 Bad Gateway\r\n\r\n\x1b[2J", thaw.UnreachableError, r"answered 502, and not as thaw does: \\x1b"),
         (BUSY, thaw.BusyError, "full"),
     ],
 )
@@ -164,3 +167,17 @@ def test_a_guest_cannot_steer_the_terminal_through_an_exception():
     copy = pickle.loads(pickle.dumps(caught.value))
     assert "\x1b" not in str(copy) + repr(copy.result)
     assert copy.result.stdout == ATTACK
+
+
+def test_no_module_imports_one_that_imports_it():
+    package = Path(thaw.__file__).parent
+    imports = {}
+    for file in package.rglob("*.py"):
+        imports[file] = set()
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                names = [node.module] if node.module else [alias.name for alias in node.names]
+                imports[file] |= {file.parents[node.level - 1] / f"{name}.py" for name in names}
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index(package / "_errors.py") < order.index(package / "_result.py")
+    assert all(file.exists() for file in order)

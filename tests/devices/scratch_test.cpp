@@ -168,7 +168,7 @@ TEST(Scratch, AFileThatCannotGrowGivesAnErrorAndKeepsTheOldBlocks) {
 TEST(Scratch, RefusesAUsedFileAndAnImageOfTheWrongSize) {
   EXPECT_THAT(error_of([] { ScratchDisk{StoredBlocks::of_image(image()), memory_file("x")}; }), HasSubstr("not empty"));
   for (const auto size : {0UL, kMiB + 512, StoredBlocks::kMaxBytes + kPageSize}) {
-    EXPECT_THROW(StoredBlocks::of_image(image(size)), BadInput) << size;
+    EXPECT_THROW(StoredBlocks::of_image(image(size)), RequestError) << size;
   }
 }
 

@@ -240,9 +240,9 @@ TEST_F(Virtio, ASavedStateIsCheckedLikeADriver) {
   driver_.start();
   auto state = driver_.transport().state();
   state.queues.at(0).layout.used = GuestAddr{FakeDriver::kRamSize};
-  EXPECT_THROW(driver_.restore_onto(device_, state), BadInput);
+  EXPECT_THROW(driver_.restore_onto(device_, state), RequestError);
   state.queues.resize(2);
-  EXPECT_THROW(driver_.restore_onto(device_, state), BadInput);
+  EXPECT_THROW(driver_.restore_onto(device_, state), RequestError);
 }
 
 }  // namespace

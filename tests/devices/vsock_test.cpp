@@ -288,7 +288,7 @@ TEST_F(VsockTest, OnlyTheChannelSurvivesASnapshot) {
 TEST_F(VsockTest, ABusyChannelRefusesASnapshot) {
   dial(kChannelPort);
   for (int i = 0; i < 6; ++i) send(Op::kData, std::string(64 * kKiB, 'x'));
-  EXPECT_THROW(device_->state(), BadInput);
+  EXPECT_THROW(device_->state(), RequestError);
 }
 
 TEST_F(VsockTest, HostPortsAreNotReusedAfterARestore) {

@@ -81,7 +81,7 @@ unsigned kernel(std::string_view bytes) {
   LoadedKernel loaded;
   try {
     loaded = load_kernel(source.kernel.get(), memory);
-  } catch (const BadInput&) {
+  } catch (const RequestError&) {
     return 0;
   }
   const auto image = expected_image(file, loaded);
@@ -90,7 +90,7 @@ unsigned kernel(std::string_view bytes) {
   kvm_regs registers{};
   try {
     registers = prepare_boot(source, memory, 1 + in.below(32));
-  } catch (const BadInput&) {
+  } catch (const RequestError&) {
     return 0;
   }
   require(image.starts_with(text_at(memory, kBase, loaded.end - kBase)), "nothing is put over the kernel");

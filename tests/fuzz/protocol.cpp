@@ -50,14 +50,16 @@ unsigned round_trip(Input& in) {
   const auto damaged = in.flag() ? in.damage(bytes) : bytes.substr(0, in.below(bytes.size() + 1)) + in.text(32);
   try {
     Message decoded;
-    if constexpr (requires { monitor::Type{Message::kType}; }) {
-      decoded = monitor::unpack<Message>(in.damage(encode(Message::kType)) + damaged);
+    if constexpr (
+        requires { Message::kType; } &&
+        !requires { requires std::same_as<decltype(Message::kType), const exec::Type>; }) {
+      decoded = rpc::Message{{in.damage(encode(Message::kType)) + damaged}}.template as<Message>();
     } else {
       decoded = decode<Message>(damaged);
       require(encode(decoded).size() == damaged.size(), "every byte of a message is read");
     }
     require(encode(decode<Message>(encode(decoded))) == encode(decoded), "what is read can be written");
-  } catch (const BadInput&) {
+  } catch (const RequestError&) {
     return 0;
   }
   return 1;

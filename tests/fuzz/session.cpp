@@ -5,6 +5,7 @@
 
 #include "base/socket.h"
 #include "base/units.h"
+#include "sandbox/exec/init_client.h"
 #include "sandbox/exec/operation.h"
 #include "tests/fuzz/protocol.h"
 
@@ -49,7 +50,7 @@ class Init {
  private:
   // Waits until the session has taken all that was said, which makes each run the same. Returns false if it has ended.
   bool catches_up() {
-    Operation marker{session_, exec::Sync{}};
+    Operation marker{*session_, exec::Sync{}};
     say(exec::pack(++last_id_, exec::Done{}));
     return marker.wait().status == Status::kExited;
   }
@@ -57,11 +58,11 @@ class Init {
   void begin_operation() {
     auto& said = said_.emplace_back(Said{.id = ++last_id_});
     switch (in_.below(6)) {
-      case 0: said.operation = std::make_unique<Operation>(session_, exec::ReadFile{}); break;
-      case 1: said.operation = std::make_unique<Operation>(session_, exec::Walk{}); break;
-      case 2: said.operation = std::make_unique<Operation>(session_, exec::WriteFile{}); break;
+      case 0: said.operation = std::make_unique<Operation>(*session_, exec::ReadFile{}); break;
+      case 1: said.operation = std::make_unique<Operation>(*session_, exec::Walk{}); break;
+      case 2: said.operation = std::make_unique<Operation>(*session_, exec::WriteFile{}); break;
       default:
-        said.operation = std::make_unique<Operation>(session_, exec::Exec{.timeout_ms = 3'600'000});
+        said.operation = std::make_unique<Operation>(*session_, exec::Exec{.timeout_ms = 3'600'000});
         said.is_command = true;
     }
   }
@@ -135,7 +136,7 @@ class Init {
   }
 
   unsigned finish() {
-    const auto ending = Operation{session_, exec::Exec{}}.wait();
+    const auto ending = Operation{*session_, exec::Exec{}}.wait();
     require(killed_ == ending.failure.starts_with("the guest broke the protocol"), "just a breach ends the VM");
     require(std::ranges::none_of(describe_failure(ending), [](unsigned char byte) { return byte < ' '; }),
             "the guest's last words cannot steer a terminal");
@@ -154,7 +155,7 @@ class Init {
     return exits;
   }
 
-  Session::Peer peer() {
+  InitClient::Peer peer() {
     const auto clock = [](std::uint64_t tsc) { return Clock::time_point{Clock::duration{tsc >> 2}}; };
     return {.socket = sockets_.ours.get(),
             .kill = [this] { killed_ = true; },
@@ -166,7 +167,7 @@ class Init {
   const std::string console_ = any_console(in_);  // The session's thread reads it.
   SocketPair sockets_{SOCK_STREAM};
   std::atomic<bool> killed_ = false;
-  std::shared_ptr<Session> session_ = std::make_shared<Session>(peer(), nullptr);
+  std::shared_ptr<InitClient> session_ = std::make_shared<InitClient>(peer(), InitClient::Connection::kRestored);
   std::vector<Said> said_;
   std::uint32_t last_id_ = 0;
   bool has_written_ = false;

@@ -12,7 +12,7 @@
 #include "vmm/x86/cpuid.h"
 #include "vmm/x86/layout.h"
 
-// All of a restore that needs no KVM, from forged files whose checksums are right. Only BadInput may refuse them.
+// All of a restore that needs no KVM, from forged files whose checksums are right. Only RequestError may refuse them.
 namespace thaw::fuzz {
 namespace {
 
@@ -72,7 +72,7 @@ UniqueFd sealed(Input& in, const FileFormat& format, const std::string& contents
   auto damaged = memory_file(in.damage(test::contents_of(file.get())));
   try {
     require(read_sealed(damaged.get(), format) == contents, "the envelope notices damage");
-  } catch (const BadInput&) {  // NOLINT(bugprone-empty-catch): the reader under test has to refuse it too.
+  } catch (const RequestError&) {  // NOLINT(bugprone-empty-catch): the reader under test has to refuse it too.
   }
   return damaged;
 }
@@ -150,7 +150,7 @@ void run_devices(Input& in, const MachineState& state, const Ram& ram, int chang
     const Board again{loop, memory, deliver,
                       attach(saved, saved_scratch_blocks(state, changes), SocketPair{SOCK_STREAM}.theirs), saved};
     require(encode(again.state()) == encode(saved), "a restore changes no state");
-  } catch (const BadInput&) {
+  } catch (const RequestError&) {
     require(false, "what was saved can be restored");
   }
 }
@@ -184,7 +184,7 @@ unsigned snapshot(std::string_view bytes) {
   try {
     restore(in);
     return 1;
-  } catch (const BadInput& refusal) {
+  } catch (const RequestError& refusal) {
     require(std::string_view{refusal.what()}.find('\n') == std::string_view::npos, "a refusal is one line");
     return 0;
   }

@@ -240,7 +240,7 @@ class Ends {
     VsockState state;
     try {
       state = decode<VsockState>(encode(device_->state()));
-    } catch (const BadInput&) {
+    } catch (const RequestError&) {
       return;  // The channel is busy.
     }
     const auto old = std::move(links_.at(kChannel));

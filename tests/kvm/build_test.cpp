@@ -54,7 +54,7 @@ TEST_F(ImageBuild, RunsEachKindOfStepAndCachesThem) {
   EXPECT_EQ(failed.code, 125);
   EXPECT_THAT(failed.err, HasSubstr("Dockerfile:4 (cached)"));
   EXPECT_THAT(failed.err, HasSubstr("Dockerfile:8: the command exited with 3"));
-  EXPECT_THAT(failed.err, HasSubstr("no rule allows it; add --allow 127.0.0.2:9"));
+  EXPECT_THAT(failed.err, HasSubstr("no rule allows it; add 127.0.0.2:9 to --allow"));
   EXPECT_THAT(failed.err, HasSubstr("localhost is the step's own sandbox"));
   EXPECT_EQ(images_.list().back().digest + '\n', first.out);
 }

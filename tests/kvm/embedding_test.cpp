@@ -66,6 +66,24 @@ TEST(Embedding, ThreadsShareASandboxAndSignalsAreLeftAlone) {
   thaw_sandbox_free(sandbox);
 }
 
+TEST(Embedding, AStopKillsACommandAndInterruptsACell) {
+  Sandbox sandbox{test_options()};
+  const auto stopped = [&](Command command) {
+    std::stop_source stop;
+    return run(sandbox, {.command = std::move(command)},
+               {.on_output = [&](const Output&) { stop.request_stop(); }, .stop = stop.get_token()});
+  };
+  EXPECT_EQ(stopped(shell("echo begun; sleep 1000")).signal, SIGKILL);
+  const auto cell = stopped({.code = Code{"import time; x = 5; print(1); time.sleep(1000)"}, .context = "default"});
+  EXPECT_EQ(cell.error.value().type, "KeyboardInterrupt");
+  EXPECT_EQ(sandbox.eval("print(x)").out.data, "5\n");
+
+  EXPECT_EQ(kind_thrown_by([&] { sandbox.read_file("absent"); }), ErrorKind::kNotFound);
+  EXPECT_EQ(kind_thrown_by([&] { sandbox.write_file("/etc/a", ""); }), ErrorKind::kRequest);
+  sandbox.with({}).close();
+  EXPECT_THROW(sandbox.read_file("absent"), GuestError);
+}
+
 TEST(Embedding, AHandlerThatThrowsEndsARunWhoseInputIsStuck) {
   const Request request{test_options(), shell("echo out; sleep 1000"), {}, std::string(16 << 20, 'x')};
   const auto refuse = [](const Output&) { throw std::runtime_error{"refused"}; };

@@ -7,6 +7,7 @@
 #include "base/socket.h"
 #include "base/units.h"
 #include "guest/protocol.h"
+#include "sandbox/exec/init_client.h"
 #include "sandbox/exec/operation.h"
 #include "tests/kvm/support.h"
 #include "tests/support/processes.h"
@@ -48,12 +49,9 @@ TEST(Monitor, BootsToAShellThatSurvivesASnapshot) {
 }
 
 std::string echo_through(const UniqueFd& socket, const std::string& text) {
-  const auto hello = std::make_shared<OperationState>();
-  hello->request = exec::Type::kHello;
-  hello->deadline = Clock::time_point::max();
-  const auto session =
-      std::make_shared<Session>(Session::Peer{socket.get(), [] {}, [] { return monitor::Stopped{}; }}, hello);
-  Operation command{session, exec::Exec{.argv = {"/bin/echo", text}, .workdir = "/", .timeout_ms = 60'000}};
+  const auto init = std::make_shared<InitClient>(
+      InitClient::Peer{socket.get(), [] {}, [] { return monitor::Stopped{}; }}, InitClient::Connection::kNew);
+  Operation command{*init, exec::Exec{.argv = {"/bin/echo", text}, .workdir = "/", .timeout_ms = 60'000}};
   return command.read().value_or(Piece{}).data;
 }
 
@@ -99,7 +97,9 @@ TEST(Monitor, AnswersAProgramThatOwnsIt) {
                             {"--ro-disk=fd:", disk.get()},
                             {"--control=fd:", control.theirs.get()}}};
   control.theirs.reset();
-  const auto answer = [&] { return monitor::type_of(receive_datagram(control.ours.get()).value().data); };
+  const auto answer = [&] {
+    return rpc::receive(control.ours.get(), rpc::Size::kDatagram).value().type<monitor::Type>();
+  };
   ASSERT_EQ(answer(), monitor::Type::kStarted);
 
   const auto inner = children_named(outer.pid(), "thaw-vmm").at(0);
@@ -111,7 +111,7 @@ TEST(Monitor, AnswersAProgramThatOwnsIt) {
   EXPECT_THAT(modes, ::testing::ElementsAre(O_RDONLY));
 
   const auto state = memory_file(), memory = memory_file();
-  send_datagram(control.ours.get(), monitor::pack(monitor::Snapshot{}), std::array{state.get(), memory.get()});
+  rpc::send(control.ours.get(), monitor::Snapshot{}, std::array{state.get(), memory.get()});
   EXPECT_EQ(answer(), monitor::Type::kDone);
   EXPECT_EQ(file_size(memory.get()), 64 * kMiB);
   control.ours.reset();

@@ -95,7 +95,7 @@ TEST_F(Stored, AKilledSaveLeavesTheSandboxRunningAndTheOldSaveOrTheNew) {
   live_.save(id, "a");
   sandbox.write_file("note", "new");
   const auto drafts = [&] { return list_folder(at("stored")); };
-  for (const char* reached : {"manifest", "changes", "sums"}) {
+  for (const char* reached : {"changes", "manifest", "sums"}) {
     const auto before = drafts();
     const auto has_reached = [&] {
       return std::ranges::any_of(drafts(), [&](const std::string& name) {
@@ -151,7 +151,7 @@ TEST(StoredTemplate, IsBuiltAgainAfterDamageAndAKillAndIsPrivate) {
   const TempFolder root;
   const auto& home = root.path();
   const Sandbox of_the_suite{test_options()};
-  const fs::path original = template_folder(VmSpec{test_options()});
+  const fs::path original = concat(suite_home(), "/templates/", template_name(VmSpec{test_options()}));
   const auto templates = root / "templates", name = original.filename().string();
   fs::create_directory(templates, home);
   fs::copy(original, fs::path{templates} / name);

@@ -28,7 +28,7 @@ class Crash : public StoredHome {
     if (!store.has(kind, "a")) return "none";
     const auto snapshot = store.open(kind, "a");
     auto mark = read_sealed(snapshot.state.get(), kAnyState);
-    EXPECT_EQ(read_manifest(snapshot.manifest.get()).options.image, mark);
+    EXPECT_EQ(snapshot.manifest.options.image, mark);
     EXPECT_TRUE(contents_of(snapshot.changes.get()).starts_with(mark));
     return mark;
   }
@@ -147,6 +147,15 @@ TEST_F(Crash, AKilledRecordOrCacheEntryIsTheOldOneOrTheNew) {
 }
 
 TEST_F(Crash, ASaveOnAFullDisk) { expect_all_or_nothing_on_a_full_disk(saving_again(), "No space left"); }
+TEST_F(Crash, AFullDiskIsAShortage) {
+  SmallDisk::mounted_at(home_, [&](const SmallDisk& disk) {
+    build_template("base");
+    disk.leave_pages(0);
+    EXPECT_THROW(save("a", "1"), CapacityError);
+    EXPECT_THROW(record("1"), CapacityError);
+  });
+}
+
 TEST_F(Crash, AFirstPauseOnAFullDisk) { expect_all_or_nothing_on_a_full_disk(first_pause(), "No space left"); }
 TEST_F(Crash, ABuildOnAFullDisk) { expect_all_or_nothing_on_a_full_disk(rebuilding(), "No space left"); }
 TEST_F(Crash, ARecordOnAFullDisk) { expect_all_or_nothing_on_a_full_disk(recording(), "record': No space left"); }
@@ -179,7 +188,7 @@ TEST_F(Crash, AllIsFlushedBeforeItIsNamedAndTheNameAfterwards) {
               MatchesRegex("memory state working-set sums .*draft-.{6} rename rename templates "));
   EXPECT_THAT(steps_of(first_pause()),
               MatchesRegex("manifest state changes image sums .{6} stored home rename paused "));
-  EXPECT_THAT(steps_of(recording()), MatchesRegex(".thaw-[0-9a-f]+ rename home "));
+  EXPECT_THAT(steps_of(recording()), MatchesRegex("file rename home "));
 }
 
 }  // namespace

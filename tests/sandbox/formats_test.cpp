@@ -32,7 +32,7 @@ void expect_the_result(const Result& result) {
   EXPECT_EQ(result.exit_code, 1);
   EXPECT_THAT(result.out, FieldsAre("out\xff", false));
   EXPECT_THAT(result.err, FieldsAre("err", true));
-  EXPECT_THAT(result.artifacts, ElementsAre(FieldsAre("plot.png", 9, "image/png", true)));
+  EXPECT_THAT(result.artifacts, ElementsAre(FieldsAre("plot.png", 9, "image/png", true, std::nullopt)));
   EXPECT_THAT(result.error.value(), FieldsAre("ValueError", "bad", 2U, 3U, "Traceback"));
   EXPECT_EQ(result.metrics.wall_ms, 2.5);
   EXPECT_EQ(result.record.value().image, kImage);
@@ -49,7 +49,7 @@ class Version1Home : public StoredHome {
 };
 
 TEST_F(Version1Home, Manifest) {
-  const auto manifest = read_manifest(SnapshotStore{locations()}.open(SnapshotKind::kSaved, "kept").manifest.get());
+  const auto manifest = SnapshotStore{locations()}.open(SnapshotKind::kSaved, "kept").manifest;
   const auto& options = manifest.options;
   EXPECT_EQ(options.image, "default");
   EXPECT_EQ(manifest.image_digest, kImage);
@@ -62,11 +62,13 @@ TEST_F(Version1Home, Manifest) {
   EXPECT_THAT(manifest.expiry, FieldsAre(8s, 9s));
   EXPECT_EQ(manifest.lived, 10s);
   EXPECT_FALSE(options.require_jail);
+  EXPECT_EQ(manifest.init_revision, 1U);
 }
 
 TEST(Version2, Manifest) {
   const auto manifest = read_manifest(open_file(checked_out("tests/fixtures/v2/manifest"), O_RDONLY).get());
   EXPECT_EQ(manifest.lived, 10s);
+  EXPECT_EQ(manifest.init_revision, 2U);
   EXPECT_TRUE(manifest.options.require_jail);
   EXPECT_THAT(manifest.options.mounts, ElementsAre(FieldsAre("/srv/data", "/data", "xxh3:1")));
   EXPECT_EQ(manifest.options.network, (Network{.allow = {"*.example.org"},
@@ -76,6 +78,21 @@ TEST(Version2, Manifest) {
                                                .connection_limit = 11,
                                                .byte_limit = 12,
                                                .publish = {{"127.0.0.1", 13, 14}}}));
+}
+
+TEST(Version3, Manifest) {
+  const auto file = open_file(checked_out("tests/fixtures/v3/manifest"), O_RDONLY), again = memory_file();
+  const auto manifest = read_manifest(file.get());
+  EXPECT_EQ(manifest.options.network.value().byte_limit, 12U);
+  EXPECT_EQ(manifest.init_revision, 1U);
+  write_manifest(again.get(), manifest);
+  EXPECT_EQ(contents_of(again.get()), contents_of(file.get()));
+}
+
+TEST_F(Version1Home, ASaveOfItStillKnowsItsInit) {
+  const SnapshotStore store{locations()};
+  SnapshotStore::Writer{store, SnapshotKind::kSaved, "again"}.commit(store.open(SnapshotKind::kSaved, "kept"));
+  EXPECT_EQ(store.open(SnapshotKind::kSaved, "again").manifest.init_revision, 1U);
 }
 
 TEST_F(Version1Home, ASandboxWithoutSumsOutlivesTheCollectorAndIsNotCalledIntact) {

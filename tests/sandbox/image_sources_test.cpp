@@ -1,7 +1,7 @@
 #include <filesystem>
 
 #include "base/units.h"
-#include "sandbox/store/bytes.h"
+#include "sandbox/model/masker.h"
 #include "tests/support/images.h"
 
 // Where images come from, and what can be wrong there.

@@ -5,7 +5,7 @@
 #include <filesystem>
 
 #include "base/units.h"
-#include "sandbox/store/bytes.h"
+#include "sandbox/model/masker.h"
 #include "sandbox/vm/templates.h"
 #include "tests/support/images.h"
 #include "thaw/live.h"
@@ -74,9 +74,10 @@ TEST_F(StoredImages, AnImageGoesWithItsLastName) {
 
 TEST_F(StoredImages, AFailedImportLeavesTheNameAsItWas) {
   const auto image = add("app", "1");
-  EXPECT_THROW(images_.import(files_.add("bad.tar", "bad"), "app"), BadInput);
-  EXPECT_THROW(images_.import(files_.path(), "app", {.progress = [](std::string_view) { throw BadInput{"enough"}; }}),
-               BadInput);
+  EXPECT_THROW(images_.import(files_.add("bad.tar", "bad"), "app"), RequestError);
+  EXPECT_THROW(
+      images_.import(files_.path(), "app", {.progress = [](std::string_view) { throw RequestError{"enough"}; }}),
+      RequestError);
   EXPECT_EQ(digest_for("app"), image.digest);
   EXPECT_THAT(list_folder(home_ / "images/drafts"), IsEmpty());
 }
@@ -98,11 +99,12 @@ TEST_F(StoredImages, GarbageIsWhatNoImageAndNoImportNeeds) {
   add("replaced", "anew");
   home_.add("images/drafts/killed/layout/blob", "1");
   const images::ImageStore store{installation};
-  const images::ImageStore::Draft under_way{store, "coming"};
+  const images::ImageStore::Writer under_way{store, "coming"};
 
   LiveSandboxes{locations_}.collect_garbage();
   EXPECT_THAT(list_folder(home_ / "templates"), UnorderedElementsAre(usual, usual + ".lock", kept, kept + ".lock"));
-  EXPECT_THAT(list_folder(home_ / "images/drafts"), ElementsAre(fs::path{under_way.folder()}.filename().string()));
+  EXPECT_THAT(list_folder(home_ / "images/drafts"),
+              ElementsAre(fs::path{under_way.draft().path()}.filename().string()));
 }
 
 TEST_F(StoredImages, ADamagedOrNewerImageIsRefusedAndCanBeImportedAgain) {

@@ -66,7 +66,7 @@ TEST(Command, ItsOwnSettingsGoBeforeTheSandboxs) {
   EXPECT_EQ(request.user, (exec::User{0, 5}));
   EXPECT_EQ(request.timeout_ms, 5000U);
   EXPECT_EQ(request.processes, 3U);
-  EXPECT_THAT(error_of([] { check_defaults({.user = "-1"}); }), HasSubstr("--user"));
+  EXPECT_THAT(error_of([] { check_defaults({.user = "-1"}); }), HasSubstr("`user`"));
   EXPECT_THAT(error_of([] { check_defaults({.tools = {{"a,b", {}}}}); }), HasSubstr("'a,b'"));
 }
 

@@ -13,7 +13,7 @@ namespace {
 // Starts as a monitor does, and then does `on_request` whenever one waits.
 class FalseMonitor : public ::testing::Test {
  protected:
-  Monitor& start(const std::string& on_request) {
+  monitor::Monitor& start(const std::string& on_request) {
     const auto program = folder_.add("monitor", R"(#!/usr/bin/python3 -IS
 import os, select, socket, sys
 number = next(word for word in sys.argv if word.startswith("--control=")).split(":")[1]
@@ -24,7 +24,7 @@ def take(): return socket.recv_fds(control, 99, 8)[1]
 while select.select([control], [], []):
     )" + on_request + '\n');
     std::filesystem::permissions(program, std::filesystem::perms::owner_all);
-    return monitor_.emplace(Monitor::Launch{.program = program, .bounds = jail::bounds_for(1, kGiB)});
+    return monitor_.emplace(monitor::Launch{program, 1, kGiB}, 1024);
   }
 
   std::string snapshot_with(const std::string& on_request) {
@@ -33,7 +33,7 @@ while select.select([control], [], []):
   }
 
   TempFolder folder_;
-  std::optional<Monitor> monitor_;
+  std::optional<monitor::Monitor> monitor_;
 };
 
 TEST_F(FalseMonitor, ASnapshotStandsIfItsFilesAreClosed) {

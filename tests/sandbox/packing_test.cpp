@@ -6,7 +6,7 @@
 #include "base/units.h"
 #include "guest/protocol/files.h"
 #include "sandbox/images/import.h"
-#include "sandbox/images/pack_cache.h"
+#include "sandbox/images/mounts.h"
 #include "tests/support/fault_injection.h"
 #include "tests/support/images.h"
 
@@ -48,9 +48,10 @@ class BuildStep : public Packing {
   UniqueFd flatten(const std::string& changes) const {
     const auto base = open_file(file_of(base_), O_RDONLY), step = memory_file(concat(images::kStepHeader, changes));
     auto image = memory_file();
-    images::run_packer(installation_,
-                       {.kind = images::Job::Kind::kBuild, .size_limit = 64 * kMiB, .work_folder = files_.path()},
-                       std::array{base.get(), step.get()}, {}, image.get());
+    images::run_packer(
+        installation_,
+        {.kind = images::PackRequest::Kind::kBuild, .size_limit = 64 * kMiB, .work_folder = files_.path()},
+        std::array{base.get(), step.get()}, {}, image.get());
     return image;
   }
 

@@ -30,7 +30,7 @@ bool allows(const Rules& rules, const std::string& target, const std::string& ad
 }
 
 TEST(Policy, WithoutARuleRefusesAndNamesTheRemedy) {
-  EXPECT_EQ(verdict({}, "example.org"), "no rule allows it; add --allow example.org:443");
+  EXPECT_EQ(verdict({}, "example.org"), "no rule allows it; add example.org:443 to `allow`");
 }
 
 TEST(Policy, ANameStandsForItselfAlone) {
@@ -144,7 +144,7 @@ TEST(PublishedPort, IsOnLoopbackUnlessToldOtherwise) {
   EXPECT_THAT(parse_published_port("0.0.0.0:8080:80"), FieldsAre("0.0.0.0", 8080, 80));
   EXPECT_EQ(parse_published_port("[::1]:8080:80").text(), "[::1]:8080:80");
   for (const char* text : {"", "0", "http", "80:", "1:65536", "example.org:1:2", "53/udp"})
-    EXPECT_THAT(error_of([&] { parse_published_port(text); }), HasSubstr("--publish")) << text;
+    EXPECT_THAT(error_of([&] { parse_published_port(text); }), HasSubstr("`publish`")) << text;
 }
 
 }  // namespace

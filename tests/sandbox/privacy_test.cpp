@@ -1,6 +1,6 @@
 #include <sys/stat.h>
 
-#include "sandbox/store/stored_files.h"
+#include "base/io.h"
 #include "tests/sandbox/stored_home.h"
 
 namespace thaw::test {
@@ -44,7 +44,7 @@ TEST_F(Privacy, NothingIsOpenToOthersWhateverTheUmask) {
 
 TEST_F(Privacy, AStoredFileIsReadOnlyOnceItIsFinishedAndNoSooner) {
   const auto path = root_ / "file";
-  const auto file = begin_file(path);
+  const auto file = root_.create("file");
   EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_read | fs::perms::owner_write);
 
   build_template("base");

@@ -103,7 +103,7 @@ TEST(Proxy, TellsTheGuestAndTheCallerWhyItRefuses) {
     const SilentServer server;
     const auto closed = SilentServer{}.address();
     Proxied proxy{{.allow = {closed}}};
-    const auto why = "no rule allows it; add --allow " + server.address();
+    const auto why = "no rule allows it; add " + server.address() + " to `allow`";
     EXPECT_EQ(proxy.answer_to_tunnel(server.address()),
               concat("HTTP/1.1 403 thaw: refused ", server.address(), ": ", why, "\r\n"));
     EXPECT_THAT(proxy.answer_to_tunnel(closed), StartsWith("HTTP/1.1 502 thaw: cannot reach"));
@@ -135,12 +135,12 @@ TEST(Proxy, BoundsConnectionsAndBytes) {
     Proxied proxy{{.allow = {server.address()}, .connection_limit = 1, .byte_limit = 100}};
     const auto guest = proxy.ask_for_tunnel(server.address());
     receive(guest.get(), kBlank);
-    EXPECT_THAT(proxy.answer_to_tunnel(server.address()), HasSubstr("--connection-limit"));
+    EXPECT_THAT(proxy.answer_to_tunnel(server.address()), HasSubstr("`connection_limit`"));
     const auto outside = server.accept();
     send_all(outside.get(), std::string(200, 'a'));
     EXPECT_LE(receive(guest.get()).size(), 100U);
-    EXPECT_THAT(proxy.answer_to_tunnel(server.address()), HasSubstr("--byte-limit"));
-    EXPECT_THAT(proxy.connections().at(0).problem, HasSubstr("--byte-limit"));
+    EXPECT_THAT(proxy.answer_to_tunnel(server.address()), HasSubstr("`byte_limit`"));
+    EXPECT_THAT(proxy.connections().at(0).problem, HasSubstr("`byte_limit`"));
   });
 }
 

@@ -7,11 +7,11 @@
 
 #include "base/text.h"
 #include "base/units.h"
+#include "sandbox/model/masker.h"
 #include "sandbox/run/record_file.h"
 #include "sandbox/run/replay.h"
 #include "sandbox/run/result_cache.h"
 #include "sandbox/run/splitter.h"
-#include "sandbox/store/bytes.h"
 #include "sandbox/vm/host_memory.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
@@ -206,9 +206,9 @@ TEST(Replay, TakesNothingFromTheHostUnasked) {
                record_of({hollow.options(), {.argv = {"x"}, .secrets = {{"PATH", "v4lue"}}}, {{file}}}, 1));
   ReplayOptions options{.locations = hollow.options().locations};
   const auto refusal = [&] { return error_of([&] { replay(hollow / "record", options); }); };
-  EXPECT_THAT(refusal(), HasSubstr("--secret"));
+  EXPECT_THAT(refusal(), HasSubstr("`secrets`"));
   options.secrets["PATH"] = "v4lue";
-  EXPECT_THAT(refusal(), HasSubstr("give it with --file"));
+  EXPECT_THAT(refusal(), HasSubstr("give it with `files`"));
   options.files = {hollow.add("other", "something else")};
   EXPECT_THAT(refusal(), HasSubstr("same contents"));
   options.files = {file};
@@ -254,6 +254,45 @@ TEST(Cache, MissesWhatIsOldDamagedOrUnrepeatable) {
   auto entry = read_file(locations.home + "/cache/a", kMiB);
   write_file(locations.home + "/cache/a", entry.replace(entry.find("kept"), 1, "w"));
   EXPECT_FALSE(lasting.find("sha256:a"));
+}
+
+TEST(RequestJson, TakesAnyBytesAndTheNamesOfTools) {
+  const auto request = parse_request(
+      R"({"code": "x", "file_name": "a.sh", "stdin_base64": "/w==", "files_base64": {"in": "AA=="}, "tools": ["add"]})");
+  EXPECT_EQ(request.command.code.value().file_name, "a.sh");
+  EXPECT_EQ(request.input, "\xff");
+  EXPECT_EQ(request.files.at(0).contents, std::string(1, '\0'));
+  EXPECT_THAT(error_of([&] { run(request); }), HasSubstr("'add' has no function"));
+  EXPECT_THAT(error_of([] { parse_request(R"({"host_files": {"a": "/etc"}})"); }), HasSubstr("unknown field"));
+}
+
+TEST(Errors, AreSortedByWhoseFaultTheyAre) {
+  const Hollow hollow;
+  const auto kind_with = [&](const auto& change) {
+    auto options = hollow.options();
+    change(options);
+    return kind_thrown_by([&] { Sandbox{options}; });
+  };
+  EXPECT_EQ(kind_with([](auto& options) { options.cpus = 0; }), ErrorKind::kRequest);
+  EXPECT_EQ(kind_with([](auto& options) { options.image = "absent"; }), ErrorKind::kNotFound);
+  EXPECT_EQ(kind_with([](auto& options) { options.from = "absent"; }), ErrorKind::kNotFound);
+  EXPECT_EQ(kind_with([](auto&) {}), ErrorKind::kHost);
+  EXPECT_THROW(LiveSandboxes{hollow.options().locations}.attach("abc"), NotFoundError);
+}
+
+TEST(Errors, KeepTheirKindThroughAKeeper) {
+  const TempFolder home;
+  const LiveSandboxes live{{built(""), home.path()}};
+  EXPECT_THROW(live.create({.image = "absent"}), NotFoundError);
+  EXPECT_THROW(live.create({.tuning = {.without = {"luck"}}}), RequestError);
+}
+
+TEST(Errors, NameTheCallersOwnArgument) {
+  EXPECT_THAT(error_of([] { Sandbox{{.memory_bytes = 1}}; }), ::testing::StartsWith("`memory_bytes`: give a size"));
+  EXPECT_EQ(thaw_sandbox_create(R"({"memory": "1M"})"), nullptr);
+  EXPECT_THAT(thaw_error(), ::testing::StartsWith("memory: give a size"));
+  EXPECT_EQ(thaw_error_kind(), THAW_ERROR_REQUEST);
+  expect_refusal(run_program({built("bin/thaw"), "run", "--memory=1M", "-c", "1"}), "thaw: --memory: give a size");
 }
 
 TEST(CInterface, FailuresAreText) {

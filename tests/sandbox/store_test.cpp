@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "sandbox/store/snapshot_store.h"
+#include "sandbox/store/snapshot.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
 
@@ -15,8 +15,8 @@ using ::testing::SizeIs;
 class StoreTest : public ::testing::Test {
  protected:
   // The memory can be linked to, and the image has to be copied.
-  Snapshot fill(SnapshotStore::Draft& draft, const std::string& state) const {
-    Snapshot snapshot{.manifest = write_manifest(draft.make("manifest"), {.image_digest = "sha256:1"}),
+  Snapshot fill(SnapshotStore::Writer& draft, const std::string& state) const {
+    Snapshot snapshot{.manifest = {.image_digest = "sha256:1"},
                       .state = draft.make("state"),
                       .changes = draft.make("changes"),
                       .memory = open_file(memory_, O_RDONLY),
@@ -26,7 +26,7 @@ class StoreTest : public ::testing::Test {
   }
 
   void save(const std::string& name, const std::string& state) const {
-    SnapshotStore::Draft draft{store_, SnapshotKind::kSaved, name};
+    SnapshotStore::Writer draft{store_, SnapshotKind::kSaved, name};
     draft.commit(fill(draft, state));
   }
 
@@ -42,7 +42,7 @@ class StoreTest : public ::testing::Test {
 TEST_F(StoreTest, ASaveIsWholeOrLeavesTheOldOne) {
   save("a", "old");
   {
-    SnapshotStore::Draft abandoned{store_, SnapshotKind::kSaved, "a"};
+    SnapshotStore::Writer abandoned{store_, SnapshotKind::kSaved, "a"};
     fill(abandoned, "half");
   }
   EXPECT_EQ(state_of("a"), "old");
@@ -66,6 +66,23 @@ TEST_F(StoreTest, WhatIsSavedKeepsAllThatItNeeds) {
   EXPECT_THAT(list_folder(home_ / "stored"), SizeIs(0));
 }
 
+TEST_F(StoreTest, ACollectionNeitherTakesNorWaitsForASaveUnderWay) {
+  SnapshotStore::Writer draft{store_, SnapshotKind::kSaved, "a"};
+  const auto snapshot = fill(draft, "whole");
+  EXPECT_EQ(store_.collect_garbage(), 0U);
+  draft.commit(snapshot);
+  EXPECT_EQ(state_of("a"), "whole");
+}
+
+TEST_F(StoreTest, FailuresAreSortedByWhoseFaultTheyAre) {
+  EXPECT_EQ(kind_thrown_by([&] { state_of("a"); }), ErrorKind::kNotFound);
+  EXPECT_EQ(kind_thrown_by([&] { state_of("a/b"); }), ErrorKind::kRequest);
+  save("a", "");
+  std::filesystem::remove(home_ / "saved/a/manifest");
+  home_.add("saved/a/manifest", "damaged");
+  EXPECT_EQ(kind_thrown_by([&] { state_of("a"); }), ErrorKind::kHost);
+}
+
 TEST_F(StoreTest, ABadNameOrAMissingPartIsNamed) {
   for (const char* name : {"", "..", "a/b", "-x"})
     EXPECT_THAT(error_of([&] { save(name, ""); }), HasSubstr("cannot name"));
@@ -85,7 +102,8 @@ TEST_F(StoreTest, ALinkThatLeadsElsewhereTakesNothingWithIt) {
 
 TEST(Manifest, KeepsASandboxsDefaults) {
   const Command defaults{.env = {{"A", "\xff"}}, .secrets = {{"B", "c"}}, .workdir = "/tmp", .cpu_time = 2s};
-  const auto file = write_manifest(memory_file(), {.options = {.cpus = 3, .defaults = defaults}, .lived = 5s});
+  const auto file = memory_file();
+  write_manifest(file.get(), {.options = {.cpus = 3, .defaults = defaults}, .lived = 5s});
   const auto read = read_manifest(file.get());
   EXPECT_EQ(read.options.cpus, 3U);
   EXPECT_EQ(read.options.defaults.env, defaults.env);

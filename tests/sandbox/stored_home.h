@@ -5,10 +5,10 @@
 #include <filesystem>
 
 #include "base/units.h"
+#include "sandbox/model/masker.h"
 #include "sandbox/run/record_file.h"
 #include "sandbox/run/result_cache.h"
-#include "sandbox/store/bytes.h"
-#include "sandbox/store/snapshot_store.h"
+#include "sandbox/store/snapshot.h"
 #include "sandbox/vm/templates.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
@@ -27,13 +27,13 @@ class StoredHome : public ::testing::Test {
   std::string in_template(std::string_view name) const { return concat(template_, '/', name); }
 
   void build_template(const std::string& mark) const {
-    Installation{locations()}.make_state_folder("templates");
-    const auto lock = lock_file(template_ + ".lock", Lock::kExclusive);
-    replace_template(template_, [&](const std::string& draft) {
-      const auto create = [&](const char* name) { return open_file(draft + name, O_WRONLY | O_CREAT, 0400); };
-      write_sealed(create("/state").get(), kAnyState, mark);
-      write_sealed(create("/working-set").get(), kAnyWorkingSet, mark);
-      const auto memory = create("/memory");
+    const auto cache = template_cache(Installation{locations()});
+    const auto lock = cache.lock(kTemplate);
+    replace_template(cache, kTemplate, [&](const Draft& draft) {
+      const auto create = [&](const char* name) { return draft.create(name); };
+      write_sealed(create("state").get(), kAnyState, mark);
+      write_sealed(create("working-set").get(), kAnyWorkingSet, mark);
+      const auto memory = create("memory");
       write_all(memory.get(), mark);
       check(::ftruncate(memory.get(), kMemoryBytes), "ftruncate");
     });
@@ -42,10 +42,10 @@ class StoredHome : public ::testing::Test {
   // Of the template. Its image cannot be linked to.
   void save(const std::string& name, const std::string& mark, SnapshotKind kind = SnapshotKind::kSaved) const {
     const SnapshotStore store{locations()};
-    SnapshotStore::Draft draft{store, kind, name};
+    SnapshotStore::Writer draft{store, kind, name};
     const Manifest manifest{.options = {.image = mark, .memory_bytes = kMemoryBytes},
                             .image_digest = digest_of("image")};
-    const Snapshot snapshot{.manifest = write_manifest(draft.make("manifest"), manifest),
+    const Snapshot snapshot{.manifest = manifest,
                             .state = draft.make("state"),
                             .changes = draft.make("changes"),
                             .memory = open_file(in_template("memory"), O_RDONLY),

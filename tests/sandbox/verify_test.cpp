@@ -85,7 +85,7 @@ TEST_F(Verify, ASaveTakesTheSumOfSharedMemoryFromItsOtherOwners) {
   // The template has gone by now.
   const SnapshotStore store{locations()};
   auto snapshot = store.open(SnapshotKind::kSaved, "b");
-  SnapshotStore::Draft{store, SnapshotKind::kSaved, "c"}.commit(snapshot);
+  SnapshotStore::Writer{store, SnapshotKind::kSaved, "c"}.commit(snapshot);
   EXPECT_THAT(complaints(), HasSubstr("saved      c: memory: "));
 }
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/draft.h"
 #include "base/io.h"
-#include "base/temp_folder.h"
 
 namespace thaw::test {
 
@@ -15,9 +15,9 @@ std::string contents_of(int fd);
 // The same for the same seed.
 std::string random_bytes(std::size_t size, std::uint32_t seed);
 
-class TempFolder : public thaw::TempFolder {
+class TempFolder : public Draft {
  public:
-  TempFolder() : thaw::TempFolder{"/tmp/thaw-test-"} {}
+  TempFolder() : Draft{"/tmp/thaw-test-"} {}
 
   std::string operator/(std::string_view name) const { return path() + '/' + std::string{name}; }
 

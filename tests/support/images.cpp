@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
-#include "sandbox/store/bytes.h"
+#include "sandbox/model/masker.h"
 
 namespace thaw::test {
 namespace {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "tests/support/program.h"
+#include "thaw/error.h"
 
 namespace thaw::test {
 
@@ -20,6 +21,15 @@ std::string error_of(const auto& call) {
     return error.what();
   }
   return "(nothing was thrown)";
+}
+
+std::optional<ErrorKind> kind_thrown_by(const auto& call) {
+  try {
+    call();
+  } catch (const std::runtime_error& error) {
+    return kind_of(error);
+  }
+  return std::nullopt;
 }
 
 // How every program refuses: exit code 125, and one line on standard error alone.

@@ -126,8 +126,8 @@ TEST_F(Changes, BothWaysOfReadingThePagemapAgree) {
 TEST_F(Changes, NothingIsMappedOutsideRamOrTheFile) {
   const auto file = memory_file(std::string(2 * kPageSize - 1, 'x'));
   EXPECT_THAT(error_of([&] { restore({file.get(), {{0, 2}}}); }), HasSubstr("truncated"));
-  EXPECT_THROW(restore({file.get(), {{kPages, 1}}}), BadInput);
-  EXPECT_THROW(restore({file.get(), {{~0U, 1}}}), BadInput);
+  EXPECT_THROW(restore({file.get(), {{kPages, 1}}}), RequestError);
+  EXPECT_THROW(restore({file.get(), {{~0U, 1}}}), RequestError);
   PageRuns many;
   for (std::uint32_t i = 0; i <= Ram::kMaxChangedRuns; ++i) many.push_back({2 * i, 1});
   EXPECT_THAT(error_of([&] { restore({file_.get(), many}); }), HasSubstr("too many"));
@@ -139,7 +139,7 @@ TEST_F(Changes, AFileThatTakesNoWritesIsTheHostsFailure) {
   EXPECT_THROW(save_changes(clone, open_file("/dev/full", O_WRONLY).get()), std::system_error);
 }
 
-TEST(BootedRam, HasNoChanges) { EXPECT_THROW(Saved{Ram(kSize, false)}, BadInput); }
+TEST(BootedRam, HasNoChanges) { EXPECT_THROW(Saved{Ram(kSize, false)}, RequestError); }
 
 TEST(PageRuns, AreJoinedAcrossTheSmallestGaps) {
   const PageRuns runs{{0, 1}, {10, 1}, {12, 1}, {50, 2}, {55, 1}};
@@ -164,7 +164,7 @@ TEST(ChangesFile, IsAsLongAsTheStateSays) {
   const auto check_size = [&](std::size_t size) { check_changes(state, memory_file(std::string(size, 'x')).get()); };
   EXPECT_NO_THROW(check_size(3 * kPageSize));
   EXPECT_THAT(error_of([&] { check_size(2 * kPageSize); }), HasSubstr("has 8192 bytes instead of 12288"));
-  EXPECT_THROW(check_size(3 * kPageSize + 1), BadInput);
+  EXPECT_THROW(check_size(3 * kPageSize + 1), RequestError);
   EXPECT_THAT(error_of([&] { check_changes(state, -1); }), HasSubstr("give --changes"));
   EXPECT_NO_THROW(check_changes({}, -1));
 }
@@ -176,7 +176,7 @@ TEST(ChangesFile, HoldsTheScratchDiskAfterThePages) {
   state.scratch_blocks = {{kMiB / kPageSize, 1}};
   EXPECT_THAT(error_of([&] { saved_scratch_blocks(state, file.get()); }), HasSubstr("scratch disk"));
   state.board.disks.clear();
-  EXPECT_THROW(saved_scratch_blocks(state, file.get()), BadInput);
+  EXPECT_THROW(saved_scratch_blocks(state, file.get()), RequestError);
 }
 
 TEST(Board, TakesAScratchDiskOnlyInItsPlace) {
@@ -216,11 +216,11 @@ TEST(MonitorOptions, AFolderBringsItsChangesIfItHasAny) {
 TEST(MonitorOptions, AScratchDiskHasAnImageOnlyAtBoot) {
   EXPECT_EQ(parse({"--kernel=k", "--ro-disk=a", "--scratch=s", "--scratch-image=i"}).disks.at(1).kind,
             DiskKind::kScratch);
-  EXPECT_THROW(parse({"--kernel=k", "--scratch=s"}), BadInput);
-  EXPECT_THROW(parse({"--kernel=k", "--scratch-image=i"}), BadInput);
-  EXPECT_THROW(parse({"--kernel=k", "--changes=c"}), BadInput);
-  EXPECT_THROW(parse({"--restore=r", "--scratch=s", "--scratch-image=i"}), BadInput);
-  EXPECT_THROW(parse({"--restore=r", "--scratch=s", "--scratch=t"}), BadInput);
+  EXPECT_THROW(parse({"--kernel=k", "--scratch=s"}), RequestError);
+  EXPECT_THROW(parse({"--kernel=k", "--scratch-image=i"}), RequestError);
+  EXPECT_THROW(parse({"--kernel=k", "--changes=c"}), RequestError);
+  EXPECT_THROW(parse({"--restore=r", "--scratch=s", "--scratch-image=i"}), RequestError);
+  EXPECT_THROW(parse({"--restore=r", "--scratch=s", "--scratch=t"}), RequestError);
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ TEST(State, AnyChangedByteIsNoticed) {
   for (std::size_t at = 0; at < bytes.size(); ++at) {
     auto changed = bytes;
     changed[at] ^= 1;
-    EXPECT_THROW(read_state(memory_file(changed).get()), BadInput) << at;
+    EXPECT_THROW(read_state(memory_file(changed).get()), RequestError) << at;
   }
 }
 
@@ -116,9 +116,9 @@ TEST(WorkingSet, OnlyARegionThatIsNeverWrittenIsShared) {
 }
 
 TEST_F(SavedRam, NothingIsMappedOutsideRamOrTheFile) {
-  EXPECT_THROW(Ram(kRamBytes, {file_.get(), {{kRamBytes / kPageSize, 1}}}), BadInput);
-  EXPECT_THROW(Ram(kRamBytes, {file_.get(), {{~0U, 2}}}), BadInput);
-  EXPECT_THROW(Ram(2 * kRamBytes, {file_.get(), extents_}), BadInput);
+  EXPECT_THROW(Ram(kRamBytes, {file_.get(), {{kRamBytes / kPageSize, 1}}}), RequestError);
+  EXPECT_THROW(Ram(kRamBytes, {file_.get(), {{~0U, 2}}}), RequestError);
+  EXPECT_THROW(Ram(2 * kRamBytes, {file_.get(), extents_}), RequestError);
 }
 
 }  // namespace

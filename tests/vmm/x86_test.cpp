@@ -71,7 +71,7 @@ TEST_F(Boot, TheMpTablesSumToZero) {
 }
 
 TEST_F(Boot, EveryTruncationIsRefused) {
-  for (std::size_t size = 0; size < kernel().size(); ++size) EXPECT_THROW(boot(kernel().substr(0, size)), BadInput);
+  for (std::size_t size = 0; size < kernel().size(); ++size) EXPECT_THROW(boot(kernel().substr(0, size)), RequestError);
 }
 
 TEST_F(Boot, ABadKernelIsRefusedByName) {

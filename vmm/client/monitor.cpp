@@ -9,10 +9,8 @@
 #include <array>
 
 #include "base/io.h"
-#include "guest/protocol.h"
-#include "sandbox/store/stored_files.h"
 
-namespace thaw {
+namespace thaw::monitor {
 namespace {
 
 using namespace std::chrono_literals;
@@ -26,9 +24,9 @@ constexpr auto kStopTimeout = 1s;
 
 constexpr const char* kSilent = "the guest no longer answers";
 
-std::vector<Argument> with_sockets(std::vector<Argument> arguments, int control, int channel) {
+std::vector<Argument> with_sockets(std::vector<Argument> arguments, int control, std::uint32_t port, int channel) {
   arguments.push_back({"--control=fd:", control});
-  arguments.push_back({concat("--channel=", exec::kPort, "=fd:"), channel});
+  arguments.push_back({concat("--channel=", port, "=fd:"), channel});
   arguments.push_back({"--report-jail"});
   return arguments;
 }
@@ -46,47 +44,58 @@ bool has_let_go_of(std::span<const int> files, pid_t pid, int control) {
 
 }  // namespace
 
-Monitor::Monitor(const Launch& launch)
-    : snapshot_bytes_{launch.snapshot_bytes},
-      control_{SOCK_SEQPACKET},
-      channel_{SOCK_STREAM},
-      jailed_{launch.program, with_sockets(launch.arguments, control_.theirs.get(), channel_.theirs.get()),
-              launch.bounds} {
-  control_.theirs.reset();
-  channel_.theirs.reset();
-  jail_gaps_ = monitor::unpack<monitor::Jailed>(await_answer(kDiskTimeout)).gaps;
-  started_ = monitor::unpack<monitor::Started>(await_answer(kAnswerTimeout));
-  if (const auto version = started_.version; version != monitor::kVersion) {
-    throw std::runtime_error{concat(quote(launch.program), " speaks version ", version, " instead of ",
-                                    monitor::kVersion, "; install it together with this library")};
-  }
+void Launch::lend(std::string_view option, int file) {
+  if (file >= 0) arguments.push_back({concat(option, "=fd:"), file});
+}
+
+void Launch::allow_for(int file, std::uint64_t bytes) {
+  if (jail::lies_in_memory(file)) bounds.memory_bytes += bytes;
 }
 
 // Returns none if the monitor has gone, or is silent.
-std::optional<std::string> Monitor::receive(std::chrono::milliseconds timeout) {
-  if (!becomes_readable(control_.ours.get(), Clock::now() + timeout)) return std::nullopt;
-  auto datagram = receive_datagram(control_.ours.get());
-  if (!datagram) return std::nullopt;
-  if (monitor::type_of(datagram->data) != monitor::Type::kStopped) return std::move(datagram->data);
-  const auto stopped = monitor::unpack<monitor::Stopped>(datagram->data);
+std::optional<rpc::Message> Monitor::receive(std::chrono::milliseconds timeout) {
+  auto message = rpc::receive(control_.ours.get(), rpc::Size::kDatagram, Clock::now() + timeout);
+  if (!message || !message->is<Stopped>()) return message;
+  const auto stopped = message->as<Stopped>();
   stopped_ = {.reason = printable(stopped.reason), .console = stopped.console};
   return std::nullopt;
 }
 
-std::string Monitor::await_answer(std::chrono::milliseconds timeout) {
-  const auto answer = receive(timeout);
-  if (!answer) throw std::runtime_error{finish().reason};
-  if (monitor::type_of(*answer) == monitor::Type::kFailed) monitor::unpack<monitor::Failed>(*answer).raise();
-  return *answer;
+// No file or request of the monitor's is the choice of the library's caller.
+template <typename Reply>
+Reply Monitor::await_reply(std::chrono::milliseconds timeout) {
+  try {
+    if (const auto message = receive(timeout)) return message->as_reply<Reply>();
+  } catch (const RequestError& error) {
+    throw Refusal{error.what()};
+  }
+  throw_error(started_.timeline.running != 0 ? ErrorKind::kGuest : ErrorKind::kHost, finish().reason);
+}
+
+Monitor::Monitor(const Launch& launch, std::uint32_t port)
+    : port_{port},
+      snapshot_bytes_{launch.memory_bytes + launch.scratch_bytes},
+      control_{SOCK_SEQPACKET},
+      channel_{SOCK_STREAM},
+      jailed_{launch.program, with_sockets(launch.arguments, control_.theirs.get(), port, channel_.theirs.get()),
+              launch.bounds} {
+  control_.theirs.reset();
+  channel_.theirs.reset();
+  jail_gaps_ = await_reply<Jailed>(kDiskTimeout).gaps;
+  started_ = await_reply<Started>(kAnswerTimeout);
+  if (const auto version = started_.version; version != kVersion) {
+    throw HostError{quote(launch.program), " speaks version ", version,
+                    " instead of ",        kVersion,           "; install it together with this library"};
+  }
 }
 
 // A monitor that answers without reading would otherwise fill the socket, and hold us here.
-void Monitor::request(const std::string& message, std::span<const int> fds, std::chrono::milliseconds timeout) {
+void Monitor::request(const auto& message, std::span<const int> fds, std::chrono::milliseconds timeout) {
   const std::lock_guard held{mutex_};
   pollfd room{.fd = control_.ours.get(), .events = POLLOUT, .revents = 0};
-  if (::poll(&room, 1, 0) == 0) throw std::runtime_error{finish().reason};
-  send_datagram(room.fd, message, fds);
-  monitor::unpack<monitor::Done>(await_answer(timeout));
+  if (::poll(&room, 1, 0) == 0) throw GuestError{finish().reason};
+  rpc::send(room.fd, message, fds);
+  await_reply<Done>(timeout);
 }
 
 void Monitor::snapshot(int state_file, int changes_file, int memory_file) {
@@ -94,37 +103,33 @@ void Monitor::snapshot(int state_file, int changes_file, int memory_file) {
   const auto files =
       is_whole ? std::vector{state_file, memory_file, changes_file} : std::vector{state_file, changes_file};
   if (std::ranges::any_of(files, jail::lies_in_memory)) jailed_.make_room_for_files(snapshot_bytes_);
-  request(is_whole ? monitor::pack(monitor::Snapshot{}) : monitor::pack(monitor::SaveChanges{}), files, kDiskTimeout);
+  is_whole ? request(Snapshot{}, files, kDiskTimeout) : request(SaveChanges{}, files, kDiskTimeout);
   // Only a fork's files take seals, which hold even against a descriptor that is kept.
   for (const int file : files) ::fcntl(file, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK);
   const std::lock_guard held{mutex_};
   if (has_let_go_of(files, pid(), control_.ours.get())) return;
   stopped_ = {.reason = "the monitor kept a snapshot's files, with which it could change the copies", .console = {}};
-  throw std::runtime_error{finish().reason};
+  throw GuestError{finish().reason};
 }
 
-void Monitor::connect(int socket) {
-  request(monitor::pack(monitor::Connect{exec::kPort}), std::array{socket}, kAnswerTimeout);
-}
+void Monitor::connect(int socket) { request(Connect{port_}, std::array{socket}, kAnswerTimeout); }
 
-void Monitor::record_working_set(int file) {
-  request(monitor::pack(monitor::RecordWorkingSet{}), std::array{file}, kDiskTimeout);
-}
+void Monitor::record_working_set(int file) { request(RecordWorkingSet{}, std::array{file}, kDiskTimeout); }
 
 void Monitor::stop() {
   if (const std::unique_lock held{mutex_, kStopTimeout}; held && !stopped_) {
-    const auto message = monitor::pack(monitor::Stop{});
+    const auto message = rpc::pack(Stop{});
     ::send(control_.ours.get(), message.data(), message.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
     try {
       receive(kStopTimeout);
-    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): it is killed without its last words.
+    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): it is killed without saying why.
     }
     stopped_ = {.reason = kSilent, .console = stopped_ ? stopped_->console : ""};
   }
   kill();
 }
 
-monitor::Stopped Monitor::finish() {
+Stopped Monitor::finish() {
   const bool was_gone = has_hung_up(control_.ours.get());
   kill();
   if (!stopped_) stopped_ = {.reason = was_gone ? "the monitor " + jailed_.describe_end() : kSilent, .console = {}};
@@ -132,7 +137,7 @@ monitor::Stopped Monitor::finish() {
 }
 
 // A guest may close its connection and live on, so it is asked for its console.
-monitor::Stopped Monitor::stop_reason() {
+Stopped Monitor::stop_reason() {
   std::unique_lock held{mutex_};
   try {
     if (!stopped_) receive(kStopReasonTimeout);
@@ -147,4 +152,4 @@ monitor::Stopped Monitor::stop_reason() {
   return finish();
 }
 
-}  // namespace thaw
+}  // namespace thaw::monitor

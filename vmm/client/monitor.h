@@ -3,62 +3,94 @@
 #include <chrono>
 #include <mutex>
 #include <optional>
-#include <span>
+#include <string>
+#include <vector>
 
 #include "base/jail/jailed_process.h"
-#include "base/socket.h"
 #include "vmm/protocol.h"
 
-namespace thaw {
+// How a program starts and owns a `thaw-vmm`. No device code is here.
+//
+//   Launch --> Monitor: jailed, started --> running --> stopped
+//
+// A monitor ends when its control socket closes. Once its guest has run, it may have been taken over, so nothing that
+// it sends is trusted and every wait for it has a deadline. One lock covers the control socket, from a request to its
+// reply.
+namespace thaw::monitor {
 
-// A running `thaw-vmm`, in its jail. Nothing that it sends is trusted. Any thread may use it.
+// A monitor's command line, and the bounds of its cgroup.
+struct Launch {
+  Launch(std::string path, std::uint32_t cpus, std::uint64_t guest_bytes)
+      : program{std::move(path)}, memory_bytes{guest_bytes}, bounds{jail::bounds_for(cpus, guest_bytes)} {}
+
+  void add(std::string word) { arguments.push_back({std::move(word)}); }
+
+  // Each adds `option=fd:N`, if there is a file. A lent one has to stay open until the monitor has started.
+  void lend(std::string_view option, int file);
+  void give(std::string_view option, UniqueFd file) { lend(option, files.emplace_back(std::move(file)).get()); }
+
+  // For a file that the monitor may fill, if only by reading its holes. One in memory is charged to the cgroup.
+  void allow_for(int file, std::uint64_t bytes);
+
+  std::string program;
+  std::uint64_t memory_bytes, scratch_bytes = 0;  // Together, the most that a snapshot takes.
+  jail::Bounds bounds;
+  std::vector<Argument> arguments;
+  std::vector<UniqueFd> files;
+};
+
+// The monitor will not take its files, as with a snapshot that is damaged or of another CPU.
+class Refusal : public HostError {
+ public:
+  using HostError::HostError;
+};
+
+// A running `thaw-vmm`, in its jail. Any thread may use it.
 class Monitor {
  public:
-  struct Launch {
-    std::string program;
-    std::vector<Argument> arguments;
-    jail::Bounds bounds;
-    std::uint64_t snapshot_bytes = 0;  // The most that one can take.
-  };
+  // Returns when the guest is about to run. `port` is the vsock port of the guest's init.
+  Monitor(const Launch& launch, std::uint32_t port);
 
-  // Returns when the guest is about to run. Throws BadInput if the monitor refuses its files.
-  explicit Monitor(const Launch& launch);
-
-  // A stream socket to the guest's init.
+  // A stream socket to the init.
   int channel() const { return channel_.ours.get(); }
 
   pid_t pid() const { return jailed_.process().pid(); }
-  const monitor::Started& started() const { return started_; }
+  const Started& started() const { return started_; }
   const jail::Gaps& jail_gaps() const { return jail_gaps_; }
-
   int ended_fd() const { return jailed_.process().ended_fd(); }
 
   // The channel must be idle. Without a `memory_file`, RAM is saved as a difference from the file that it came from.
   void snapshot(int state_file, int changes_file, int memory_file);
+
   // Joins a stream socket to the init.
   void connect(int socket);
+
   void record_working_set(int file);
 
   void kill() const { jailed_.process().kill(); }
+
   // As `kill`, for a guest that has failed: the monitor gets a moment to hand over the console's last lines.
   void stop();
 
   // Call when the channel has closed. Makes sure that the monitor is gone, and says why it went.
-  monitor::Stopped stop_reason();
+  Stopped stop_reason();
 
  private:
-  void request(const std::string& message, std::span<const int> fds, std::chrono::milliseconds timeout);
-  std::string await_answer(std::chrono::milliseconds timeout);
-  std::optional<std::string> receive(std::chrono::milliseconds timeout);
-  monitor::Stopped finish();
+  void request(const auto& message, std::span<const int> fds, std::chrono::milliseconds timeout);
+  template <typename Reply>
+  Reply await_reply(std::chrono::milliseconds timeout);
+  std::optional<rpc::Message> receive(std::chrono::milliseconds timeout);
+  Stopped finish();
 
+  std::uint32_t port_;
   std::uint64_t snapshot_bytes_;
   SocketPair control_, channel_;
   jail::JailedProcess jailed_;
   jail::Gaps jail_gaps_;
-  monitor::Started started_;
+  Started started_;
+
   std::timed_mutex mutex_;  // For the control socket, and what follows.
-  std::optional<monitor::Stopped> stopped_;
+  std::optional<Stopped> stopped_;
 };
 
-}  // namespace thaw
+}  // namespace thaw::monitor

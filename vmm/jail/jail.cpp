@@ -129,9 +129,9 @@ void Jail::attempt(std::string_view layer, void (*build)()) {
   }
 }
 
-// This is no BadInput, which an owner would blame on the snapshot.
+// This is no RequestError, which an owner would blame on the snapshot.
 void Jail::insist() const {
-  if (is_required_ && !gaps_.empty()) throw std::runtime_error{jail::describe_refusal(gaps_)};
+  if (is_required_ && !gaps_.empty()) throw HostError{jail::describe_refusal(gaps_)};
 }
 
 }  // namespace thaw

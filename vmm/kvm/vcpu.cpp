@@ -42,7 +42,8 @@ void Vcpu::adopt_tsc_khz(const Kvm& kvm, std::uint32_t wanted) const {
   const std::uint64_t difference = std::max(host, wanted) - std::min(host, wanted);
   if (difference * 1'000'000 <= host * kTscTolerancePpm) return;
   if (kvm.capability(KVM_CAP_TSC_CONTROL) == 0) {
-    throw BadInput{"the snapshot's CPU counts time at ", wanted, " kHz, and this one, which cannot scale, at ", host};
+    throw RequestError{"the snapshot's CPU counts time at ", wanted, " kHz, and this one, which cannot scale, at ",
+                       host};
   }
   THAW_IOCTL(fd_.get(), KVM_SET_TSC_KHZ, std::uintptr_t{wanted});
 }
@@ -82,7 +83,7 @@ void Vcpu::set_msrs(std::span<const kvm_msr_entry> msrs) const {
       const auto& refused = batch[count++];
       const auto current = get_msrs({&refused.index, 1});
       if (refused.data != (current.empty() ? 0 : current.front().data)) {
-        throw BadInput{"this host refuses the value 0x", hex(refused.data), " for MSR 0x", hex(refused.index)};
+        throw RequestError{"this host refuses the value 0x", hex(refused.data), " for MSR 0x", hex(refused.index)};
       }
     }
     msrs = msrs.subspan(count);

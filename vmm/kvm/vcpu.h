@@ -27,7 +27,7 @@ bool is_mere_interruption(int error, bool is_first_vcpu);
 // One thread at a time uses a Vcpu, except for `request_exit`.
 class Vcpu {
  public:
-  // A `tsc_khz` of zero leaves the host's rate. Throws BadInput if the host cannot give another.
+  // A `tsc_khz` of zero leaves the host's rate. Throws RequestError if the host cannot give another.
   Vcpu(const Kvm& kvm, const KvmVm& vm, std::uint32_t index, const Cpuid& cpuid, std::uint32_t tsc_khz);
 
   std::uint32_t tsc_khz() const;

@@ -31,9 +31,10 @@ constexpr std::array kRequired{
 
 Kvm::Kvm(UniqueFd device) : fd_{std::move(device)} {
   if (THAW_IOCTL(fd(), KVM_GET_API_VERSION, 0) != KVM_API_VERSION)
-    throw BadInput{"this KVM has an unknown API version"};
+    throw HostError{"this KVM has an unknown API version"};
   for (const auto& required : kRequired) {
-    if (capability(required.number) == 0) throw BadInput{"this KVM lacks ", required.name, "; use Linux 5.14 or later"};
+    if (capability(required.number) == 0)
+      throw HostError{"this KVM lacks ", required.name, "; use Linux 5.14 or later"};
   }
 }
 

@@ -14,7 +14,7 @@ using Cpuid = std::vector<kvm_cpuid_entry2>;
 
 class Kvm {
  public:
-  // Throws BadInput if the host's KVM lacks something that we need.
+  // Throws RequestError if the host's KVM lacks something that we need.
   explicit Kvm(UniqueFd device);
 
   int fd() const { return fd_.get(); }

@@ -9,32 +9,41 @@
 
 #include "base/io.h"
 #include "base/socket.h"
+#include "vmm/client/monitor.h"
 #include "vmm/dialer.h"
 #include "vmm/files.h"
-#include "vmm/protocol.h"
 
 namespace thaw {
 namespace {
 
-std::vector<Argument> arguments_for(const MonitorOptions& options, const MonitorFiles& files) {
-  std::vector<Argument> arguments{{"--ends-with-parent"}};
-  for (const auto& setting : options.settings) arguments.push_back({setting});
-  const auto give = [&](std::string_view option, const UniqueFd& file) {
-    if (file) arguments.push_back({concat(option, "=fd:"), file.get()});
-  };
-  give("--kernel", files.kernel);
-  give("--initrd", files.initrd);
-  give("--scratch-image", files.scratch_image);
-  give("--state", files.state);
-  give("--memory-file", files.memory);
-  give("--changes", files.changes);
-  give("--working-set", files.working_set);
-  for (const auto& disk : files.disks) give(option_for(disk.kind), disk.file);
-  for (const auto& file : files.spare_files) give("--spare-file", file);
-  give(concat("--channel=", options.channel_port), files.channel);
-  give("--console-socket", files.console);
-  give("--dialer", files.dialer);
-  return arguments;
+// A snapshot's state is not read outside the jail, so its CPUs and its scratch disk count as the most there can be.
+monitor::Launch launch_for(const MonitorOptions& options, const MonitorFiles& files) {
+  const auto most_cpus = static_cast<std::uint32_t>(options.most_cpus.value_or(monitor::kMaxCpus));
+  monitor::Launch launch{std::filesystem::read_symlink("/proc/self/exe"), files.memory ? most_cpus : options.cpus,
+                         files.memory ? file_size(files.memory.get()) : options.memory_bytes};
+  launch.add("--ends-with-parent");
+  for (const auto& setting : options.settings) launch.add(setting);
+  launch.lend("--kernel", files.kernel.get());
+  launch.lend("--initrd", files.initrd.get());
+  launch.lend("--scratch-image", files.scratch_image.get());
+  launch.lend("--state", files.state.get());
+  launch.lend("--memory-file", files.memory.get());
+  launch.allow_for(files.memory.get(), launch.memory_bytes);
+  launch.lend("--changes", files.changes.get());
+  launch.lend("--working-set", files.working_set.get());
+  for (const auto& [file, kind] : files.disks) {
+    launch.lend(option_for(kind), file.get());
+    if (kind == DiskKind::kReadOnly) continue;
+    const auto& sized = kind == DiskKind::kScratch ? files.scratch_image : file;
+    const auto bytes = sized ? file_size(sized.get()) : options.most_scratch_bytes.value_or(StoredBlocks::kMaxBytes);
+    launch.allow_for(file.get(), bytes);
+    if (kind == DiskKind::kScratch) launch.scratch_bytes += bytes;
+  }
+  for (const auto& file : files.spare_files) launch.lend("--spare-file", file.get());
+  launch.lend(concat("--channel=", options.channel_port), files.channel.get());
+  launch.lend("--console-socket", files.console.get());
+  launch.lend("--dialer", files.dialer.get());
+  return launch;
 }
 
 // An owner may hand over descriptors that allow more than the monitor needs.
@@ -73,29 +82,15 @@ JailedMonitor::JailedMonitor(const MonitorOptions& options, UniqueFd control) {
     files.console = std::move(pair.theirs);
     terminal_.emplace(std::move(pair.ours), options.control.empty());
   }
-  auto arguments = arguments_for(options, files);
-  arguments.push_back({"--control=fd:", control.get()});
+  auto launch = launch_for(options, files);
+  launch.lend("--control", control.get());
   // By its path, it is opened only after the CPU has been checked.
-  const auto kvm = options.kvm.starts_with("fd:") ? open_named("--kvm", options.kvm, O_RDWR) : UniqueFd{};
-  arguments.push_back({kvm ? "--kvm=fd:" : "--kvm=" + options.kvm, kvm.get()});
-
-  // A snapshot's state is not read outside the jail, so its CPUs and its scratch disk count as the most there can be.
-  const auto guest_bytes = files.memory ? file_size(files.memory.get()) : options.memory_bytes;
-  auto bounds = jail::bounds_for(
-      files.memory ? static_cast<std::uint32_t>(options.most_cpus.value_or(monitor::kMaxCpus)) : options.cpus,
-      guest_bytes);
-  if (jail::lies_in_memory(files.memory.get())) bounds.memory_bytes += guest_bytes;
-  snapshot_bytes_ = guest_bytes;
-  for (const auto& [file, kind] : files.disks) {
-    if (kind == DiskKind::kReadOnly) continue;
-    const auto& sized = kind == DiskKind::kScratch ? files.scratch_image : file;
-    const auto bytes = sized ? file_size(sized.get()) : options.most_scratch_bytes.value_or(StoredBlocks::kMaxBytes);
-    if (jail::lies_in_memory(file.get())) bounds.memory_bytes += bytes;
-    if (kind == DiskKind::kScratch) snapshot_bytes_ += bytes;
-  }
-  // Nor do we see how many snapshots another owner has it write to memory, so only its address space bounds it then.
-  if (!options.control.empty()) bounds.memory_bytes = std::numeric_limits<std::int64_t>::max();
-  jailed_.emplace(std::filesystem::read_symlink("/proc/self/exe"), arguments, bounds);
+  options.kvm.starts_with("fd:") ? launch.give("--kvm", open_named("--kvm", options.kvm, O_RDWR))
+                                 : launch.add("--kvm=" + options.kvm);
+  // We do not see how many snapshots another owner has it write to memory, so only its address space bounds it then.
+  if (!options.control.empty()) launch.bounds.memory_bytes = std::numeric_limits<std::int64_t>::max();
+  snapshot_bytes_ = launch.memory_bytes + launch.scratch_bytes;
+  jailed_.emplace(launch.program, launch.arguments, launch.bounds);
 }
 
 void JailedMonitor::make_room_in(int file) {

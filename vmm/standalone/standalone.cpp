@@ -9,6 +9,7 @@
 #include <csignal>
 #include <cstdio>
 
+#include "base/draft.h"
 #include "base/io.h"
 #include "base/socket.h"
 #include "vmm/protocol.h"
@@ -33,7 +34,8 @@ UniqueFd take_signals(std::initializer_list<int> numbers) {
 
 // A snapshot is never written over: clones may have its memory mapped.
 void require_unused(const std::string& folder) {
-  if (::access(folder.c_str(), F_OK) == 0) throw BadInput{"--snapshot: ", quote(folder), " exists; name a new folder"};
+  if (::access(folder.c_str(), F_OK) == 0)
+    throw RequestError{"--snapshot: ", quote(folder), " exists; name a new folder"};
 }
 
 // The guest's end, or a signal, can come in place of any answer.
@@ -59,7 +61,7 @@ class Supervisor {
 
   // Throws Ended.
   void run() {
-    monitor::unpack<monitor::Started>(await_answer());
+    await_answer().as_reply<monitor::Started>();
     std::optional<VsockListener> listener;
     if (!options_.vsock.empty()) listener.emplace(loop_, std::bind_front(&Supervisor::connect, this), options_.vsock);
     watch();
@@ -74,36 +76,34 @@ class Supervisor {
     return waits.front().revents != 0;
   }
 
-  std::string await_answer() {
+  rpc::Message await_answer() {
     has_message(-1);
-    const auto answer = receive_datagram(control_.fd());
+    auto answer = rpc::receive(control_.fd(), rpc::Size::kDatagram);
     if (!answer) {
       jailed_.process().kill();
-      throw std::runtime_error{"the jailed monitor " + jailed_.process().describe_end()};
+      throw HostError{"the jailed monitor ", jailed_.process().describe_end()};
     }
-    const auto type = monitor::type_of(answer->data);
-    if (type == monitor::Type::kFailed) monitor::unpack<monitor::Failed>(answer->data).raise();
-    if (type != monitor::Type::kStopped) return answer->data;
-    const auto reason = monitor::unpack<monitor::Stopped>(answer->data).reason;
+    if (!answer->is<monitor::Stopped>()) return std::move(*answer);
+    const auto reason = answer->as<monitor::Stopped>().reason;
     if (reason == monitor::kGuestReset) throw Ended{0};
-    throw std::runtime_error{printable(reason)};
+    throw GuestError{printable(reason)};
   }
 
   void request(const auto& message, std::span<const int> fds = {}) {
-    send_datagram(control_.fd(), monitor::pack(message), fds);
-    monitor::unpack<monitor::Done>(await_answer());
+    rpc::send(control_.fd(), message, fds);
+    await_answer().as_reply<monitor::Done>();
   }
 
   void connect(int socket, std::uint32_t port) {
     try {
       request(monitor::ConnectAndGreet{{port}}, std::array{socket});
-    } catch (const BadInput&) {  // NOLINT(bugprone-empty-catch): it has no room, and the client's socket closes.
+    } catch (const RequestError&) {  // NOLINT(bugprone-empty-catch): it has no room, and the client's socket closes.
     }
   }
 
   // The monitor speaks unasked only at its end.
   void watch() {
-    if (has_message(0)) await_answer();
+    if (has_message(0)) await_answer().as_reply<monitor::Done>();
     while (next_signal(saving_signal_.fd())) {
       if (try_snapshot(options_.snapshot_folder)) throw Ended{0};
     }
@@ -116,7 +116,7 @@ class Supervisor {
   bool try_snapshot(const std::string& folder) {
     request(monitor::Pause{});
     try {
-      if (folder.empty()) throw BadInput{"SIGUSR1 asks for a snapshot, but no --snapshot folder was given"};
+      if (folder.empty()) throw RequestError{"SIGUSR1 asks for a snapshot, but no --snapshot folder was given"};
       write_snapshot(folder);
       return true;
     } catch (const std::runtime_error& error) {
@@ -129,27 +129,17 @@ class Supervisor {
   // The folder appears whole or not at all.
   void write_snapshot(std::string folder) {
     while (folder.size() > 1 && folder.ends_with('/')) folder.pop_back();
-    auto draft = folder + ".XXXXXX";
-    if (::mkdtemp(draft.data()) == nullptr) throw_errno("cannot make a folder beside ", quote(folder));
-    std::vector paths{draft + "/state", draft + "/memory"};
-    if (std::ranges::count(options_.disks, DiskKind::kScratch, &MonitorOptions::Disk::kind) != 0) {
-      paths.push_back(draft + "/changes");
-    }
-    try {
-      std::vector<UniqueFd> files;
-      std::vector<int> fds(paths.size());
-      std::ranges::transform(paths, fds.begin(), [&](const std::string& path) {
-        return files.emplace_back(open_file(path, O_WRONLY | O_CREAT)).get();
-      });
-      jailed_.make_room_in(fds.front());
-      request(monitor::Snapshot{}, fds);
-      for (const int file : fds) check(::fsync(file), "cannot store the snapshot");
-      check(::rename(draft.c_str(), folder.c_str()), "cannot name the snapshot ", quote(folder));
-    } catch (...) {
-      for (const auto& path : paths) ::unlink(path.c_str());
-      ::rmdir(draft.c_str());
-      throw;
-    }
+    Draft draft{folder + '.'};
+    const bool has_scratch = std::ranges::count(options_.disks, DiskKind::kScratch, &MonitorOptions::Disk::kind) != 0;
+    const auto state = draft.create("state"), memory = draft.create("memory");
+    const auto changes = has_scratch ? draft.create("changes") : UniqueFd{};
+    std::vector fds{state.get(), memory.get(), changes.get()};
+    std::erase(fds, -1);
+    jailed_.make_room_in(state.get());
+    request(monitor::Snapshot{}, fds);
+    for (const int file : fds) check(::fsync(file), "cannot store the snapshot");
+    check(::rename(draft.path().c_str(), folder.c_str()), "cannot name the snapshot ", quote(folder));
+    draft.keep();
   }
 
   const MonitorOptions& options_;

@@ -50,7 +50,7 @@ void describe_ram(boot_params& parameters, GuestMemory memory) {
 void load_initrd(setup_header& header, int file, std::span<std::byte> ram, std::uint64_t kernel_end) {
   const auto size = file_size(file);
   if (size + kPageSize > ram.size() - kernel_end) {
-    throw BadInput{"the initrd does not fit in ", format_size(ram.size()), " beside the kernel; raise --memory"};
+    throw RequestError{"the initrd does not fit in ", format_size(ram.size()), " beside the kernel; raise --memory"};
   }
   const auto start = round_down(ram.size() - size, kPageSize);
   read_at(file, ram.subspan(start, size), 0);
@@ -73,7 +73,8 @@ kvm_segment flat_segment(std::uint16_t selector, std::uint8_t type) {
 kvm_regs prepare_boot(const BootSource& source, GuestMemory memory, std::uint32_t cpus) {
   const auto& line = source.command_line;
   if (line.size() > kMaxCommandLine) {
-    throw BadInput{"the kernel's command line has ", line.size(), " bytes with its devices; ", kMaxCommandLine, " fit"};
+    throw RequestError{"the kernel's command line has ", line.size(), " bytes with its devices; ", kMaxCommandLine,
+                       " fit"};
   }
   const auto kernel = load_kernel(source.kernel.get(), memory);
   std::memcpy(memory.slice(layout::kCommandLine, line.size() + 1).data(), line.c_str(), line.size() + 1);

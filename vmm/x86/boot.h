@@ -16,7 +16,7 @@ struct BootSource {
   std::string command_line;
 };
 
-// Puts all that the kernel expects into RAM, and returns the first CPU's registers. Throws BadInput.
+// Puts all that the kernel expects into RAM, and returns the first CPU's registers. Throws RequestError.
 kvm_regs prepare_boot(const BootSource& source, GuestMemory memory, std::uint32_t cpus);
 
 // Turns the state after reset into long mode, on the tables that `prepare_boot` wrote.

@@ -165,20 +165,20 @@ Cpuid cpuid_for_vcpu(Cpuid cpuid, std::uint32_t index, std::uint32_t count) {
 
 void require_same_cpu(const Cpuid& saved, const Cpuid& offered) {
   if (model_name(saved) != model_name(offered)) {
-    throw BadInput{"the snapshot was taken on another kind of CPU (", model_name(saved), "; this is ",
-                   model_name(offered), ")"};
+    throw RequestError{"the snapshot was taken on another kind of CPU (", model_name(saved), "; this is ",
+                       model_name(offered), ")"};
   }
   auto needed = saved;
   for (const auto& hint : kSpeedHints) change(needed, hint.word, hint.mask, 0);
   for (const auto& word : kFeatureWords) {
     if (const auto missing = get(needed, word) & ~get(offered, word)) {
-      throw BadInput{"the snapshot was taken on a CPU with features that this one lacks (CPUID leaf 0x",
-                     hex(word.leaf),
-                     '.',
-                     word.subleaf,
-                     ", bits 0x",
-                     hex(missing),
-                     ")"};
+      throw RequestError{"the snapshot was taken on a CPU with features that this one lacks (CPUID leaf 0x",
+                         hex(word.leaf),
+                         '.',
+                         word.subleaf,
+                         ", bits 0x",
+                         hex(missing),
+                         ")"};
     }
   }
 }

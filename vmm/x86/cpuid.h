@@ -12,7 +12,7 @@ Cpuid guest_cpuid(Cpuid supported);
 // Adds the topology: one package, with `count` cores of one thread.
 Cpuid cpuid_for_vcpu(Cpuid cpuid, std::uint32_t index, std::uint32_t count);
 
-// Throws BadInput unless a guest that has seen `saved` can go on where a new one would see `offered`.
+// Throws RequestError unless a guest that has seen `saved` can go on where a new one would see `offered`.
 void require_same_cpu(const Cpuid& saved, const Cpuid& offered);
 
 }  // namespace thaw

@@ -11,7 +11,7 @@ struct LoadedKernel {
   std::uint64_t end = 0;  // The first address above it.
 };
 
-// Copies an x86-64 vmlinux into RAM that is still zero. Throws BadInput.
+// Copies an x86-64 vmlinux into RAM that is still zero. Throws RequestError.
 LoadedKernel load_kernel(int file, GuestMemory memory);
 
 }  // namespace thaw

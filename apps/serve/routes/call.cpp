@@ -31,16 +31,21 @@ void Call::reply(int status, const Json& body, http::Pairs headers) const {
 
 SandboxEntry& Call::find_subject() {
   sandbox = services.registry.find(subject);
-  if (!sandbox) throw no_such_sandbox(subject);
+  if (!sandbox || sandbox->state() == SandboxEntry::State::kOver) throw no_such_sandbox(subject);
   return *sandbox;
+}
+
+void Call::take_guest_slot() {
+  slots.second = services.guest_requests.take();
+  if (!slots.second) throw http::Error{429, "the sandboxes have ", Services::kMaxGuestRequests, " requests under way"};
 }
 
 void Call::enter(std::shared_ptr<RunningSandbox> running) {
   machine = std::move(running);
   exchange.stop_with(machine->ended());
-  slots = {machine->requests.take(), services.guest_requests.take()};
+  slots.first = machine->requests.take();
   if (!slots.first) throw http::Error{429, "the sandbox has ", RunningSandbox::kMaxRequests, " requests under way"};
-  if (!slots.second) throw http::Error{429, "the sandboxes have ", Services::kMaxGuestRequests, " requests under way"};
+  take_guest_slot();
 }
 
 bool Call::signal_as_root(int pid, int number) const {

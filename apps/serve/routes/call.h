@@ -75,6 +75,7 @@ struct Call {
   void reply(int status, const Json& body, http::Pairs headers = {}) const;
 
   SandboxEntry& find_subject();                         // Throws 404.
+  void take_guest_slot();                               // Throws 429.
   void enter(std::shared_ptr<RunningSandbox> running);  // Throws 429.
   bool signal_as_root(int pid, int number) const;       // As kill(2), in the guest.
 

@@ -20,7 +20,8 @@ struct Watcher {
       while (auto event = watch.next()) {
         const std::lock_guard lock{mutex};
         bytes = (events.empty() ? 0 : bytes) + event->path.size();
-        if (events.size() == kMaxWaiting || bytes > kMaxWaitingBytes) throw BadInput{"too many changes were waiting"};
+        if (events.size() == kMaxWaiting || bytes > kMaxWaitingBytes)
+          throw RequestError{"too many changes were waiting"};
         events.push_back(std::move(*event));
       }
     } catch (const std::exception& error) {
@@ -80,12 +81,12 @@ void reply_with_entry(const Call& call, const GuestUser& user, const std::string
   call.reply(200, {{"entry", entry_of(user.guest().file_info(path))}});
 }
 
-void stat(Call& call) {
+void stat_file(Call& call) {
   auto request = read_unary(call);
   const GuestUser user{call};
   try {
     reply_with_entry(call, user, path_in(request, user));
-  } catch (const std::system_error& error) {
+  } catch (const FileError& error) {
     if (error.code().value() == ENOTDIR) throw http::Error{404, error.what()};
     throw;
   }
@@ -109,7 +110,7 @@ void make_folder(Call& call) {
   if (user.guest().is_folder(path + '/')) throw http::Error{409, "the folder ", quote(path), " is there already"};
   try {
     user.guest().make_folder(path);
-  } catch (const std::system_error& error) {  // The clients would take "already exists" for a folder.
+  } catch (const FileError& error) {  // The clients would take "already exists" for a folder.
     if (error.code().value() == EEXIST) throw http::Error{400, error.what()};
     throw;
   }
@@ -135,7 +136,7 @@ void remove(Call& call) {
   if (path.empty()) throw http::Error{400, "path is missing"};
   try {
     user.guest().remove(user.path(path));
-  } catch (const std::system_error& error) {
+  } catch (const FileError& error) {
     if (error.code().value() != ENOENT) throw;
   }
   call.reply(200, Json::object());
@@ -199,13 +200,13 @@ void remove_watcher(Call& call) {
 
 using enum Route::Style;
 constexpr auto kFilesystemRoutes = std::to_array<Route>({
-    {"POST", "/filesystem.Filesystem/Stat", on_files<stat>, kUnary},
-    {"POST", "/filesystem.Filesystem/ListDir", on_files<list>, kUnary},
-    {"POST", "/filesystem.Filesystem/MakeDir", on_files<make_folder>, kUnary},
-    {"POST", "/filesystem.Filesystem/Move", on_files<move>, kUnary},
-    {"POST", "/filesystem.Filesystem/Remove", on_files<remove>, kUnary},
-    {"POST", "/filesystem.Filesystem/WatchDir", on_files<watch>, kStream},
-    {"POST", "/filesystem.Filesystem/CreateWatcher", on_files<create_watcher>, kUnary},
+    {"POST", "/filesystem.Filesystem/Stat", stat_file, kUnary},
+    {"POST", "/filesystem.Filesystem/ListDir", list, kUnary},
+    {"POST", "/filesystem.Filesystem/MakeDir", make_folder, kUnary},
+    {"POST", "/filesystem.Filesystem/Move", move, kUnary},
+    {"POST", "/filesystem.Filesystem/Remove", remove, kUnary},
+    {"POST", "/filesystem.Filesystem/WatchDir", watch, kStream},
+    {"POST", "/filesystem.Filesystem/CreateWatcher", create_watcher, kUnary},
     {"POST", "/filesystem.Filesystem/GetWatcherEvents", take_events, kUnary},
     {"POST", "/filesystem.Filesystem/RemoveWatcher", remove_watcher, kUnary},
 });

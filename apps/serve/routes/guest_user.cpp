@@ -39,25 +39,4 @@ std::string GuestUser::path(std::string_view text) const {
   return normal;
 }
 
-http::Error file_refusal(const std::system_error& error) {
-  switch (error.code().value()) {
-    case ENOENT: return {404, error.what()};
-    case EEXIST: return {409, error.what()};
-    case EACCES:
-    case EPERM:
-    case EROFS: return {403, error.what()};
-    case ENOSPC:
-    case EDQUOT:
-    case EFBIG: return {507, error.what()};
-    case EISDIR:
-    case ENOTDIR:
-    case ENOTEMPTY:
-    case ENAMETOOLONG:
-    case ELOOP:
-    case EXDEV:
-    case EINVAL: return {400, error.what()};
-    default: return {500, error.what()};
-  }
-}
-
 }  // namespace thaw::serve

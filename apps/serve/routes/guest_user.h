@@ -23,19 +23,6 @@ class GuestUser {
   Command settings_;
 };
 
-// For what the guest has refused to do with a file.
-http::Error file_refusal(const std::system_error& error);
-
-// A route whose std::system_error is the guest's.
-template <void (*kHandle)(Call&)>
-void on_files(Call& call) {
-  try {
-    kHandle(call);
-  } catch (const std::system_error& error) {
-    throw file_refusal(error);
-  }
-}
-
 inline std::string name_in(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
 }  // namespace thaw::serve

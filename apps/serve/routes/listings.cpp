@@ -99,7 +99,8 @@ void take_snapshot(Call& call) {
   auto& sandbox = call.find_subject();
   const std::lock_guard lock{services.snapshot_names};
   if (name.starts_with(RecordStore::kPausedPrefix) || Launcher::is_default_template(name) ||
-      services.launcher.is_image(name) || (!services.records.find(name) && services.records.is_saved(name))) {
+      services.registry.find(name) || services.launcher.is_image(name) ||
+      (!services.records.find(name) && services.launcher.live().has_saved(name))) {
     throw http::Error{409, "the name ", quote(name), " is reserved, or is an image's or another saved sandbox's"};
   }
   sandbox.snapshot(name);
@@ -121,11 +122,14 @@ void remove_snapshot(Call& call) {
   const auto& name = call.subject;
   const std::lock_guard lock{services.snapshot_names};
   if (name.starts_with(RecordStore::kPausedPrefix) || !services.records.remove(name)) {
-    if (Launcher::is_default_template(name) || services.launcher.is_image(name) || services.records.is_saved(name)) {
+    if (Launcher::is_default_template(name) || services.launcher.is_image(name) ||
+        services.launcher.live().has_saved(name)) {
       throw http::Error{403, quote(name), " is no snapshot of this server's; its operator can remove it"};
     }
     throw http::Error{404, "the snapshot ", quote(name), " was not found"};
   }
+  // If it is gone already, libthaw would take the name for the start of a live sandbox's id.
+  if (services.launcher.live().has_saved(name)) services.launcher.live().remove(name);
   call.exchange.reply(204);
 }
 

@@ -111,7 +111,7 @@ void relay_to_port(Call& call, std::uint16_t port, const std::function<bool(std:
   UniqueFd guest;
   try {
     guest.reset(call.machine->handle().connect(port));
-  } catch (const std::system_error& error) {
+  } catch (const FileError& error) {
     throw http::Error{502, "The sandbox is running, but the port is not open: ", port, ": ", error.code().message()};
   }
   // By their values, since the guest's own server may want a key of its own under the same name.

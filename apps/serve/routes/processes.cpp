@@ -53,7 +53,7 @@ std::shared_ptr<BackgroundCommand> find_job(const Call& call, const Selector& se
 }
 
 Json ending_of(const Result& result) {
-  if (result.status == Status::kVmFailure) throw http::Error{500, "the sandbox has failed: ", result.failure};
+  if (result.status == Status::kVmFailure) throw http::Error{502, "the sandbox has failed: ", result.failure};
   if (result.status == Status::kTimeout) throw connect::deadline_exceeded();
   const bool exited = result.status == Status::kExited;
   const auto code = result.exit_code.value_or(-1);

@@ -61,109 +61,50 @@ void answer(Call& call) {
   call.exchange.reply(204);
 }
 
-// Takes all of the fields. The tools have their names, and nothing to call yet.
-Request read_request(const Launcher& launcher, Fields fields, Request base) {
-  const auto files = fields.variables("files_base64");
-  const auto input = fields.text("stdin_base64"), file_name = fields.text("file_name");
-  const auto tools = fields.words("tools");
-  if (input && fields.has("stdin")) throw http::Error{400, "there are both stdin and stdin_base64; give one of them"};
+Request read_request(const Launcher& launcher, const Fields& fields, Request base) {
   auto request = parse_request(dump(fields.rest()), std::move(base));
-  auto& command = request.command;
-  if (!command.code && command.argv.empty()) throw http::Error{400, "there is nothing to run; give code or a command"};
-  launcher.check_limits(command);
-
-  for (const auto& [name, data] : files) {
-    if (name.empty() || name.ends_with('/'))
-      throw http::Error{400, "files_base64: ", quote(name), " is not a file's name"};
-    request.files.push_back({.contents = from_base64(data), .guest_path = name});
-  }
-  if (input) request.input = from_base64(*input);
-  if (file_name && !command.code) throw http::Error{400, "file_name: there is no code to have it"};
-  if (file_name && command.code) command.code->file_name = *file_name;
-  for (const auto& name : tools.value_or(std::vector<std::string>{})) command.tools.try_emplace(name);
-  command.has_input = !request.input.empty();
-  command.list_artifacts = true;
+  launcher.check_limits(request.command);
+  request.command.inline_artifacts = kMaxPayloadBody;
   return request;
 }
 
-// An artifact that cannot be read, or that there is no more room for, is marked as skipped.
-Json result_json(const RunningSandbox& machine, const Command& command, Result result) {
-  std::vector<std::string> contents;
-  std::uint64_t room = kMaxPayloadBody;
-  for (auto& artifact : result.artifacts) {
-    auto& data = contents.emplace_back();
-    try {
-      if (!artifact.skipped) data = machine.handle(command).read_file(artifact.path, std::min(room, artifact.size));
-      room -= data.size();
-    } catch (const std::runtime_error&) {
-      artifact.skipped = true;
-    }
-  }
-  auto json = Json::parse(result.json());
-  for (std::size_t i = 0; i < contents.size(); ++i) {
-    if (!result.artifacts[i].skipped) json["artifacts"][i]["data_base64"] = base64(contents[i]);
-  }
-  return {{"result", std::move(json)}};
-}
-
-Result wait_for(const Call& call, Process& process, const Request& request) {
+// `run` runs the request with the options that it is given. The response begins only once the request is accepted.
+void stream_run(const Call& call, const Command& command, const auto& run) {
   auto& exchange = call.exchange;
-  const DisconnectWatcher watcher{exchange, 1s, [&](bool is_over) {
-                                    if (is_over) call.sandbox ? process.stop() : call.machine->end();
-                                  }};
-  std::jthread feeder;
-  if (request.command.has_input) {
-    feeder = std::jthread{[&] {
-      process.write(request.input);
-      process.close_input();
-    }};
-  }
+  std::stop_source stop;
+  Clock::time_point deadline;
+  const auto begin = [&] {
+    // By then the guest has ended the command, so the result says that it timed out.
+    deadline = Clock::now() + command.timeout.value_or(kForever) + 1s;
+    exchange.begin(kJsonLines);
+  };
+  const RunOptions options{
+      .on_output = [&](const Output& output) { exchange.write(output.json() + '\n'); },
+      .stop = stop.get_token(),
+      .on_start = begin,
+      .on_call = [&](const std::string& tool, const ToolCall& with) { return ask_client(call, tool, with, deadline); },
+      .provenance = false};
+  Result result;
   try {
-    return process.collect([&](const Output& output) {
-      const auto* stream = output.stream == Output::Stream::kStdout ? "stdout" : "stderr";
-      exchange.write(concat("{\"", stream, "_base64\":\"", base64(output.data), "\"}\n"));
-    });
-  } catch (const std::exception&) {
-    process.signal(SIGKILL);  // For the feeder's sake.
-    throw;
+    const DisconnectWatcher watcher{exchange, 1s, [&](bool is_over) { is_over ? void(stop.request_stop()) : void(); }};
+    result = run(options);
+  } catch (const FileError& refusal) {  // Of the request's files.
+    throw http::Error{400, refusal.what()};
   }
-}
-
-// Returns the last line.
-std::string run(const Call& call, Request request) {
-  auto& command = request.command;
-  const auto slot = call.machine->take_stream();
-  try {
-    if (!request.files.empty()) copy_inputs(call.machine->handle(), request);
-  } catch (const std::system_error& error) {
-    throw http::Error{400, error.what()};
-  }
-  // By then the guest has ended the command, so the result says that it timed out.
-  const auto deadline =
-      Clock::now() + with_defaults(command, call.machine->options().defaults).timeout.value_or(kForever) + 1s;
-  for (auto& [name, tool] : command.tools) {
-    tool = [&call, deadline, own = name](const ToolCall& arguments) {
-      return ask_client(call, own, arguments, deadline);
-    };
-  }
-  auto process = call.machine->handle().start(command);
-  call.exchange.begin(kJsonLines);
-  auto result = wait_for(call, process, request);
-  if (call.machine->has_ended()) throw sandbox_gone();
-  return dump(result_json(*call.machine, command, std::move(result))) + '\n';
+  if (call.machine && call.machine->was_stopped()) throw sandbox_gone();
+  if (exchange.status() == 0) begin();
+  exchange.end(concat(R"({"result":)", result.json(), "}\n"));
 }
 
 void run_in_fresh(Call& call) {
   auto& launcher = call.services.launcher;
   auto fields = call.fields(kMaxPayloadBody);
   const NetworkRestriction restriction{.only = fields.words("allow")};
-  auto request = read_request(launcher, std::move(fields), launcher.base());
+  auto request = read_request(launcher, fields, launcher.base());
   launcher.check_shape(request.sandbox);
-  request.sandbox.workload = workload_of(request.command);
-  call.enter(launcher.start(request.sandbox, restriction));
-  const auto last_line = run(call, std::move(request));
-  call.machine->end();  // First, so that the client finds its slot free.
-  call.exchange.end(last_line);
+  call.take_guest_slot();
+  stream_run(call, with_defaults({.timeout = request.command.timeout}, launcher.defaults()),
+             [&](const RunOptions& options) { return launcher.run(std::move(request), restriction, options); });
 }
 
 void run_in_live(Call& call) {
@@ -172,12 +113,15 @@ void run_in_live(Call& call) {
     if (fields.has(name)) throw http::Error{400, name, ": that is settled when the sandbox is created"};
   }
   const auto context = fields.text("context");
-  auto request = read_request(call.services.launcher, std::move(fields), {});
+  auto request = read_request(call.services.launcher, fields, {});
   request.command.context = context;
   auto& sandbox = call.find_subject();
   if (sandbox.state() == SandboxEntry::State::kPaused && !sandbox.describe().resumes_on_traffic) throw sandbox_paused();
   call.enter(sandbox.machine());
-  call.exchange.end(run(call, std::move(request)));
+  const auto slot = call.machine->take_stream();
+  auto handle = call.machine->handle();
+  stream_run(call, with_defaults({.timeout = request.command.timeout}, handle.options().defaults),
+             [&](const RunOptions& options) { return run(handle, request, options); });
 }
 
 constexpr auto kRunRoutes = std::to_array<Route>({

@@ -19,7 +19,7 @@ Request resolve_template(const Services& services, const std::string& name, bool
   const auto& launcher = services.launcher;
   if (!is_saved && Launcher::is_default_template(name)) return launcher.base();
   if (!is_saved && launcher.is_image(name)) return launcher.from_image(name);
-  if (!name.starts_with(RecordStore::kPausedPrefix) && services.records.is_saved(name))
+  if (!name.starts_with(RecordStore::kPausedPrefix) && launcher.live().has_saved(name))
     return launcher.from_saved(name);
   throw http::Error{404, "the template ", quote(name), " was not found; give an image or a saved sandbox of thaw's"};
 }
@@ -81,7 +81,7 @@ void create(Call& call) {
     if (const auto snapshot = services.records.find(request.sandbox.from)) description.contents = snapshot->contents;
     if (description.template_id.starts_with("code-interpreter")) request.sandbox.workload = Workload::kPython;
     request.sandbox.defaults = request.command;
-    auto machine = services.launcher.start(request.sandbox, description.network);
+    auto machine = services.launcher.create(request.sandbox, description.network);
     if (!request.files.empty()) copy_inputs(machine->handle(), request);
     call.sandbox = services.registry.add(std::move(description), std::move(machine), timeout);
   }

@@ -37,7 +37,7 @@ std::uint32_t mode_for(const GuestUser& user, const std::string& path) {
   try {
     const auto file = user.guest().file_info(path);
     return file.kind == FileInfo::Kind::kFile ? file.mode & 0777 : kUsual;
-  } catch (const std::system_error&) {
+  } catch (const FileError&) {
     return kUsual;
   }
 }
@@ -83,8 +83,8 @@ void upload(Call& call) {
 void health(Call& call) { call.exchange.reply(204); }
 
 constexpr auto kTransferRoutes = std::to_array<Route>({
-    {"GET", "/files", on_files<download>},
-    {"POST", "/files", on_files<upload>},
+    {"GET", "/files", download},
+    {"POST", "/files", upload},
     {"GET", "/health", health},
 });
 
@@ -108,7 +108,7 @@ std::shared_ptr<SandboxEntry> signer_of(const http::Head& head,
       concat(head.parameter("path").value_or(""), head.method == "GET" ? ":read:" : ":write:", user, ':');
   for (const auto& sandbox : candidates) {
     const auto token = sandbox->with_description([](const Description& own) { return own.access_token; });
-    const auto digest = base64(sha256(concat(start, token, expiration ? ':' + *expiration : "")));
+    const auto digest = base64(Sha256{concat(start, token, expiration ? ':' + *expiration : "")}.bytes());
     if (is_secret(*signature, "v1_" + digest.substr(0, digest.find('=')))) return sandbox;
   }
   return nullptr;

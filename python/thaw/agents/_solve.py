@@ -13,9 +13,10 @@ from typing import Any, Literal, Unpack
 
 from .. import _threads
 from .._call import Source, files_of, reading, tools_of
+from .._display import printable, shorten
 from .._errors import RequestError, ThawError, UnreachableError
 from .._options import Fields, HostPath, SandboxOptions, Time, count, given, seconds
-from .._result import Result, printable, shorten
+from .._result import Result
 from .._sandbox import run
 
 RECORD_VERSION = 1

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._call import to_base64
+from .._display import picture_type, shorten
 from .._errors import RequestError
 from .._options import count
-from .._result import Result, picture_type, shorten
+from .._result import Result
 from .._sandbox import Sandbox
 
 # The APIs refuse a whole request for one picture of over 5 MB in base64.

@@ -86,7 +86,7 @@ void Erofs::place() {
     inode.data_position = end;
     end += round_up(inode.size - inode.tail, kBlock);
   }
-  if (end / kBlock > UINT32_MAX) throw BadInput{"it is larger than a file system can be"};
+  if (end / kBlock > UINT32_MAX) throw RequestError{"it is larger than a file system can be"};
   size_ = end;
 }
 

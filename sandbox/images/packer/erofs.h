@@ -43,7 +43,7 @@ class Erofs {
 };
 
 // Adds the files of a stored image, whose contents stay where they are. Extended attributes are left out.
-// Throws BadInput.
+// Throws RequestError.
 void add_erofs(Tree& tree, int image);
 
 }  // namespace thaw::images

@@ -23,7 +23,7 @@ class Reader {
   Reader(Tree& tree, int image)
       : tree_{tree}, image_{image}, superblock_{read<Superblock>(image, kSuperblockPosition)} {
     if (superblock_.magic != Superblock{}.magic || superblock_.block_bits != kBlockBits) {
-      throw BadInput{"the base is no EROFS file system with blocks of 4K"};
+      throw RequestError{"the base is no EROFS file system with blocks of 4K"};
     }
     waiting_.emplace_back(superblock_.root, "");
   }
@@ -51,7 +51,7 @@ class Reader {
   Node node_at(std::uint64_t number) const {
     const auto position = superblock_.first_inode_block * kBlock + number * kSlot;
     const auto start = read<CompactInode>(image_, position);
-    if ((start.format & ~(kExtendedInode | kHasTail)) != 0) throw BadInput{"the base is compressed"};
+    if ((start.format & ~(kExtendedInode | kHasTail)) != 0) throw RequestError{"the base is compressed"};
     const bool is_extended = (start.format & kExtendedInode) != 0;
     const auto inode = is_extended ? read<DiskInode>(image_, position) : widened(start);
     const auto attribute_bytes = start.attribute_count == 0 ? 0U : 8 + 4U * start.attribute_count;

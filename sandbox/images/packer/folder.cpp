@@ -92,7 +92,7 @@ class Copier {
 
 void add_folder(Tree& tree, int folder, const PackRequest& request, Progress& progress) {
   const Held top{folder, ".", "."};
-  if (!top.fd) throw BadInput{"the folder has been removed"};
+  if (!top.fd) throw RequestError{"the folder has been removed"};
   Copier{tree, top.status.st_dev, request, progress}.add(top);
 }
 
@@ -101,12 +101,12 @@ UniqueFd open_beneath(int folder, std::string_view path) {
   for (auto rest = path; !rest.empty();) {
     const std::string name{rest.substr(0, rest.find('/'))};
     rest.remove_prefix(std::min(name.size() + 1, rest.size()));
-    if (name == "..") throw BadInput{"the path ", quote(path), " escapes from its folder"};
+    if (name == "..") throw RequestError{"the path ", quote(path), " escapes from its folder"};
     at = Held{at.fd.get(), name, at.path};
     if (!at.fd) return {};
-    if (S_ISLNK(at.status.st_mode)) throw BadInput{quote(path), " leads through a link, which is not followed"};
+    if (S_ISLNK(at.status.st_mode)) throw RequestError{quote(path), " leads through a link, which is not followed"};
   }
-  if (!S_ISREG(at.status.st_mode)) throw BadInput{quote(path), " is no regular file"};
+  if (!S_ISREG(at.status.st_mode)) throw RequestError{quote(path), " is no regular file"};
   return at.open();
 }
 

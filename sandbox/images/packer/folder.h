@@ -12,7 +12,7 @@ namespace thaw::images {
 // all, and for a mount those like /proc.
 void add_folder(Tree& tree, int folder, const PackRequest& request, Progress& progress);
 
-// None if it is not there. Throws BadInput unless it is a regular file, and all on its way are folders.
+// None if it is not there. Throws RequestError unless it is a regular file, and all on its way are folders.
 UniqueFd open_beneath(int folder, std::string_view path);
 
 }  // namespace thaw::images

@@ -6,6 +6,7 @@
 
 #include "base/codec.h"
 #include "base/io.h"
+#include "base/sha256.h"
 #include "base/units.h"
 #include "sandbox/images/pack_request.h"
 #include "sandbox/images/packer/erofs.h"
@@ -15,7 +16,6 @@
 #include "sandbox/images/packer/skopeo.h"
 #include "sandbox/images/packer/step.h"
 #include "sandbox/images/packer/tar.h"
-#include "sandbox/store/bytes.h"
 #include "sandbox/store/image_settings.h"
 
 namespace thaw::images {
@@ -50,7 +50,7 @@ Contents read_source(const PackRequest& request, int source, Progress& progress)
             TarKind::kPlain, budget);
   }
   const auto container = is_folder ? container_in(source) : container_in(*files);
-  if (job.has_layers || holds_images(container)) {
+  if (request.has_layers || holds_images(container)) {
     return from_container(request, container, request.reference, progress);
   }
   if (is_folder) {
@@ -73,17 +73,17 @@ std::string write_image(const PackRequest& request, const Tree& tree, std::strin
   const bool wants_digest = request.kind == PackRequest::Kind::kImport || request.kind == PackRequest::Kind::kBuild;
   const Erofs file_system{tree};
   progress.begin("writing the image", file_system.size());
-  Digest digest;
+  Sha256 hash;
   std::uint64_t size = 0;
   const Sink sink = [&](std::string_view bytes) {
     append_sparse(image, bytes, size);
     size += bytes.size();
-    if (wants_digest) digest.add(bytes);
+    if (wants_digest) hash.add(bytes);
     progress.advance(bytes.size());
   };
   file_system.write(sink);
   sink(trailer);
-  return wants_digest ? digest.finish() : "";
+  return wants_digest ? hash.digest() : "";
 }
 
 std::string make_mount(const PackRequest& request, int folder, int image, Progress& progress) {
@@ -99,7 +99,7 @@ std::string make_image(const PackRequest& request, std::span<const int> sources,
   const bool is_import = request.kind == PackRequest::Kind::kImport;
   auto [tree, settings] =
       is_import ? read_source(request, sources.empty() ? -1 : sources.front(), progress) : read_steps(request, sources);
-  if (is_import && tree->root().children.empty()) throw BadInput{"it holds no files"};
+  if (is_import && tree->root().children.empty()) throw RequestError{"it holds no files"};
   check_architecture(*tree);
   add_root_defaults(*tree);
   settings.warm_up = request.settings.warm_up;
@@ -110,13 +110,13 @@ int serve(const std::vector<int>& fds) {
   const auto request = decode<PackRequest>(read_to_end(fds[0], kMaxRequestBytes));
   Progress progress{fds[2]};
   try {
-    progress.report(kDigest, make_image(request, std::span{fds}.subspan(3), fds[1], progress));
+    rpc::send(fds[2], Packed{make_image(request, std::span{fds}.subspan(3), fds[1], progress)});
     return 0;
   } catch (const std::exception& error) {
     // The failure may be that our caller has gone, and nobody else is left to do this.
     std::error_code ignored;
     std::filesystem::remove_all(request.work_folder, ignored);
-    progress.report(kFailure, error.what());
+    progress.fail(error);
     return 1;
   }
 }

@@ -6,10 +6,10 @@
 
 #include "base/error.h"
 #include "base/io.h"
+#include "base/sha256.h"
 #include "base/units.h"
 #include "sandbox/images/packer/folder.h"
 #include "sandbox/images/packer/tar.h"
-#include "sandbox/store/bytes.h"
 
 namespace thaw::images {
 namespace {
@@ -42,21 +42,22 @@ std::string text_of(const Json& object, const char* key) {
 
 Container::File open(const Container& container, const std::string& path) {
   auto file = container.open(path);
-  if (!file) throw BadInput{"the file ", quote(path), " is missing"};
+  if (!file) throw RequestError{"the file ", quote(path), " is missing"};
   return std::move(*file);
 }
 
 // The digest may be empty.
 Json read_json(const Container& container, const std::string& path, const std::string& digest = {}) {
   const auto text = read_all(open(container, path).stream, kMaxJson, quote(path));
-  if (!digest.empty() && digest_of(text) != digest) throw BadInput{quote(path), " is damaged: its digest is wrong"};
+  if (!digest.empty() && Sha256{text}.digest() != digest)
+    throw RequestError{quote(path), " is damaged: its digest is wrong"};
   // Copying a value recurses.
   const auto bound = [&](int depth, Json::parse_event_t, Json&) {
-    if (depth > kMaxJsonDepth) throw BadInput{quote(path), " is nested too deeply"};
+    if (depth > kMaxJsonDepth) throw RequestError{quote(path), " is nested too deeply"};
     return true;
   };
   auto json = Json::parse(text, bound, false);
-  if (json.is_discarded()) throw BadInput{quote(path), " is damaged: it is not JSON"};
+  if (json.is_discarded()) throw RequestError{quote(path), " is damaged: it is not JSON"};
   return json;
 }
 
@@ -64,7 +65,7 @@ Layer blob_of(const Json& descriptor, std::string_view folder) {
   constexpr std::string_view kAlgorithm = "sha256:";
   const std::string digest = descriptor.at("digest");
   if (!digest.starts_with(kAlgorithm) || !is_hex(digest.substr(kAlgorithm.size()))) {
-    throw BadInput{quote(digest), " is no SHA-256 digest"};
+    throw RequestError{quote(digest), " is no SHA-256 digest"};
   }
   return {.path = concat(folder, digest.substr(kAlgorithm.size())), .digest = digest};
 }
@@ -104,12 +105,13 @@ Json tagged(const Json& entries, const std::string& tag, const auto& tags_of) {
     images.insert(tags);
     if (tag.empty() || std::ranges::count(tags, short_tag(tag), short_tag) != 0) chosen.push_back(entry);
   }
-  if (entries.empty()) throw BadInput{"it holds no image"};
-  if (chosen.empty()) throw BadInput{"it has no image ", quote(tag), "; its tags: ", listed(all)};
+  if (entries.empty()) throw RequestError{"it holds no image"};
+  if (chosen.empty()) throw RequestError{"it has no image ", quote(tag), "; its tags: ", listed(all)};
   const auto is_like_first = [&](const Json& entry) { return member(entry, "digest") == chosen[0].at("digest"); };
   if (tag.empty() && images.size() > 1 &&
       !(chosen[0].contains("digest") && std::ranges::all_of(chosen, is_like_first))) {
-    throw BadInput{"it holds several images; name one as oci:PATH:TAG or docker-archive:PATH:TAG, from: ", listed(all)};
+    throw RequestError{"it holds several images; name one as oci:PATH:TAG or docker-archive:PATH:TAG, from: ",
+                       listed(all)};
   }
   return chosen;
 }
@@ -124,7 +126,7 @@ std::string platform_of(const Json& object) {
 
 void check_platforms(const std::set<std::string>& platforms) {
   if (platforms.contains("linux/amd64")) return;
-  throw BadInput{"it is for the wrong architecture or system: ", listed(platforms), ", not linux/amd64"};
+  throw RequestError{"it is for the wrong architecture or system: ", listed(platforms), ", not linux/amd64"};
 }
 
 const Json& for_this_platform(const Json& entries) {
@@ -149,7 +151,7 @@ Recipe from_layout(const Container& container, const std::string& tag) {
     if (!manifest.contains("manifests")) return from_manifest(container, manifest, kBlobs);
     entries = manifest["manifests"];
   }
-  throw BadInput{"its indexes are nested too deeply"};
+  throw RequestError{"its indexes are nested too deeply"};
 }
 
 // Such an archive names its configuration by that one's digest, and has its layers' digests only there.
@@ -163,14 +165,14 @@ Recipe from_docker_save(const Container& container, const Json& entries, const s
   digits = digits.substr(0, digits.find('.'));
   Recipe recipe{.config = read_json(container, path, digits.size() == 64 ? "sha256:" + digits : "")};
   const auto &paths = entry.at("Layers"), &digests = recipe.config.at("rootfs").at("diff_ids");
-  if (paths.size() != digests.size()) throw BadInput{"its manifest and its configuration list different layers"};
+  if (paths.size() != digests.size()) throw RequestError{"its manifest and its configuration list different layers"};
   for (std::size_t i = 0; i < paths.size(); ++i) recipe.layers.push_back({paths.at(i), digests.at(i), true});
   return recipe;
 }
 
 Recipe read_recipe(const Container& container, const std::string& tag) {
   if (container.open("index.json")) return from_layout(container, tag);
-  if (!container.open("manifest.json")) throw BadInput{"it has neither an index.json nor a manifest.json"};
+  if (!container.open("manifest.json")) throw RequestError{"it has neither an index.json nor a manifest.json"};
   const auto manifest = read_json(container, "manifest.json");
   return manifest.is_array() ? from_docker_save(container, manifest, tag) : from_manifest(container, manifest, "");
 }
@@ -185,12 +187,12 @@ ImageSettings settings_of(const Json& config) {
 }
 
 void add_layer(Tree& tree, const Layer& layer, Stream stream, ByteBudget& budget) {
-  Digest digest;
+  Sha256 hash;
   if (layer.digest_is_of_tar) stream = decompressed(std::move(stream));
-  stream = watched(std::move(stream), [&](std::string_view part) { digest.add(part); });
+  stream = watched(std::move(stream), [&](std::string_view part) { hash.add(part); });
   add_tar(tree, stream, TarKind::kLayer, budget);
   drain(watched(stream, [&](std::string_view part) { budget.spend(part.size()); }));
-  if (digest.finish() != layer.digest) throw BadInput{"it is damaged: its digest is wrong"};
+  if (hash.digest() != layer.digest) throw RequestError{"it is damaged: its digest is wrong"};
 }
 
 }  // namespace
@@ -222,7 +224,7 @@ bool holds_images(const Container& container) {
     const auto manifest = read_json(container, "manifest.json");
     return manifest.is_array() ? !manifest.empty() && manifest[0].contains("Layers")
                                : manifest.contains("schemaVersion") && manifest.contains("layers");
-  } catch (const BadInput&) {
+  } catch (const RequestError&) {
     return false;
   }
 }
@@ -238,9 +240,9 @@ ImageSettings add_image(Tree& tree, const Container& container, const std::strin
     layers = std::move(recipe.layers);
   } catch (const Json::exception& error) {
     const std::string_view text = error.what();
-    throw BadInput{"its manifest or configuration is malformed:", text.substr(text.find(']') + 1)};
+    throw RequestError{"its manifest or configuration is malformed:", text.substr(text.find(']') + 1)};
   }
-  if (layers.size() > kMaxLayers) throw BadInput{"it has more than the limit of ", kMaxLayers, " layers"};
+  if (layers.size() > kMaxLayers) throw RequestError{"it has more than the limit of ", kMaxLayers, " layers"};
   for (std::size_t i = 0; i < layers.size(); ++i) {
     const auto name = concat("layer ", i + 1, " of ", layers.size());
     try {
@@ -248,8 +250,8 @@ ImageSettings add_image(Tree& tree, const Container& container, const std::strin
       progress.begin("reading " + name, size);
       add_layer(tree, layers[i], watched(stream, [&](std::string_view part) { progress.advance(part.size()); }),
                 budget);
-    } catch (const BadInput& error) {
-      throw BadInput{name, ": ", error.what()};
+    } catch (const RequestError& error) {
+      throw RequestError{name, ": ", error.what()};
     }
   }
   return settings;

@@ -11,6 +11,12 @@ namespace {
 constexpr std::chrono::seconds kInterval{2};
 constexpr std::size_t kMaxReport = 2000;  // An image chooses the names that a message quotes.
 
+std::string shortened(std::string_view text) {
+  return text.size() <= kMaxReport
+             ? std::string{text}
+             : concat(text.substr(0, kMaxReport / 2), "...", text.substr(text.size() - kMaxReport / 2));
+}
+
 }  // namespace
 
 void Progress::begin(std::string step, std::uint64_t total_bytes) {
@@ -18,7 +24,7 @@ void Progress::begin(std::string step, std::uint64_t total_bytes) {
   done_ = 0;
   total_ = total_bytes;
   due_ = std::chrono::steady_clock::now() + kInterval;
-  report(kProgress, step_);
+  report(step_);
 }
 
 void Progress::reach(std::uint64_t bytes) {
@@ -27,14 +33,17 @@ void Progress::reach(std::uint64_t bytes) {
   if (now < due_) return;
   due_ = now + kInterval;
   const auto whole = total_ == 0 ? "" : concat(" of ", round_up(total_, kMiB) / kMiB);
-  report(kProgress, concat(step_, ": ", done_ / kMiB, whole, " MiB"));
+  report(concat(step_, ": ", done_ / kMiB, whole, " MiB"));
 }
 
-void Progress::report(char kind, std::string_view text) const {
-  const auto shown = text.size() <= kMaxReport
-                         ? std::string{text}
-                         : concat(text.substr(0, kMaxReport / 2), "...", text.substr(text.size() - kMaxReport / 2));
-  write_all(pipe_, concat(kind, printable(shown), '\n'));
+void Progress::report(std::string_view text) const {
+  if (!rpc::send(socket_, rpc::Progress{shortened(text)})) throw HostError{"nobody waits for the image any more"};
+}
+
+// A call that fails for no shortage has nearly always met a source that cannot be read.
+void Progress::fail(const std::exception& error) const {
+  const auto kind = kind_of(error) == ErrorKind::kCapacity ? ErrorKind::kCapacity : ErrorKind::kRequest;
+  rpc::send(socket_, rpc::Failed{kind, shortened(error.what())});
 }
 
 }  // namespace thaw::images

@@ -94,7 +94,7 @@ void check_architecture(Tree& tree) {
       if (machine) foreign = machine;
     }
   }
-  if (foreign) throw BadInput{"its programs are for the architecture ", machine_name(*foreign), ", not for amd64"};
+  if (foreign) throw RequestError{"its programs are for the architecture ", machine_name(*foreign), ", not for amd64"};
 }
 
 void add_root_defaults(Tree& tree) {

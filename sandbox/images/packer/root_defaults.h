@@ -7,7 +7,7 @@ namespace thaw::images {
 
 constexpr std::uint32_t kGuestUser = 1000;
 
-// Throws BadInput if it has programs in the usual places, and none of them is for x86-64.
+// Throws RequestError if it has programs in the usual places, and none of them is for x86-64.
 void check_architecture(Tree& tree);
 
 // The folders that the init mounts on, and homes and accounts for root and for uid 1000.

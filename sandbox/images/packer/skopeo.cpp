@@ -78,7 +78,7 @@ class Skopeo {
     ::waitpid(pid_, nullptr, 0);
   }
 
-  // Waits a moment. Returns whether it has finished, and throws BadInput if it has failed.
+  // Waits a moment. Returns whether it has finished, and throws RequestError if it has failed.
   bool has_finished() {
     if (!becomes_readable(errors_.read_end.get(), Clock::now() + kLookEvery)) return false;
     std::array<char, 4 * kKiB> buffer{};
@@ -90,8 +90,8 @@ class Skopeo {
     int status = 0;
     check(::waitpid(std::exchange(pid_, 0), &status, 0), "waiting for skopeo");
     if (status == 0) return true;
-    if (WEXITSTATUS(status) == kNotInstalled && said_.empty()) throw BadInput{"that needs skopeo; install it"};
-    throw BadInput{"the download failed: ", complaint()};
+    if (WEXITSTATUS(status) == kNotInstalled && said_.empty()) throw RequestError{"that needs skopeo; install it"};
+    throw RequestError{"the download failed: ", complaint()};
   }
 
  private:
@@ -134,11 +134,11 @@ UniqueFd download(const PackRequest& request, Progress& progress) {
     finished = skopeo.has_finished();
     const auto bytes = bytes_in(request.work_folder);
     if (bytes > request.size_limit) {
-      throw BadInput{"its download is past the limit of ", format_size(request.size_limit), "; see --size-limit"};
+      throw RequestError{"its download is past the limit of ", format_size(request.size_limit), "; see `size_limit`"};
     }
     if (std::exchange(before, bytes) != bytes) changed = Clock::now();
     if (!finished && std::chrono::floor<std::chrono::milliseconds>(Clock::now() - changed) > request.patience) {
-      throw BadInput{"the registry has stopped answering; see --patience"};
+      throw RequestError{"the registry has stopped answering; see `patience`"};
     }
     progress.reach(bytes);
   }

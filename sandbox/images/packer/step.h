@@ -4,7 +4,7 @@
 
 namespace thaw::images {
 
-// Lays the changes of a build's step over the tree. They are a guest's word. Throws BadInput.
+// Lays the changes of a build's step over the tree. They are a guest's word. Throws RequestError.
 void add_step(Tree& tree, int file);
 
 }  // namespace thaw::images

@@ -46,7 +46,7 @@ class Gunzip {
       if (between_members_) {
         ::inflateReset(&state_);
       } else if (result != Z_OK) {
-        throw BadInput{"the archive is damaged: ", state_.msg == nullptr ? "bad gzip data" : state_.msg};
+        throw RequestError{"the archive is damaged: ", state_.msg == nullptr ? "bad gzip data" : state_.msg};
       }
     }
     return buffer.size() - state_.avail_out;
@@ -57,7 +57,8 @@ class Gunzip {
     if (state_.avail_in != 0) return true;
     state_.next_in = reinterpret_cast<Bytef*>(input_.data());
     state_.avail_in = static_cast<uInt>(stream_(input_));
-    if (state_.avail_in == 0 && !between_members_) throw BadInput{"the archive is damaged: its gzip data ends early"};
+    if (state_.avail_in == 0 && !between_members_)
+      throw RequestError{"the archive is damaged: its gzip data ends early"};
     return state_.avail_in != 0;
   }
 
@@ -130,13 +131,13 @@ std::string read_all(const Stream& stream, std::size_t limit, std::string_view w
   std::string text;
   drain(watched(stream, [&](std::string_view part) {
     text += part;
-    if (text.size() > limit) throw BadInput{what, " is larger than ", format_size(limit)};
+    if (text.size() > limit) throw RequestError{what, " is larger than ", format_size(limit)};
   }));
   return text;
 }
 
 void ByteBudget::spend(std::uint64_t bytes) {
-  if (bytes > left_) throw BadInput{"it expands past the limit of ", format_size(limit_), "; see --size-limit"};
+  if (bytes > left_) throw RequestError{"it expands past the limit of ", format_size(limit_), "; see `size_limit`"};
   left_ -= bytes;
 }
 
@@ -181,7 +182,7 @@ std::string_view ArchiveReader::complaint() const {
 
 void ArchiveReader::fail() const {
   if (thrown_) std::rethrow_exception(thrown_);
-  throw BadInput{"the archive is damaged, or is no tar file: ", complaint()};
+  throw RequestError{"the archive is damaged, or is no tar file: ", complaint()};
 }
 
 }  // namespace thaw::images

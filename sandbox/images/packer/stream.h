@@ -39,7 +39,7 @@ std::string read_all(const Stream& stream, std::size_t limit, std::string_view w
 class ByteBudget {
  public:
   explicit ByteBudget(std::uint64_t limit) : limit_{limit}, left_{limit} {}
-  void spend(std::uint64_t bytes);  // Throws BadInput.
+  void spend(std::uint64_t bytes);  // Throws RequestError.
 
  private:
   std::uint64_t limit_, left_;
@@ -56,7 +56,7 @@ class ArchiveReader {
 
   archive* get() const { return archive_.get(); }
 
-  // Both throw what the stream threw, or else BadInput with libarchive's complaint.
+  // Both throw what the stream threw, or else RequestError with libarchive's complaint.
   archive_entry* next() const;                     // Null at the end.
   std::size_t read(std::span<char> buffer) const;  // From the current entry.
 

@@ -16,7 +16,7 @@ std::string_view or_empty(const char* text) { return text == nullptr ? "" : text
 
 Attributes attributes_of(archive_entry* entry, std::string_view path) {
   const auto id = [&](la_int64_t number) {
-    if (number < 0 || number >= UINT32_MAX) throw BadInput{quote(path), " has the impossible owner ", number};
+    if (number < 0 || number >= UINT32_MAX) throw RequestError{quote(path), " has the impossible owner ", number};
     return static_cast<std::uint32_t>(number);
   };
   return {.mode = ::archive_entry_mode(entry),
@@ -33,7 +33,8 @@ bool apply_whiteout(Tree& tree, std::string_view path) {
   if (concat('/', folder).find(concat('/', kReserved)) != std::string::npos) return true;  // AUFS's own files.
   if (!name.starts_with(kWhiteout)) return false;
   const auto hidden = name.substr(kWhiteout.size());
-  if (hidden.empty() || hidden == "." || hidden == "..") throw BadInput{"the whiteout ", quote(path), " names no file"};
+  if (hidden.empty() || hidden == "." || hidden == "..")
+    throw RequestError{"the whiteout ", quote(path), " names no file"};
   if (name == kOpaque) {
     tree.make_opaque(folder);
   } else {
@@ -71,7 +72,7 @@ void add_tar(Tree& tree, Stream stream, TarKind kind, ByteBudget& budget) {
     if (kind == TarKind::kPlain || !apply_whiteout(tree, path)) add_entry(tree, reader, entry, path);
   }
   const bool has_marker = ::archive_filter_bytes(reader.get(), 0) > ::archive_read_header_position(reader.get());
-  if (kind == TarKind::kPlain && !has_marker) throw BadInput{"the archive is damaged: it ends early"};
+  if (kind == TarKind::kPlain && !has_marker) throw RequestError{"the archive is damaged: it ends early"};
   drain(plain);  // The checksums come last.
 }
 

@@ -20,10 +20,10 @@ std::vector<std::string> split(std::string_view path) {
 
 // An entry's own `..` is taken by its spelling, as container engines do.
 std::vector<std::string> parts_of(std::string_view path) {
-  if (path.size() >= PATH_MAX) throw BadInput{"the path ", quote(path), " is too long"};
+  if (path.size() >= PATH_MAX) throw RequestError{"the path ", quote(path), " is too long"};
   std::vector<std::string> parts;
   for (auto& part : split(path)) {
-    if (part == ".." && parts.empty()) throw BadInput{"the path ", quote(path), " escapes from the image's root"};
+    if (part == ".." && parts.empty()) throw RequestError{"the path ", quote(path), " escapes from the image's root"};
     part == ".." ? parts.pop_back() : parts.push_back(std::move(part));
   }
   return parts;
@@ -36,7 +36,7 @@ std::string take_last(std::vector<std::string>& parts) {
 }
 
 std::string checked_name(std::string name) {
-  if (name.size() > NAME_MAX) throw BadInput{"the name ", quote(name), " is too long"};
+  if (name.size() > NAME_MAX) throw RequestError{"the name ", quote(name), " is too long"};
   return name;
 }
 
@@ -46,7 +46,7 @@ Tree::Tree(const std::string& scratch_folder, std::uint64_t size_limit)
     : spool_{nameless_file(scratch_folder)}, allowance_{size_limit} {}
 
 void Tree::count_name() {
-  if (++names_ > kMaxNames) throw BadInput{"it has more than the limit of ", kMaxNames, " files"};
+  if (++names_ > kMaxNames) throw RequestError{"it has more than the limit of ", kMaxNames, " files"};
 }
 
 Node& Tree::make(const Attributes& attributes) {
@@ -69,7 +69,7 @@ Node* Tree::step(Node& folder, const std::string& name, Missing missing) {
 Node* Tree::walk(Parts parts, Missing missing, std::string_view path) {
   const bool must_arrive = missing == Missing::kMake;
   const auto refuse = [&](std::string_view why) -> Node* {
-    if (must_arrive) throw BadInput{"the path ", quote(path), ' ', why};
+    if (must_arrive) throw RequestError{"the path ", quote(path), ' ', why};
     return nullptr;
   };
   std::ranges::reverse(parts);
@@ -111,10 +111,10 @@ Node* Tree::find_unfollowed(std::string_view path) {
 Node& Tree::add(std::string_view path, const Attributes& attributes, std::uint64_t size, const Stream& contents) {
   const bool is_folder = S_ISDIR(attributes.mode);
   if (S_ISLNK(attributes.mode) && (size == 0 || size >= PATH_MAX)) {
-    throw BadInput{"the link ", quote(path), " has a target that is empty or too long"};
+    throw RequestError{"the link ", quote(path), " has a target that is empty or too long"};
   }
   auto parts = parts_of(path);
-  if (parts.empty() && !is_folder) throw BadInput{"the image's root is no folder"};
+  if (parts.empty() && !is_folder) throw RequestError{"the image's root is no folder"};
   Node* node = &root();
   if (!parts.empty()) {
     const auto name = take_last(parts);
@@ -148,7 +148,7 @@ void Tree::add_hard_link(std::string_view path, std::string_view target) {
   auto parts = parts_of(path);
   auto* node = find_unfollowed(target);
   if (parts.empty() || node == nullptr || node->is(S_IFDIR)) {
-    throw BadInput{"the hard link ", quote(path), " leads to ", quote(target), ", which is no file of the image"};
+    throw RequestError{"the hard link ", quote(path), " leads to ", quote(target), ", which is no file of the image"};
   }
   count_name();
   const auto name = take_last(parts);
@@ -157,7 +157,7 @@ void Tree::add_hard_link(std::string_view path, std::string_view target) {
 
 void Tree::white_out(std::string_view path) {
   auto parts = parts_of(path);
-  if (parts.empty()) throw BadInput{"a whiteout cannot hide the image's root"};
+  if (parts.empty()) throw RequestError{"a whiteout cannot hide the image's root"};
   const auto name = take_last(parts);
   auto* folder = walk(std::move(parts), Missing::kStop, path);
   if (folder == nullptr) return;

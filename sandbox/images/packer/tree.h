@@ -44,7 +44,7 @@ struct Node {
 //
 // Paths start at the root, with or without a slash. Links on the way are followed within the tree, and one that
 // climbs out of it leads nowhere.
-// Whatever cannot be done throws BadInput.
+// Whatever cannot be done throws RequestError.
 class Tree {
  public:
   Tree(const std::string& scratch_folder, std::uint64_t size_limit);

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-// A guest's files, by its own account. What it refuses is thrown as std::system_error, with its errno.
+// A guest's files, by its own account. What it refuses is thrown as FileError, with its errno.
 namespace thaw {
 
 struct FileInfo {

@@ -63,4 +63,22 @@ class Pool {
   std::thread thread_;
 };
 
+// The same for live sandboxes, with no bound on memory. Those that wait have their keepers already, but are not listed.
+class LivePool {
+ public:
+  LivePool(const SandboxOptions& sandbox, std::size_t size);
+  LivePool(const LivePool&) = delete;
+  LivePool& operator=(const LivePool&) = delete;
+  ~LivePool();
+
+  // As `Pool::take`. The sandbox belongs to the handle, as after `LiveSandboxes::own`. Its id cannot be guessed.
+  Sandbox take(const SandboxOptions& sandbox);
+
+  std::size_t ready() const;
+
+ private:
+  std::shared_ptr<PoolState> state_;
+  std::thread thread_;
+};
+
 }  // namespace thaw

@@ -15,6 +15,9 @@ struct Output {
   enum class Stream { kStdout, kStderr };
   Stream stream = Stream::kStdout;
   std::string data;
+
+  // One line, without its end: an object with `stdout_base64` or `stderr_base64`.
+  std::string json() const;
 };
 
 using OutputHandler = std::function<void(const Output&)>;

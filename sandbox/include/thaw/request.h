@@ -3,6 +3,7 @@
 #include <chrono>
 #include <functional>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,7 +27,8 @@ struct Request {
   std::string input;  // Standard input.
 };
 
-// A JSON object, as a line of `thaw batch` has it, laid over `base`.
+// A JSON object, as a line of `thaw batch` has it, laid over `base`. The tools that it names are left to
+// `RunOptions::on_call`.
 Request parse_request(std::string_view json, Request base = {});
 
 // Throws for input files that cannot be read, and for an `out` that cannot be written. `run` does this first.
@@ -49,12 +51,21 @@ struct RunOptions {
   bool keep_output = true;
   std::string record;  // A file to write the run's record to.
   // Takes the result of an equal request that is younger than this, and keeps this one's. Reads all input first.
-  // Requests with secrets, tools, mounts, a network or a saved sandbox go past the cache, and those with `out` always
-  // run.
+  // Requests with secrets, tools, mounts, a network or a saved sandbox go past the cache, and those that want
+  // their artifacts' contents always run.
   std::optional<std::chrono::milliseconds> cache;
   Pool* pool = nullptr;
   // Called before the sandbox is torn down, which takes longer than a short run. The phases begin with the restore's.
   std::function<void(const Result&)> on_result;
+
+  // A request to stop kills the command or interrupts the cell, as `Process::stop` does, and the run returns its
+  // result.
+  std::stop_token stop;
+
+  std::function<void()> on_start;  // Called once the request has been accepted, before any output.
+  std::function<std::string(const std::string& tool, const ToolCall&)> on_call;  // For the tools that have no function.
+
+  bool provenance = true;  // Whether a kept result has its `record`, for which the input files are read once more.
 };
 
 // In a fresh sandbox.

@@ -43,7 +43,8 @@ struct Artifact {
   std::string path;
   std::uint64_t size = 0;
   std::string mime;
-  bool skipped = false;  // Over the limit, or unreadable, and so not copied.
+  bool skipped = false;             // Over the limit, or unreadable, and so not copied.
+  std::optional<std::string> data;  // With `Command::inline_artifacts`.
 };
 
 // One that the guest asked the proxy for.

@@ -9,12 +9,13 @@
 #include <string_view>
 #include <vector>
 
+#include "thaw/error.h"
 #include "thaw/files.h"
 #include "thaw/network.h"
 #include "thaw/process.h"
 
-// Bad arguments and the host's failures throw std::runtime_error, whose text is one line with the cause.
-// Whatever becomes of a command is a value. The library never exits, prints, or installs a signal handler.
+// A sandbox: one virtual machine, in which commands run and files can be read and written.
+// The library never exits, prints, or installs a signal handler. `error.h` has what it throws.
 namespace thaw {
 
 struct Locations {
@@ -22,6 +23,8 @@ struct Locations {
   std::string prefix;
   // Holds all state. By default $THAW_HOME, or else `thaw` in the XDG data folder.
   std::string home;
+
+  bool operator==(const Locations&) const = default;
 };
 
 // The techniques behind a fast start, each of which can be switched off to measure its worth.
@@ -31,6 +34,8 @@ struct Tuning {
   Memory memory = Memory::kPrefetched;
   // Names from `thaw-vmm --help`.
   std::vector<std::string> without;
+
+  bool operator==(const Tuning&) const = default;
 };
 
 // What a sandbox will run first, whose pages a restore maps ahead. A wrong guess only costs time.
@@ -70,6 +75,17 @@ struct SandboxOptions {
   // The host's own `http_proxy`, `https_proxy` and `no_proxy`, for allowed connections. By default this process's.
   std::optional<Variables> upstream;
 };
+
+// The options that are settled when a guest boots. A saved sandbox keeps its own.
+struct Shape {
+  std::string image;
+  std::uint64_t memory_bytes = 0, disk_bytes = 0;
+  std::uint32_t cpus = 0;
+
+  bool operator==(const Shape&) const = default;
+};
+
+Shape shape_of(const SandboxOptions& options);
 
 // By the guest's own account.
 struct Usage {
@@ -114,7 +130,7 @@ class Sandbox {
   Watch watch(const std::string& folder, bool recursive = false);
 
   // A stream socket to this port on the guest's loopback, which the caller closes. It needs no `network`.
-  // Throws std::system_error if nothing listens there.
+  // Throws FileError if nothing listens there.
   int connect(std::uint16_t port);
 
   // As it is now, with the ports that were taken. Replacing it ends the connections that it had.
@@ -137,6 +153,12 @@ class Sandbox {
   std::vector<Sandbox> fork(unsigned count = 1);
   void save(const std::string& name);
 
+  // Ends the machine now, for all handles, and with it their commands. A live one that is only attached goes on.
+  void close();
+
+  // Empty unless it is live.
+  const std::string& id() const;
+
   // As it really is: with a saved sandbox's shape and defaults.
   const SandboxOptions& options() const { return options_; }
   std::string image_digest() const;
@@ -150,6 +172,8 @@ class Sandbox {
   const std::vector<Phase>& phases() const;
 
  private:
+  friend class LivePool;
+
   Sandbox(std::shared_ptr<Backend> backend, SandboxOptions options);
 
   std::shared_ptr<Backend> backend_;

@@ -17,7 +17,8 @@
 //   allow, publish lists, as the flags; and connection_limit and byte_limit
 //   context        makes `code` a cell of the interpreter with this name
 //   out            a host folder for the artifacts
-//   record, cache  as the flags, for thaw_run and thaw_pool_run
+//   host_files     an object from guest paths to the host's files or folders
+//   record, cache  as the flags, for a run in a fresh sandbox
 //   idle, lifetime as the flags, for thaw_live_create
 //   pool_size, pool_memory  how many a pool keeps ready, and its bound on memory
 //
@@ -38,7 +39,19 @@ typedef struct thaw_reply thaw_reply;
 
 // One line on this thread's last failure, valid until its next.
 const char* thaw_error(void);
-// Its kind: the errno of the host or of the guest, EINVAL for a bad argument, or else EIO.
+// NOLINTBEGIN(readability-identifier-naming)
+// Whose fault that failure is.
+enum {
+  THAW_ERROR_HOST = 0,       // KVM or a part of thaw is missing, stored data is damaged, or a system call has failed.
+  THAW_ERROR_REQUEST = 1,    // An argument, or a file that one names, cannot be used.
+  THAW_ERROR_GUEST = 2,      // The VM has ended, does not answer, or has broken the protocol.
+  THAW_ERROR_NOT_FOUND = 3,  // There is no such sandbox, image or file.
+  THAW_ERROR_CAPACITY = 4,   // Memory, disk space or descriptors have run out.
+};
+int thaw_error_kind(void);
+// NOLINTEND(readability-identifier-naming)
+
+// Its errno: that of the host or of the guest, EINVAL for a bad argument, or else EIO.
 int thaw_errno(void);
 void thaw_free(void* data);
 
@@ -96,13 +109,8 @@ thaw_sandbox* thaw_pool_take(thaw_pool* pool);
 char* thaw_pool_run(thaw_pool* pool, const char* request);  // Laid over the pool's options.
 
 // A request that runs on a thread of the library's, for callers that would rather ask than be called back. It runs in
-// `sandbox`, or in one from `pool`, or with both NULL in a fresh one. Free it before either of them. The request cannot
-// have `record` or `cache`, and can have these fields too:
-//
-//   files_base64, stdin_base64   as `files` and `stdin`, for any bytes
-//   host_files                   an object from guest paths to the host's files or folders
-//   file_name                    writes `code` to the working folder under this name
-//   tools                        a list of names, whose calls come as events
+// `sandbox`, or in one from `pool`, or with both NULL in a fresh one. Free it before either of them. The request can
+// have `tools`, a list of names whose calls come as events.
 thaw_job* thaw_job_start(thaw_sandbox* sandbox, thaw_pool* pool, const char* request);
 // The next event, as a JSON object with one of these fields, or with none once `timeout_ms` has passed. A negative
 // time has no end. A command whose events are not taken stalls.

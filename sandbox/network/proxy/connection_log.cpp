@@ -10,7 +10,7 @@ ConnectionLog::Entry::Entry(ConnectionLog& log, const std::string& host, std::ui
   if (log.bytes_ >= log.byte_limit_) {
     excess_ = log.spent_message();
   } else if (log.open_ >= log.connection_limit_) {
-    excess_ = concat("the sandbox has ", log.open_, " connections open; --connection-limit allows more");
+    excess_ = concat("the sandbox has ", log.open_, " connections open; `connection_limit` allows more");
   } else {
     ++log.open_;
   }
@@ -46,7 +46,7 @@ bool ConnectionLog::Entry::count(std::size_t sent, std::size_t received) {
 }
 
 std::string ConnectionLog::spent_message() const {
-  return concat("the sandbox has used up its ", format_size(byte_limit_), " of traffic; --byte-limit allows more");
+  return concat("the sandbox has used up its ", format_size(byte_limit_), " of traffic; `byte_limit` allows more");
 }
 
 void ConnectionLog::note_incoming() {

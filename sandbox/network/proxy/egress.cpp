@@ -45,7 +45,7 @@ std::vector<Address> look_up(const std::string& host) {
   return found;
 }
 
-// To the first that answers. Throws BadInput.
+// To the first that answers. Throws RequestError.
 std::pair<UniqueFd, Address> connect_to(std::span<const Address> addresses, std::uint16_t port) {
   std::string why = "the host cannot look up its name";
   for (const auto& address : addresses.first(std::min(addresses.size(), kMostAddresses))) {
@@ -58,7 +58,7 @@ std::pair<UniqueFd, Address> connect_to(std::span<const Address> addresses, std:
     }
     why = describe_errno(errno == EINPROGRESS ? ETIMEDOUT : errno);
   }
-  throw BadInput{why};
+  throw RequestError{why};
 }
 
 // Most clients show only the status line of a refused CONNECT, so that has the reason too.
@@ -123,7 +123,7 @@ class Exchange {
       } else {
         std::tie(outside_, address) = connect_to(addresses_, request_.target.port);
       }
-    } catch (const BadInput& error) {
+    } catch (const RequestError& error) {
       return Failure{kBadGateway, error.what()};
     }
     entry_.note(true, address ? address->text() : "", "");
@@ -145,8 +145,8 @@ class Exchange {
       send_all(outside_.get(), concat("CONNECT ", target.text(), " HTTP/1.1\r\nHost: ", target.text(), "\r\n",
                                       upstream.credentials, "\r\n"));
       early_answer_ = read_agreement(outside_.get());
-    } catch (const BadInput& error) {
-      throw BadInput{"the host's own proxy failed: ", error.what()};
+    } catch (const RequestError& error) {
+      throw RequestError{"the host's own proxy failed: ", error.what()};
     }
   }
 
@@ -179,7 +179,7 @@ Egress::Egress(const ProxyConfig& config, ConnectionLog& log)
 void Egress::serve(int guest) const {
   try {
     if (Exchange{guest, read_request(guest), log_}.run(policy_, upstream_)) return;
-  } catch (const BadInput& error) {
+  } catch (const RequestError& error) {
     answer(guest, kBadRequest, error.what());
   }
   part(guest);

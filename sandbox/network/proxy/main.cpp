@@ -57,7 +57,7 @@ class Proxy {
  public:
   Proxy(ProxyConfig config, int dials)
       : config_{std::move(config)},
-        join_{[dials](int socket) { send_datagram(dials, "D", std::array{socket}); }},
+        join_{[dials](int socket) { rpc::send(dials, Dial{}, std::array{socket}); }},
         log_{config_.network},
         egress_{config_, log_},
         outgoing_{config_.network.connection_limit + kBeingRefused} {}
@@ -69,9 +69,8 @@ class Proxy {
         lead_in(listener, config_.network.publish.at(i).guest_port);
       }}.detach();
     }
-    while (const auto query = receive_datagram(queries)) {
-      const auto file = memory_file(encode(log_.traffic_since(decode<Clock::time_point>(query->data))));
-      send_datagram(queries, "T", std::array{file.get()});
+    while (const auto query = rpc::receive(queries, rpc::Size::kDatagram)) {
+      rpc::send(queries, log_.traffic_since(query->as<AskTraffic>().since));
     }
     ::_exit(0);
   }
@@ -112,7 +111,7 @@ int main(int argc, char** argv) {
       if (const auto number = parse_number(argv[i])) fds.push_back(static_cast<int>(*number));
     }
     if (fds.size() < 3)
-      throw BadInput{"a sandbox with --allow or --publish starts this program, and it cannot be run by hand"};
+      throw RequestError{"a sandbox with a network starts this program, and it cannot be run by hand"};
     grow_descriptor_table(1023);
     net::confine();
     static net::Proxy proxy{decode<net::ProxyConfig>(read_whole(fds[0], net::kMaxEncoded)), fds[1]};

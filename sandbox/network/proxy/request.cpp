@@ -27,13 +27,13 @@ std::string read_head(int socket, http::parser<IsRequest, http::empty_body>& par
   std::array<char, 16 * kKiB> buffer{};
   for (const auto deadline = Clock::now() + kReadTimeout; !parser.is_header_done();) {
     if (Clock::now() >= deadline || !becomes_readable(socket, deadline))
-      throw BadInput{"no whole message came in time"};
+      throw RequestError{"no whole message came in time"};
     const auto count = ::recv(socket, buffer.data(), buffer.size(), 0);
-    if (count <= 0) throw BadInput{"the connection was closed"};
+    if (count <= 0) throw RequestError{"the connection was closed"};
     received.append(buffer.data(), static_cast<std::size_t>(count));
     boost::beast::error_code error;
     received.erase(0, parser.put(boost::asio::buffer(received), error));
-    if (error && error != http::error::need_more) throw BadInput{"that is not HTTP: ", error.message()};
+    if (error && error != http::error::need_more) throw RequestError{"that is not HTTP: ", error.message()};
   }
   return received;
 }
@@ -62,7 +62,7 @@ Request read_request(int socket) {
   auto authority = text_of(head.target());
   if (!is_tunnel) {
     constexpr std::string_view kScheme = "http://";
-    if (!lower_case(authority).starts_with(kScheme)) throw BadInput{"a proxy takes an http:// URL, or CONNECT"};
+    if (!lower_case(authority).starts_with(kScheme)) throw RequestError{"a proxy takes an http:// URL, or CONNECT"};
     const auto end = std::min(authority.find_first_of("/?#", kScheme.size()), authority.size());
     request.path = concat(authority[end] == '/' ? "" : "/", authority.substr(end));
     authority = authority.substr(kScheme.size(), end - kScheme.size());
@@ -71,7 +71,7 @@ Request read_request(int socket) {
       request.body_bytes = parser.content_length().value_or(0);
   }
   const auto target = Target::split(authority, is_tunnel ? 443 : 80);
-  if (!target || !target->has_valid_host()) throw BadInput{"the request names no host"};
+  if (!target || !target->has_valid_host()) throw RequestError{"the request names no host"};
   request.target = *target;
   return request;
 }
@@ -81,7 +81,7 @@ std::string read_agreement(int socket) {
   parser.skip(true);
   auto rest = read_head(socket, parser);
   if (const auto status = parser.get().result_int(); status / 100 != 2)
-    throw BadInput{"it answered with status ", status};
+    throw RequestError{"it answered with status ", status};
   return rest;
 }
 

@@ -5,7 +5,7 @@
 
 #include "sandbox/model/address.h"
 
-// The little of HTTP that a proxy reads. Each function waits for up to half a minute, and throws BadInput.
+// The little of HTTP that a proxy reads. Each function waits for up to half a minute, and throws RequestError.
 namespace thaw::net {
 
 struct Request {

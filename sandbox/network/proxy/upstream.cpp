@@ -17,14 +17,14 @@ bool is_exempt(std::string_view entry, const Target& target, const std::optional
   if (entry != "*") entry.remove_prefix(std::min(entry.find_first_not_of("*."), entry.size()));
   try {
     return Rule{entry}.matches(target, address) || Rule{concat("*.", entry)}.matches(target, address);
-  } catch (const BadInput&) {
+  } catch (const RequestError&) {
     return false;
   }
 }
 
 Upstream parse(std::string_view url) {
   if (const auto end = url.find("://"); end != std::string_view::npos) {
-    if (lower_case(url.substr(0, end)) != "http") throw BadInput{"the host's own proxy has to have an http:// URL"};
+    if (lower_case(url.substr(0, end)) != "http") throw RequestError{"the host's own proxy has to have an http:// URL"};
     url.remove_prefix(end + 3);
   }
   Upstream upstream;
@@ -33,7 +33,7 @@ Upstream parse(std::string_view url) {
     url.remove_prefix(at + 1);
   }
   upstream.target = Target::split(url.substr(0, url.find('/')), 80).value_or(Target{});
-  if (!upstream.target.has_valid_host()) throw BadInput{"the URL of the host's own proxy names no host"};
+  if (!upstream.target.has_valid_host()) throw RequestError{"the URL of the host's own proxy names no host"};
   return upstream;
 }
 

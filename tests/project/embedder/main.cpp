@@ -10,6 +10,9 @@ int main(int argc, char** argv) try {
   }
   thaw::Sandbox sandbox{{.memory_bytes = 128 << 20}};
   std::cout << "C++: " << sandbox.eval("print(6 * 7)").out.data;
+} catch (const thaw::NotFoundError& error) {
+  std::cerr << "not found: " << error.what() << '\n';
+  return 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

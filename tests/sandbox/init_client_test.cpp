@@ -1,9 +1,12 @@
+#include "sandbox/exec/init_client.h"
+
 #include <sys/socket.h>
 
 #include <atomic>
 
 #include "base/io.h"
 #include "base/socket.h"
+#include "guest/protocol/files.h"
 #include "sandbox/exec/operation.h"
 #include "tests/support/matchers.h"
 
@@ -16,22 +19,22 @@ using exec::Type;
 constexpr std::uint32_t kId = 1;
 
 // The test plays a guest, often a hostile one.
-class SessionTest : public ::testing::Test {
+class InitClientTest : public ::testing::Test {
  protected:
   void say(const std::string& bytes) const { send_all(sockets_.theirs.get(), bytes); }
   Operation start(std::chrono::milliseconds timeout = 1h) {
-    return {session_, exec::Exec{.timeout_ms = static_cast<std::uint64_t>(timeout.count())}};
+    return {*init_, exec::Exec{.timeout_ms = static_cast<std::uint64_t>(timeout.count())}};
   }
 
   SocketPair sockets_{SOCK_STREAM};
   std::atomic<bool> killed_ = false;
-  std::shared_ptr<Session> session_ = std::make_shared<Session>(
-      Session::Peer{sockets_.ours.get(), [this] { killed_ = true; },
-                    [] { return monitor::Stopped{"the guest reset", "[1.0] Kernel panic - oops\r\ntrace"}; }},
-      nullptr);
+  std::shared_ptr<InitClient> init_ = std::make_shared<InitClient>(
+      InitClient::Peer{sockets_.ours.get(), [this] { killed_ = true; },
+                       [] { return monitor::Stopped{"the guest reset", "[1.0] Kernel panic - oops\r\ntrace"}; }},
+      InitClient::Connection::kRestored);
 };
 
-TEST_F(SessionTest, FramesMayArriveAByteAtATime) {
+TEST_F(InitClientTest, FramesMayArriveAByteAtATime) {
   auto command = start();
   const auto bytes = exec::pack(kId, exec::Started{}) + exec::pack({Type::kStderr, kId, "text"}) +
                      exec::pack(kId, exec::Exited{.number = 3, .wall_us = 1500});
@@ -45,7 +48,7 @@ TEST_F(SessionTest, FramesMayArriveAByteAtATime) {
   EXPECT_FALSE(killed_);
 }
 
-TEST_F(SessionTest, ADeadVmFailsThisCommandAndTheNext) {
+TEST_F(InitClientTest, ADeadVmFailsThisCommandAndTheNext) {
   auto command = start();
   sockets_.theirs.reset();
   const auto outcome = command.wait();
@@ -55,7 +58,7 @@ TEST_F(SessionTest, ADeadVmFailsThisCommandAndTheNext) {
   EXPECT_EQ(start().wait().status, Status::kVmFailure);
 }
 
-TEST_F(SessionTest, AGuestThatFallsSilentTimesOutFromOutside) {
+TEST_F(InitClientTest, AGuestThatFallsSilentTimesOutFromOutside) {
   auto command = start(1ms);
   say(exec::pack(kId, exec::Started{}) + exec::pack({Type::kStdout, kId, "kept"}));
   EXPECT_EQ(command.read().value().data, "kept");
@@ -64,7 +67,7 @@ TEST_F(SessionTest, AGuestThatFallsSilentTimesOutFromOutside) {
   EXPECT_TRUE(killed_);
 }
 
-TEST_F(SessionTest, EndlessOutputWithinItsCreditDoesNotPutOffTheTimeout) {
+TEST_F(InitClientTest, EndlessOutputWithinItsCreditDoesNotPutOffTheTimeout) {
   auto command = start(1ms);
   say(exec::pack(kId, exec::Started{}));
   const auto frame = exec::pack({Type::kStdout, kId, std::string(1000, 'x')});
@@ -76,7 +79,7 @@ TEST_F(SessionTest, EndlessOutputWithinItsCreditDoesNotPutOffTheTimeout) {
   EXPECT_EQ(command.wait().status, Status::kTimeout);
 }
 
-TEST_F(SessionTest, OutputBeyondItsCreditEndsTheVm) {
+TEST_F(InitClientTest, OutputBeyondItsCreditEndsTheVm) {
   auto command = start();
   say(exec::pack(kId, exec::Started{}));
   const auto frame = exec::pack({Type::kStdout, kId, std::string(exec::kMaxData, 'x')});
@@ -84,29 +87,55 @@ TEST_F(SessionTest, OutputBeyondItsCreditEndsTheVm) {
   EXPECT_THAT(command.wait().failure, HasSubstr("credit"));
 }
 
-TEST_F(SessionTest, ClosingFreesAWriterThatWaitsForCredit) {
+TEST_F(InitClientTest, ClosingFreesAWriterThatWaitsForCredit) {
   auto command = start();
   std::thread closer{[this] {
     std::array<char, 4096> buffer{};
     for (std::size_t total = 0; total < exec::kInputWindow;) total += read_some(sockets_.theirs.get(), buffer);
-    session_->close();
+    init_->close();
   }};
   EXPECT_FALSE(command.write(std::string(2 * exec::kInputWindow, 'x')));
   closer.join();
   EXPECT_EQ(command.wait().failure, "the sandbox was closed");
 }
 
-TEST_F(SessionTest, ASnapshotExcusesAGuestThatIsLate) {
+TEST_F(InitClientTest, ASnapshotExcusesAGuestThatIsLate) {
   const SocketPair sockets{SOCK_STREAM};
   std::atomic<bool> asked = false;
-  const auto session = std::make_shared<Session>(
-      Session::Peer{sockets.ours.get(), [this] { killed_ = true; }, {}, [&] { return asked = true; }}, nullptr);
-  Operation command{session, exec::Exec{.timeout_ms = 1}};
+  const auto init = std::make_shared<InitClient>(
+      InitClient::Peer{sockets.ours.get(), [this] { killed_ = true; }, {}, [&] { return asked = true; }},
+      InitClient::Connection::kRestored);
+  Operation command{*init, exec::Exec{.timeout_ms = 1}};
   send_all(sockets.theirs.get(), exec::pack(kId, exec::Started{}));
   ASSERT_TRUE(eventually([&] { return asked.load(); }));
   send_all(sockets.theirs.get(), exec::pack(kId, exec::Exited{}));
   EXPECT_EQ(command.wait().status, Status::kExited);
   EXPECT_FALSE(killed_);
+}
+
+// As an `Exec` that has gained a field would be.
+struct Grown {
+  static constexpr Type kType = Type::kSync;
+  std::uint8_t old = 1, added = 2;
+
+  void fields(auto& codec) {
+    codec(old);
+    codec.since(2, added);
+  }
+};
+
+TEST(SavedInit, IsSentOnlyWhatItsRevisionKnows) {
+  for (const auto& [revision, payload] : {std::pair{1U, "\1"}, {2U, "\1\2"}}) {
+    const SocketPair sockets{SOCK_STREAM};
+    const auto init = std::make_shared<InitClient>(InitClient::Peer{.socket = sockets.ours.get(), .revision = revision},
+                                                   InitClient::Connection::kRestored);
+    if (revision == 1) {
+      EXPECT_THAT(error_of([&] { Operation(*init, exec::Measure{}); }), HasSubstr("an earlier release"));
+    }
+    const Operation operation{*init, Grown{}};
+    std::array<char, 64> sent{};
+    EXPECT_EQ(std::string(sent.data(), read_some(sockets.theirs.get(), sent)), exec::pack({Type::kSync, kId, payload}));
+  }
 }
 
 TEST(OperationState, ACallerThatWasStoppedGivesTheGuestOneMoreChance) {
@@ -124,7 +153,7 @@ TEST(OperationState, ATransferThatWaitsForItsReaderIsNotLate) {
   EXPECT_FALSE(operation.overdue);
 }
 
-class FalseFrames : public SessionTest, public ::testing::WithParamInterface<std::string> {};
+class FalseFrames : public InitClientTest, public ::testing::WithParamInterface<std::string> {};
 
 TEST_P(FalseFrames, EndTheVm) {
   auto command = start();
@@ -135,7 +164,7 @@ TEST_P(FalseFrames, EndTheVm) {
   EXPECT_TRUE(killed_);
 }
 
-INSTANTIATE_TEST_SUITE_P(Session, FalseFrames,
+INSTANTIATE_TEST_SUITE_P(InitClient, FalseFrames,
                          ::testing::Values(encode(exec::Header{~0U, kId, Type::kStdout}),
                                            exec::pack({Type{200}, kId, ""}), exec::pack(kId + 1, exec::Started{}),
                                            exec::pack(kId, exec::Started{}), exec::pack(kId, exec::Hello{}),

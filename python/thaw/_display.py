@@ -1,15 +1,45 @@
-"""A result as HTML. A notebook runs what it is shown, with the user's rights, so no markup of the guest's passes."""
+"""The guest's texts and pictures, made safe to show.
+
+A notebook runs what it is shown, with the user's rights, so no markup of the guest's passes.
+"""
 
 import base64
+import binascii
 from html import escape
 from html.parser import HTMLParser
 
-from ._result import Result, picture_in, picture_type, shorten
-
+_PICTURES = {"image/png": b"\x89PNG\r\n\x1a\n", "image/jpeg": b"\xff\xd8\xff"}
 _TEXT_LIMIT = 20_000
 _TABLE_LIMIT = 200_000
-_MOST_ITEMS = 50
 _TABLE_TAGS = ("table", "thead", "tbody", "tfoot", "tr", "th", "td")
+
+
+def picture_type(data: bytes) -> str | None:
+    return next((mime for mime, start in _PICTURES.items() if data.startswith(start)), None)
+
+
+def picture_in(formats: dict[str, str]) -> bytes | None:
+    """Of one of a cell's values."""
+    for mime in _PICTURES:
+        try:
+            if picture_type(data := base64.b64decode(formats.get(mime, ""))):
+                return data
+        except (binascii.Error, ValueError):
+            continue
+    return None
+
+
+def printable(text: str) -> str:
+    """So that the guest cannot steer the terminal that shows a traceback."""
+    return "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
+
+
+def shorten(text: str, limit: int) -> str:
+    """Keeps both ends, since an error is mostly at the last."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[len(text) - half :]}"
 
 
 class _Table(HTMLParser):
@@ -48,23 +78,15 @@ def _table(markup: str) -> str:
     return "".join(table.parts) + "".join(f"</{tag}>" for tag in reversed(table.open))
 
 
-def _text(text: str, style: str = "") -> str:
+def html_of_text(text: str, style: str = "") -> str:
     return f'<pre style="{style}">{escape(shorten(text, _TEXT_LIMIT))}</pre>' if text else ""
 
 
-def _picture(data: bytes | None) -> str:
+def html_of_picture(data: bytes | None) -> str:
     mime = picture_type(data or b"")
     return f'<img src="data:{mime};base64,{base64.b64encode(data).decode()}">' if data and mime else ""
 
 
-def render(result: Result) -> str:
-    parts = [_text(result.stdout), _text(result.stderr, "color: #c33")]
-    for value in result.results[:_MOST_ITEMS]:
-        parts.append(
-            _picture(picture_in(value)) or _table(value.get("text/html", "")) or _text(value.get("text/plain", ""))
-        )
-    for artifact in list(result.artifacts.values())[:_MOST_ITEMS]:
-        parts += _text(f"{artifact.path} ({artifact.size} bytes)"), _picture(artifact.data)
-    parts.append(_text(result.problem or "", "color: #c33; font-weight: bold"))
-    parts.append(f"<small>{escape(result.status)} after {result.metrics.wall_ms:.0f} ms</small>")
-    return f"<div>{''.join(parts)}</div>"
+def html_of_value(value: dict[str, str]) -> str:
+    table = value.get("text/html", "")
+    return html_of_picture(picture_in(value)) or _table(table) or html_of_text(value.get("text/plain", ""))

@@ -1,0 +1,244 @@
+#include "sandbox/store/snapshot.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+
+#include "base/io.h"
+#include "sandbox/store/sums.h"
+
+namespace thaw {
+namespace {
+
+namespace fs = std::filesystem;
+using NamedPart = std::pair<std::string_view, UniqueFd Snapshot::*>;
+
+constexpr auto kParts = std::to_array<NamedPart>({{"state", &Snapshot::state},
+                                                  {"changes", &Snapshot::changes},
+                                                  {"memory", &Snapshot::memory},
+                                                  {"image", &Snapshot::image},
+                                                  {"working-set", &Snapshot::working_set}});
+
+constexpr std::size_t kMaxName = 100;
+constexpr std::string_view kImagePrefix = "image-";
+
+const char* kind_name(SnapshotKind kind) { return kind == SnapshotKind::kSaved ? "saved" : "paused"; }
+
+bool is_name(std::string_view name) {
+  constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-";
+  return !name.empty() && name.size() <= kMaxName && name.find_first_not_of(kLetters) == std::string_view::npos &&
+         !name.starts_with('.') && !name.starts_with('-');
+}
+
+// The stored folder's own name, or nothing. What this returns gets removed.
+std::string target_of(const std::string& link) {
+  auto target = name_linked_to(link);
+  return is_name(target) ? target : "";
+}
+
+bool try_link(int file, const std::string& path) {
+  return ::linkat(AT_FDCWD, concat("/proc/self/fd/", file).c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0;
+}
+
+bool is_whole_working_set(int file) {
+  try {
+    read_sealed(file, kAnyWorkingSet);
+    return true;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
+// In which pages of zeros are holes.
+void copy_sparse(int from, const Draft& draft, const std::string& name) {
+  const auto to = draft.create(name);
+  check(::ftruncate(to.get(), static_cast<off_t>(file_size(from))), "cannot write ", quote(draft.path(name)));
+  visit_data(from, [&](std::uint64_t offset, auto pages) { write_at(to.get(), pages, offset); });
+  draft.finish(name, to.get());
+}
+
+Snapshot open_snapshot(const std::string& folder) {
+  const auto open = [&](std::string_view name) {
+    auto file = open_within(AT_FDCWD, concat(folder, '/', name));
+    if (!file && name != "working-set") throw_errno("its ", name);
+    return file;
+  };
+  Snapshot snapshot;
+  try {
+    snapshot.manifest = read_manifest(open("manifest").get());
+  } catch (const RequestError& damage) {
+    throw HostError{damage.what()};
+  }
+  for (const auto& [name, member] : kParts) snapshot.*member = open(name);
+  while (snapshot.mounts.size() < snapshot.manifest.options.mounts.size()) {
+    snapshot.mounts.push_back(open(mount_part_name(snapshot.mounts.size())));
+  }
+  // It only speeds up a restore, so damage to it must not cost the sandbox.
+  if (snapshot.working_set && !is_whole_working_set(snapshot.working_set.get())) snapshot.working_set.reset();
+  return snapshot;
+}
+
+}  // namespace
+
+std::string mount_part_name(std::size_t index) { return concat("mount-", index); }
+
+Snapshot::Parts Snapshot::parts() const {
+  Parts found;
+  for (const auto& [name, member] : kParts) {
+    if (this->*member) found.emplace_back(name, (this->*member).get());
+  }
+  for (std::size_t i = 0; i < mounts.size(); ++i) found.emplace_back(mount_part_name(i), mounts[i].get());
+  return found;
+}
+
+UniqueFd& Snapshot::part(std::string_view name) {
+  const auto* found = std::ranges::find(kParts, name, &NamedPart::first);
+  if (found != kParts.end()) return this->*found->second;
+  if (name != mount_part_name(mounts.size())) throw HostError{"a snapshot has no part ", quote(name)};
+  return mounts.emplace_back();
+}
+
+Snapshot Snapshot::duplicate() const {
+  Snapshot copy{.manifest = manifest};
+  for (const auto& [name, file] : parts()) copy.part(name) = thaw::duplicate(file);
+  return copy;
+}
+
+SnapshotStore::SnapshotStore(const Locations& locations) : installation_{locations} {
+  for (const char* name : {"stored", kind_name(SnapshotKind::kSaved), kind_name(SnapshotKind::kPaused)}) {
+    require_private(installation_.home(), name);
+  }
+}
+
+SnapshotStore::Writer::Writer(const SnapshotStore& store, SnapshotKind kind, const std::string& name)
+    : store_{store}, link_{store.link_of(kind, name)}, draft_{store.folder() + '/'} {
+  store.installation_.make_state_folder(kind_name(kind));
+}
+
+UniqueFd SnapshotStore::Writer::make(const char* name) { return draft_.create(made_.emplace_back(name)); }
+
+// An image on another file system, or another user's, is copied once for all who need it.
+void SnapshotStore::Writer::add_shared(const std::string& name, int file, const std::string& image_digest) const {
+  const auto path = draft_.path(name), image = store_.shared_image(image_digest);
+  if (try_link(file, path) || (name == "image" && ::link(image.c_str(), path.c_str()) == 0)) return;
+  copy_sparse(file, draft_, name);
+  std::error_code another_was_faster;
+  if (name == "image") fs::create_hard_link(path, image, another_was_faster);
+}
+
+// The image and the mounts are checked by their digests in the manifest, and the working set, which may be left out,
+// by its envelope.
+void SnapshotStore::Writer::commit(const Snapshot& snapshot) {
+  const auto manifest = make("manifest");
+  write_manifest(manifest.get(), snapshot.manifest);
+  auto parts = snapshot.parts();
+  parts.emplace(parts.begin(), "manifest", manifest.get());
+  const auto& home = store_.installation_.home();
+  Sums sums;
+  for (const auto& [name, file] : parts) {
+    const bool is_own = std::ranges::count(made_, name) != 0;
+    is_own ? draft_.finish(name, file) : add_shared(name, file, snapshot.manifest.image_digest);
+    if (name == "image" || name == "working-set" || name.starts_with("mount-")) continue;
+    const auto noted = is_own ? std::nullopt : noted_sum(home, name, file);
+    sums[name] = noted ? *noted : sum_of(file);
+  }
+  write_sums(draft_, sums);
+
+  const auto own = fs::path{draft_.path()}.filename().string(), replaced = target_of(link_), stored = store_.folder();
+  for (const auto& path : {draft_.path(), stored, home}) flush_folder(path);
+  try {
+    draft_.commit_link("../stored/" + own, link_);
+  } catch (const std::system_error&) {
+    if (target_of(link_) == own) draft_.keep();  // Only the flush has failed.
+    throw;
+  }
+  draft_.keep();
+  std::error_code left_for_a_collection;
+  if (!replaced.empty()) fs::remove_all(concat(stored, '/', replaced), left_for_a_collection);
+}
+
+std::string SnapshotStore::shared_image(std::string digest) const {
+  std::ranges::replace_if(digest, [](char c) { return !is_name({&c, 1}); }, '-');
+  return concat(installation_.home(), "/stored/", kImagePrefix, digest);
+}
+
+void SnapshotStore::distrust_image(int file, const std::string& digest) const {
+  if (const auto shared = shared_image(digest); leads_to(shared, file)) ::unlink(shared.c_str());
+}
+
+std::string SnapshotStore::link_of(SnapshotKind kind, const std::string& name) const {
+  if (!is_name(name)) {
+    throw RequestError{quote(name), " cannot name a sandbox; use up to ", kMaxName,
+                       " letters, digits, '_', '.' and '-'"};
+  }
+  return concat(installation_.home(), '/', kind_name(kind), '/', name);
+}
+
+std::vector<std::string> SnapshotStore::names(SnapshotKind kind) const {
+  auto found = list_folder(concat(installation_.home(), '/', kind_name(kind)));
+  std::erase_if(found, [](const std::string& name) { return !is_name(name); });
+  return found;
+}
+
+bool SnapshotStore::has(SnapshotKind kind, const std::string& name) const {
+  std::error_code absent;
+  return is_name(name) && fs::exists(fs::symlink_status(link_of(kind, name), absent));
+}
+
+// It may be saved anew meanwhile, and is then opened again.
+Snapshot SnapshotStore::open(SnapshotKind kind, const std::string& name) const {
+  const auto link = link_of(kind, name);
+  while (has(kind, name)) {
+    const auto target = target_of(link);
+    try {
+      Snapshot snapshot;
+      with_context("cannot open the sandbox " + quote(name), [&] { snapshot = open_snapshot(link); });
+      if (target_of(link) == target) return snapshot;
+    } catch (const HostError&) {
+      if (target_of(link) == target && has(kind, name)) throw;
+    }
+  }
+  throw NotFoundError{"there is no ", kind_name(kind), " sandbox ", quote(name), "; see thaw ls"};
+}
+
+bool SnapshotStore::remove(SnapshotKind kind, const std::string& name) const {
+  if (!has(kind, name)) return false;
+  const auto link = link_of(kind, name), target = target_of(link);
+  remove_tree(link);
+  flush_folder(fs::path{link}.parent_path());
+  if (!target.empty()) remove_tree(concat(folder(), '/', target));
+  return true;
+}
+
+void SnapshotStore::turn_into_paused(const std::string& name, const std::string& id) const {
+  const auto from = link_of(SnapshotKind::kSaved, name), to = link_of(SnapshotKind::kPaused, id);
+  const auto paused = installation_.make_state_folder(kind_name(SnapshotKind::kPaused));
+  check(::rename(from.c_str(), to.c_str()), "cannot write ", quote(to));
+  for (const auto& path : {installation_.home(), paused}) flush_folder(path);
+}
+
+// In this order, one that is turned into a paused one meanwhile is not missed.
+std::set<std::string> SnapshotStore::named_folders() const {
+  std::set<std::string> named;
+  for (const auto kind : {SnapshotKind::kSaved, SnapshotKind::kPaused}) {
+    for (const auto& name : names(kind)) named.insert(target_of(link_of(kind, name)));
+  }
+  return named;
+}
+
+// The images go second, when the folders that had links to them have gone.
+std::uint64_t SnapshotStore::collect_garbage() const {
+  const auto stored = folder();
+  auto named = named_folders();
+  const auto freed = collect_folder(stored, [&](const std::string& name) {
+    return name.starts_with(kImagePrefix) || named.contains(name) || (named = named_folders()).contains(name);
+  });
+  return freed + collect_folder(stored, [&](const std::string& name) {
+           std::error_code gone;
+           return !name.starts_with(kImagePrefix) || fs::hard_link_count(concat(stored, '/', name), gone) != 1;
+         });
+}
+
+}  // namespace thaw

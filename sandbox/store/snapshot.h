@@ -1,0 +1,103 @@
+#pragma once
+
+#include <functional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/draft.h"
+#include "base/sealed_file.h"
+#include "sandbox/model/manifest.h"
+#include "sandbox/store/installation.h"
+
+// A snapshot is all that a VM can be restored from: a manifest, and open files that each have a name.
+//
+//   template ----restore----> Vm ----capture----> Snapshot ----restore----> Vm, of a fork
+//                                                    |  ^
+//                                             commit v  | open
+//                                         stored/XXXXXX, named by saved/NAME or paused/ID
+//
+// A capture writes `state` and `changes`, and `memory` only for a guest that has booted. All other parts are shared
+// with the template or the parent, and no part is ever written again. So a stored snapshot is a folder of hard links
+// and two new files, needs nothing outside it, and can be removed while VMs that came from it run.
+//
+// The store takes no lock but its drafts'. A name is a link, which is replaced in one step on every file system. All
+// that a link leads to is on the disk before the link is, and the link before the old folder goes.
+namespace thaw {
+
+struct Snapshot {
+  using Parts = std::vector<std::pair<std::string, int>>;
+
+  Parts parts() const;  // Those that it has, by the names of their files.
+  UniqueFd& part(std::string_view name);
+  Snapshot duplicate() const;
+
+  Manifest manifest;
+  UniqueFd state, changes, memory, image;
+  UniqueFd working_set;  // Optional.
+  std::vector<UniqueFd> mounts;
+};
+
+std::string mount_part_name(std::size_t index);
+
+// The monitor's files, whose envelopes can be checked here. Which versions can be restored is for the monitor to say.
+constexpr FileFormat kAnyState{.magic = "thawsnap", .name = "snapshot state", .version = UINT32_MAX};
+constexpr FileFormat kAnyWorkingSet{.magic = "thawwset", .name = "working set", .version = UINT32_MAX};
+
+enum class SnapshotKind { kSaved, kPaused };
+
+class SnapshotStore {
+ public:
+  // Makes the empty file for a part.
+  using MakeFile = std::function<UniqueFd(const char* name)>;
+
+  // A snapshot on its way into the store.
+  class Writer {
+   public:
+    Writer(const SnapshotStore& store, SnapshotKind kind, const std::string& name);
+
+    UniqueFd make(const char* name);
+
+    // Adds the parts that were not made here and the checksums, and puts the whole in the place of what had the name.
+    void commit(const Snapshot& snapshot);
+
+   private:
+    void add_shared(const std::string& name, int file, const std::string& image_digest) const;
+
+    const SnapshotStore& store_;
+    std::string link_;
+    Draft draft_;
+    std::vector<std::string_view> made_;
+  };
+
+  // Throws HostError if the home is not private.
+  explicit SnapshotStore(const Locations& locations);
+
+  std::vector<std::string> names(SnapshotKind kind) const;
+  bool has(SnapshotKind kind, const std::string& name) const;
+
+  // Throws NotFoundError, or HostError if it is not whole.
+  Snapshot open(SnapshotKind kind, const std::string& name) const;
+
+  bool remove(SnapshotKind kind, const std::string& name) const;
+  void turn_into_paused(const std::string& name, const std::string& id) const;
+
+  // Throws RequestError for a name that no sandbox can have.
+  std::string link_of(SnapshotKind kind, const std::string& name) const;
+
+  // Keeps later saves from sharing this file, if it is the store's copy of the image. Those that have it keep it.
+  void distrust_image(int file, const std::string& digest) const;
+
+  // What no link names. Returns the bytes freed.
+  std::uint64_t collect_garbage() const;
+
+ private:
+  std::string folder() const { return installation_.make_state_folder("stored"); }
+  std::string shared_image(std::string digest) const;
+  std::set<std::string> named_folders() const;
+
+  Installation installation_;
+};
+
+}  // namespace thaw
