@@ -35,7 +35,7 @@ def each_of(requests: Iterable[Request]) -> Iterable[Request]:
 class Pool:
     """Keeps `size` sandboxes ready. None is used twice. Any thread may use it.
 
-    Takers wait for room under `pool_memory`. A server has a pool of its own, and there they wait while it is busy.
+    A call waits until there is room under `pool_memory`. With a server, it waits while that is busy.
     """
 
     def __init__(self, size: int = 4, *, pool_memory: Size | None = None, **options: Unpack[SandboxOptions]) -> None:
@@ -79,7 +79,7 @@ class Pool:
             return invalid_request(error)
 
     def take(self) -> Sandbox:
-        """One for the caller to keep and close. It may outlive the pool."""
+        """Hands over a sandbox, for the caller to keep and close. It may outlive the pool."""
         return Sandbox._around(self._scope.run(self._sandboxes.take), self._tools, self._files)
 
     def close(self) -> None:

@@ -52,7 +52,7 @@ class Result:
     """`json` is the result of `thaw run --json`, and has the fields that are not named here."""
 
     def __init__(self, json: dict[str, Any]) -> None:
-        self.json = json
+        self.json: dict[str, Any] = json
         self.status: str = json["status"]
         self.exit_code: int | None = json.get("exit_code")
         self.signal: int | None = json.get("signal")
@@ -65,11 +65,12 @@ class Result:
 
         # By name, since a later server may send more.
         error, metrics = json.get("error"), json.get("metrics", {})
-        self.error = CodeError(*map(error.get, CodeError.__annotations__)) if error else None
-        self.metrics = Metrics(*(metrics.get(name, 0) for name in Metrics.__annotations__))
+        self.error: CodeError | None = CodeError(*map(error.get, CodeError.__annotations__)) if error else None
+        self.metrics: Metrics = Metrics(*(metrics.get(name, 0) for name in Metrics.__annotations__))
 
     @property
     def ok(self) -> bool:
+        """Whether it exited with 0."""
         return self.status == "exited" and self.exit_code == 0
 
     @property
@@ -87,7 +88,7 @@ class Result:
 
     @cached_property
     def artifacts(self) -> dict[str, Artifact]:
-        """By path."""
+        """The files that the command made or changed, by path."""
         found = {}
         for entry in self.json.get("artifacts", []):
             data = base64.b64decode(entry["data_base64"]) if "data_base64" in entry else None

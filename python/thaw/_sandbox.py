@@ -59,7 +59,7 @@ def _close(machine: Machine, scope: Scope, pid: int) -> None:
 class Sandbox:
     """A virtual machine that keeps its files, processes and interpreters between commands. Any thread may use it.
 
-    It ends with `close`, or with this process. Given a `lifetime`, it lasts that long whatever becomes of either.
+    It ends with `close`, or with this process. Given a `lifetime`, it outlives both, and ends after that time.
     """
 
     def __init__(self, *, lifetime: Time | None = None, **options: Unpack[SandboxOptions]) -> None:
@@ -79,7 +79,10 @@ class Sandbox:
         key: str | None = None,
         home: str | HostPath | None = None,
     ) -> Self:
-        """To one that lasts, which is resumed if it is paused. On a server it has at least `lifetime` left then."""
+        """Attaches to a sandbox that has a lifetime, and resumes it if it is paused.
+
+        On a server, the sandbox then has at least `lifetime` left.
+        """
         chosen = given({"url": url, "key": key, "home": home}, SandboxOptions)
         seconds = None if lifetime is None else _options.seconds("lifetime", lifetime)
         named = tools_of(tools)
@@ -114,12 +117,12 @@ class Sandbox:
 
     @property
     def id(self) -> str | None:
-        """For `connect`. One that is in this process and has no lifetime has none."""
+        """What `connect` takes. It is None for a local sandbox without a lifetime."""
         return self._machine.id
 
     @property
     def ports(self) -> dict[int, int]:
-        """From each port that is published to the host's."""
+        """The host's port for each of the guest's that is published."""
         return self._open().ports()
 
     def run(self, code: str | HostPath | None = None, **options: Unpack[RunOptions]) -> Result:
@@ -142,11 +145,11 @@ class Sandbox:
         self._open().write(path, source_of(path, contents), user)
 
     def fork(self, count: int = 1) -> list[Self]:
-        """Copies, with its memory, files, processes and tools. Those of one that lasts last too."""
+        """Returns copies, with its memory, files, processes and tools. If it has a lifetime, so do they."""
         return [self._around(copy, self._tools, {}) for copy in self._open().fork(_options.count("count", count))]
 
     def save(self, name: str) -> str:
-        """Keeps its memory and files, and goes on. Returns what to give as `saved`."""
+        """Stores a copy of it, and returns what to give as `saved` to start that copy."""
         return self._open().save(name)
 
     def pause(self) -> None:
@@ -163,7 +166,7 @@ class Sandbox:
         self._closer.detach()
 
     def close(self) -> None:
-        """Ends this object's commands, and the sandbox too unless it lasts."""
+        """Ends this object's commands, and the sandbox too unless it has a lifetime."""
         self._closer()
 
     def __enter__(self) -> Self:

@@ -37,6 +37,11 @@ TEST(Embedding, TheCppExample) {
   EXPECT_EQ(ran.out, "copy: 7\noriginal: 6\nerror: ZeroDivisionError\n") << ran.err;
 }
 
+TEST(Embedding, ThePoolExample) {
+  const auto ran = run_example("pool-cpp");
+  EXPECT_EQ(ran.out, "1\n4\n9\nValueError\n") << ran.err;
+}
+
 TEST(Embedding, TheCExample) {
   const auto ran = run_example("embed-c");
   EXPECT_THAT(ran.out, ::testing::StartsWith("6\n{\"status\":\"exited\",\"exit_code\":0,")) << ran.err;

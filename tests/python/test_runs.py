@@ -16,6 +16,7 @@ EVERY_BYTE = bytes(range(256))
 class FreshRuns(unittest.TestCase):
     def test_the_manual(self):
         run_examples("python.md", {})
+        run_examples("../README.md", {})
 
     def test_any_bytes_go_in_and_come_out(self):
         streamed = []

@@ -27,20 +27,20 @@ struct Request {
   std::string input;  // Standard input.
 };
 
-// A JSON object, as a line of `thaw batch` has it, laid over `base`. The tools that it names are left to
+// Reads a JSON object like a line of `thaw batch`; `base` gives the defaults. The tools that it names are left to
 // `RunOptions::on_call`.
 Request parse_request(std::string_view json, Request base = {});
 
 // Throws for input files that cannot be read, and for an `out` that cannot be written. `run` does this first.
 void check_host_paths(const Request& request);
 
-// With the command's user and working folder. `run` does this too.
+// Copies the request's files in, as the command's user and into its working folder. `run` does this too.
 void copy_inputs(const Sandbox& sandbox, const Request& request);
 
-// A live sandbox from `request.sandbox`, with the request's files in it, or none at all. Returns its id.
+// Starts a live sandbox with the request's files in it, and returns its id. If a copy fails, no sandbox is left.
 std::string create_live(const Request& request, const Expiry& expiry = {});
 
-// For a message that may quote a secret's value.
+// Masks each secret's value in a message.
 std::string hide_secrets(std::string message, const Variables& secrets);
 
 class Pool;
@@ -51,10 +51,10 @@ struct RunOptions {
   bool keep_output = true;
   std::string record;  // A file to write the run's record to.
   // Takes the result of an equal request that is younger than this, and keeps this one's. Reads all input first.
-  // Requests with secrets, tools, mounts, a network or a saved sandbox go past the cache, and those that want
+  // Requests with secrets, tools, mounts, a network or a saved sandbox bypass the cache, and those that want
   // their artifacts' contents always run.
   std::optional<std::chrono::milliseconds> cache;
-  Pool* pool = nullptr;
+  Pool* pool = nullptr;  // Takes the sandbox from there.
   // Called before the sandbox is torn down, which takes longer than a short run. The phases begin with the restore's.
   std::function<void(const Result&)> on_result;
 
@@ -68,10 +68,10 @@ struct RunOptions {
   bool provenance = true;  // Whether a kept result has its `record`, for which the input files are read once more.
 };
 
-// In a fresh sandbox.
+// Runs the request in a fresh sandbox.
 Result run(const Request& request, const RunOptions& options = {});
 
-// In this one, whose state is no part of the request: so there is no cache, and no record to replay.
+// Runs it in this sandbox, whose state is no part of the request: so there is no cache, and no record to replay.
 Result run(Sandbox& sandbox, const Request& request, const RunOptions& options = {});
 
 }  // namespace thaw

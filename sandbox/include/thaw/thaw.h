@@ -4,8 +4,9 @@
 
 // The C interface. Any thread may call any function, on any handle that is not being freed.
 //
-// A function that fails returns NULL or -1, and `thaw_error` says why. Whatever becomes of a command is no failure, but
-// part of its result. Each `char*` that is returned belongs to the caller, who gives it to `thaw_free`.
+// A function that fails returns NULL or -1, and `thaw_error` says why. The others return 0 unless they say otherwise.
+// Whatever becomes of a command is no failure, but part of its result. Each `char*` that is returned belongs to the
+// caller, who gives it to `thaw_free`.
 //
 // Results are the JSON of `thaw run --json`. Options and requests are JSON objects with the fields of a line of
 // `thaw batch`, and NULL stands for `{}`. They can have these fields too:
@@ -37,10 +38,12 @@ typedef struct thaw_job thaw_job;
 typedef struct thaw_reply thaw_reply;
 // NOLINTEND(readability-identifier-naming)
 
+// Errors and memory
+
 // One line on this thread's last failure, valid until its next.
 const char* thaw_error(void);
+// The kinds of failure.
 // NOLINTBEGIN(readability-identifier-naming)
-// Whose fault that failure is.
 enum {
   THAW_ERROR_HOST = 0,       // KVM or a part of thaw is missing, stored data is damaged, or a system call has failed.
   THAW_ERROR_REQUEST = 1,    // An argument, or a file that one names, cannot be used.
@@ -48,67 +51,93 @@ enum {
   THAW_ERROR_NOT_FOUND = 3,  // There is no such sandbox, image or file.
   THAW_ERROR_CAPACITY = 4,   // Memory, disk space or descriptors have run out.
 };
-int thaw_error_kind(void);
 // NOLINTEND(readability-identifier-naming)
-
+// Whose fault that failure is, as one of those.
+int thaw_error_kind(void);
 // Its errno: that of the host or of the guest, EINVAL for a bad argument, or else EIO.
 int thaw_errno(void);
+// Frees a text that the library has returned. Like each `_free` function, it ignores NULL.
 void thaw_free(void* data);
 
-// In a fresh sandbox.
+// Sandboxes
+
+// Runs a request in a fresh sandbox, and returns its result.
 char* thaw_run(const char* request);
 
+// Starts a virtual machine, which ends when its last handle is freed.
 thaw_sandbox* thaw_sandbox_create(const char* options);
 void thaw_sandbox_free(thaw_sandbox* sandbox);
+// Runs a request in it, and returns the result.
 char* thaw_sandbox_run(thaw_sandbox* sandbox, const char* request);
-// A cell in the context "default". `lang` is "python", "bash" or "js"; NULL is Python.
+// The same for a cell in the context "default". `lang` is "python", "bash" or "js"; NULL is Python.
 char* thaw_sandbox_eval(thaw_sandbox* sandbox, const char* lang, const char* code);
 
-// Another handle on it, whose defaults are these in front of its own. The sandbox ends with its last handle.
+// Another handle on it, whose defaults are these in front of its own.
 thaw_sandbox* thaw_sandbox_with(thaw_sandbox* sandbox, const char* options);
-// A JSON array of what it has published, each with `address`, `host_port` and `guest_port`.
+// A JSON array of the ports that it has published, each with `address`, `host_port` and `guest_port`.
 char* thaw_sandbox_ports(thaw_sandbox* sandbox);
 
+// Files
+
+// Creates or replaces a file, and makes its folders. A relative path starts at the working folder.
 int thaw_sandbox_write_file(thaw_sandbox* sandbox, const char* path, const void* data, size_t size);
-// Up to 64 MiB, with a zero after them that `size` does not count. `size` may be NULL.
+// Returns a file of up to 64 MiB, with a zero after it that `size` does not count. `size` may be NULL.
 char* thaw_sandbox_read_file(thaw_sandbox* sandbox, const char* path, size_t* size);
 // The same for a file's first `limit` bytes, or all of a shorter one.
 char* thaw_sandbox_read_head(thaw_sandbox* sandbox, const char* path, size_t limit, size_t* size);
-// Files or folders of any size.
+// Both copy a file or a folder of any size.
 int thaw_sandbox_copy_in(thaw_sandbox* sandbox, const char* host_path, const char* guest_path);
 int thaw_sandbox_copy_out(thaw_sandbox* sandbox, const char* guest_path, const char* host_path);
 
-// Fills in all `count` of `copies`, or none. They have this one's tools.
+// Copies
+
+// Copies the sandbox with its memory, files, processes and tools. Fills in all `count` of `copies`, or none.
+// Free each of them.
 int thaw_sandbox_fork(thaw_sandbox* sandbox, thaw_sandbox** copies, unsigned count);
+// Stores a copy, which the option `from` starts.
 int thaw_sandbox_save(thaw_sandbox* sandbox, const char* name);
+
+// Tools
 
 // A function that later code can call by `name`. It gets the guest's JSON array and object, and runs on the thread that
 // waits for the command. It sets its reply to JSON and returns 0, or sets it to an error's text and returns -1.
 // Python and JavaScript code has the tools, and so do Bash cells; Bash code that is not a cell has none.
 typedef int (*thaw_tool)(void* user_data, const char* args, const char* kwargs, thaw_reply* reply);
 int thaw_sandbox_add_tool(thaw_sandbox* sandbox, const char* name, thaw_tool tool, void* user_data);
-int thaw_reply_set(thaw_reply* reply, const char* text);  // Copies the text.
+// Sets a tool's reply to a copy of the text.
+int thaw_reply_set(thaw_reply* reply, const char* text);
 
-// Its standard input is open until it is closed, so the request cannot have `stdin`. Free it before its sandbox.
+// Processes
+
+// Starts a request, and does not wait. Its standard input is open until it is closed, so the request cannot have
+// `stdin`. Free the process before its sandbox.
 thaw_process* thaw_sandbox_start(thaw_sandbox* sandbox, const char* request);
 void thaw_process_free(thaw_process* process);  // Kills it, if it still runs.
-// Waits while the command is not reading. Returns 1, or 0 once it takes no more.
+// Writes to its standard input, and waits while the command is not reading. Returns 1, or 0 once it takes no more.
 int thaw_process_write(thaw_process* process, const void* data, size_t size);
 int thaw_process_close_input(thaw_process* process);
+// Sends a signal to its process group.
 int thaw_process_signal(thaw_process* process, int number);
-// For one thread, once. Gives the output to `handler` as it comes, with `stream` 1 or 2; without one, the result has
-// it.
+// Waits for its end, and returns the result. Call it once. It gives the output to `handler` as it comes, with `stream`
+// 1 or 2; without a handler, the result has the output.
 typedef void (*thaw_output_handler)(void* user_data, int stream, const char* data, size_t size);
 char* thaw_process_wait(thaw_process* process, thaw_output_handler handler, void* user_data);
 // In place of waiting, leaves it in the background. Returns its process id in the guest.
 int thaw_process_detach(thaw_process* process);
 
+// Pools
+
+// Keeps `pool_size` sandboxes restored ahead of their use.
 thaw_pool* thaw_pool_create(const char* options);
 void thaw_pool_free(thaw_pool* pool);
+// Hands over one that nobody has used, for the caller to free. It waits until there is room under `pool_memory`.
 thaw_sandbox* thaw_pool_take(thaw_pool* pool);
-char* thaw_pool_run(thaw_pool* pool, const char* request);  // Laid over the pool's options.
+// Runs a request in one, with the pool's options as its defaults, and returns the result.
+char* thaw_pool_run(thaw_pool* pool, const char* request);
 
-// A request that runs on a thread of the library's, for callers that would rather ask than be called back. It runs in
+// Jobs
+
+// Starts a request on one of the library's threads, for callers that would rather ask than be called back. It runs in
 // `sandbox`, or in one from `pool`, or with both NULL in a fresh one. Free it before either of them. The request can
 // have `tools`, a list of names whose calls come as events.
 thaw_job* thaw_job_start(thaw_sandbox* sandbox, thaw_pool* pool, const char* request);
@@ -121,23 +150,32 @@ thaw_job* thaw_job_start(thaw_sandbox* sandbox, thaw_pool* pool, const char* req
 //
 // In place of the result, this fails if the request could not be run or has been cancelled.
 char* thaw_job_next(thaw_job* job, int timeout_ms);
-// With the tool's value as JSON; or, if that is NULL, with an error's text.
+// Answers a call with the tool's value as JSON; or, if that is NULL, with an error's text.
 int thaw_job_answer(thaw_job* job, const char* value, const char* error);
 // Kills the command or interrupts the cell, and does not wait.
 int thaw_job_cancel(thaw_job* job);
 // Cancels it, and waits for its thread, which may be building a template, waiting for a pool or tearing a sandbox down.
 void thaw_job_free(thaw_job* job);
 
+// Live sandboxes
+
 // The sandboxes of one home that outlive their callers. Freeing this, or a sandbox from it, ends none of them.
 thaw_live* thaw_live_open(const char* options);
 void thaw_live_free(thaw_live* live);
-char* thaw_live_create(thaw_live* live, const char* options);  // Returns the id.
+// Starts one, and returns its id.
+char* thaw_live_create(thaw_live* live, const char* options);
+// A handle on a running one.
 thaw_sandbox* thaw_live_attach(thaw_live* live, const char* id);
+// Moves it to disk, and back.
 int thaw_live_pause(thaw_live* live, const char* id);
 int thaw_live_resume(thaw_live* live, const char* id);
-char* thaw_live_fork(thaw_live* live, const char* id, unsigned count);  // Returns a JSON array of ids.
+// Starts copies of a running or a paused one, and returns a JSON array of their ids.
+char* thaw_live_fork(thaw_live* live, const char* id, unsigned count);
+// Stores a copy, which the option `from` starts.
 int thaw_live_save(thaw_live* live, const char* id, const char* name);
-char* thaw_live_list(thaw_live* live);  // A JSON array.
+// Returns a JSON array, whose objects are the lines of `thaw ls --json`.
+char* thaw_live_list(thaw_live* live);
+// Takes an id, or a saved sandbox's name.
 int thaw_live_remove(thaw_live* live, const char* name);
 
 #ifdef __cplusplus
