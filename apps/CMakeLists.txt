@@ -4,7 +4,7 @@ add_library(thaw_command_line STATIC cli/command_line.cpp)
 target_link_libraries(thaw_command_line PUBLIC thaw_base Boost::program_options)
 
 add_library(thaw_mcp STATIC
-  mcp/answer.cpp mcp/execution.cpp mcp/files.cpp mcp/lanes.cpp mcp/sandboxes.cpp mcp/server.cpp mcp/tools.cpp)
+  mcp/answer.cpp mcp/files.cpp mcp/sandboxes.cpp mcp/server.cpp mcp/tools.cpp)
 target_link_libraries(thaw_mcp PUBLIC libthaw PRIVATE nlohmann_json::nlohmann_json)
 
 thaw_program(thaw
@@ -15,9 +15,9 @@ target_link_libraries(thaw PRIVATE libthaw thaw_command_line thaw_mcp)
 add_library(thaw_service STATIC
   serve/cells.cpp serve/fields.cpp serve/launcher.cpp serve/log.cpp serve/metrics.cpp serve/record_store.cpp
   serve/registry.cpp serve/running_sandbox.cpp serve/service.cpp
-  serve/routes/call.cpp serve/routes/connect.cpp serve/routes/filesystem.cpp serve/routes/guest_user.cpp
-  serve/routes/interpreter.cpp serve/routes/listings.cpp serve/routes/ports.cpp serve/routes/processes.cpp
-  serve/routes/runs.cpp serve/routes/sandbox_json.cpp serve/routes/sandboxes.cpp serve/routes/transfers.cpp)
+  serve/routes/call.cpp serve/routes/connect.cpp serve/routes/filesystem.cpp serve/routes/interpreter.cpp
+  serve/routes/listings.cpp serve/routes/ports.cpp serve/routes/processes.cpp serve/routes/runs.cpp
+  serve/routes/sandbox_json.cpp serve/routes/sandboxes.cpp serve/routes/transfers.cpp)
 target_link_libraries(thaw_service PUBLIC thaw_http libthaw nlohmann_json::nlohmann_json)
 
 thaw_program(thaw-serve serve/main.cpp cli/options.cpp)

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstddef>
+#include <cstring>
 #include <span>
 #include <utility>
 
@@ -31,5 +32,10 @@ class Mapping {
  private:
   std::span<std::byte> bytes_;
 };
+
+// The page must not be empty.
+inline bool is_zero(std::span<const std::byte> page) {
+  return page.front() == std::byte{0} && std::memcmp(page.data(), page.data() + 1, page.size() - 1) == 0;
+}
 
 }  // namespace thaw

@@ -4,7 +4,6 @@
 
 #include <array>
 
-#include "base/codec.h"
 #include "base/io.h"
 #include "base/units.h"
 

@@ -5,8 +5,6 @@
 #include <bit>
 #include <charconv>
 
-#include "base/error.h"
-
 namespace thaw {
 namespace {
 

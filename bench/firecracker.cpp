@@ -1,22 +1,71 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/inotify.h>
+#include <sys/mount.h>
 #include <sys/socket.h>
 
 #include <array>
-#include <atomic>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "base/io.h"
 #include "base/units.h"
-#include "bench/jailer.h"
 #include "bench/peer.h"
 #include "sandbox/vm/templates.h"
 
 namespace thaw::bench {
 namespace {
+
+// Firecracker's jailer, at its cheapest: with its chroot, but with no cgroup, and no PID or network namespace.
+// A chroot for one monitor, in which `paths` are what they are outside.
+class JailerCell {
+ public:
+  JailerCell(const std::string& firecracker, const std::vector<std::string>& paths);
+  JailerCell(const JailerCell&) = delete;
+  JailerCell& operator=(const JailerCell&) = delete;
+  ~JailerCell();
+
+  std::vector<Argument> command_line(const std::vector<Argument>& for_firecracker) const;
+
+ private:
+  std::string firecracker_;
+  WorkFolder base_{kSocketParent};
+};
+
+namespace fs = std::filesystem;
+
+// Moves us to a mount namespace of our own, so that no cell outlives us. Throws RequestError.
+void prepare_for_jailer(const std::string& jailer) {
+  version_of("--jailer", jailer);
+  if (::unshare(CLONE_NEWNS) < 0 || ::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr) < 0) {
+    throw RequestError{"--jailer: cannot make a mount namespace: ", describe_errno(errno), "; run as root"};
+  }
+}
+
+// The jailer makes device nodes, which /dev/shm may not allow.
+JailerCell::JailerCell(const std::string& firecracker, const std::vector<std::string>& paths)
+    : firecracker_{fs::canonical(firecracker)} {
+  check(::mount("cell", base_.path().c_str(), "tmpfs", 0, nullptr), "mounting the jailer's folder");
+  const auto root = base_.path() / fs::path{firecracker_}.filename() / "bench/root";
+  for (const auto& path : paths) {
+    const auto inside = fs::path{root.string() + path};
+    fs::create_directories(fs::is_directory(path) ? inside : inside.parent_path());
+    if (!fs::is_directory(path)) write_file(inside, "");
+    check(::mount(path.c_str(), inside.c_str(), nullptr, MS_BIND, nullptr), "mounting ", quote(path));
+  }
+}
+
+JailerCell::~JailerCell() { ::umount2(base_.path().c_str(), MNT_DETACH); }
+
+// It stays root, which costs the same and spares handing over the files.
+std::vector<Argument> JailerCell::command_line(const std::vector<Argument>& for_firecracker) const {
+  std::vector<Argument> words{{"--id"},  {"bench"}, {"--exec-file"},       {firecracker_}, {"--uid"}, {"0"},
+                              {"--gid"}, {"0"},     {"--chroot-base-dir"}, {base_.path()}, {"--"}};
+  words.insert(words.end(), for_firecracker.begin(), for_firecracker.end());
+  return words;
+}
 
 using nlohmann::json;
 

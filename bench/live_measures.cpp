@@ -1,9 +1,8 @@
-#include "bench/live_measures.h"
-
 #include <fcntl.h>
 
 #include "base/io.h"
 #include "base/units.h"
+#include "bench/measures.h"
 #include "thaw/live.h"
 #include "thaw/pool.h"
 

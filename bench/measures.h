@@ -21,4 +21,22 @@ Sample stream_from_guest(const Trial& trial);
 Sample stream_to_guest(const Trial& trial);
 Sample read_disk(const Trial& trial);
 
+// What only thaw has, through its public interface. Each takes one sample.
+
+Sample run_from_pool(const Trial& trial, const Command& command);
+
+// Of a live sandbox in which a running process has filled 16 MiB. The clock includes starting its keeper.
+Sample pause_changed(const Trial& trial, const Command& command);
+Sample resume_and_run(const Trial& trial, const Command& command);
+Sample fork_and_run(const Trial& trial, const Command& command);
+
+enum class Way {
+  kE2b,     // Creates a sandbox, and then starts the command in it, as E2B's clients do.
+  kNative,  // One request to /v1/run.
+};
+
+// From a client's first byte to the command's exit status, on a connection that it has open already.
+// Its figure `added_ms` is that less a restore-exec, which is taken just before while the server is idle.
+Sample run_through_server(const Trial& trial, const Command& command, Way way, unsigned pool_size);
+
 }  // namespace thaw::bench

@@ -5,8 +5,7 @@
 #include "base/io.h"
 #include "base/socket.h"
 #include "tests/support/fake_driver.h"
-#include "tests/support/files.h"
-#include "vmm/ram_files.h"
+#include "vmm/ram.h"
 #include "vmm/snapshot.h"
 
 // The hot inner parts, on this machine's own CPU. The fake driver's share of each round is included.

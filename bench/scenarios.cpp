@@ -1,9 +1,7 @@
 #include "bench/scenarios.h"
 
 #include "base/units.h"
-#include "bench/live_measures.h"
 #include "bench/measures.h"
-#include "bench/serve_measures.h"
 #include "vmm/protocol.h"
 
 namespace thaw::bench {

@@ -1,5 +1,3 @@
-#include "bench/serve_measures.h"
-
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "devices/event_loop.h"
-#include "devices/virtio.h"
 #include "devices/virtio_device.h"
+#include "devices/virtqueue.h"
 
 namespace thaw {
 

@@ -5,8 +5,6 @@
 #include <limits>
 #include <utility>
 
-#include "devices/virtio.h"
-
 namespace thaw {
 namespace {
 

@@ -6,7 +6,6 @@
 #include <array>
 
 #include "base/error.h"
-#include "base/io.h"
 #include "base/units.h"
 
 namespace thaw::http {

@@ -9,7 +9,6 @@
 #include <asio/steady_timer.hpp>
 #include <set>
 
-#include "base/error.h"
 #include "http/workers.h"
 
 namespace thaw::http {

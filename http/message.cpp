@@ -4,7 +4,6 @@
 #include <boost/beast/http/basic_parser.hpp>
 #include <boost/beast/http/status.hpp>
 
-#include "base/text.h"
 #include "base/units.h"
 
 namespace thaw::http {

@@ -1,6 +1,6 @@
 add_library(libthaw STATIC
-  model/address.cpp model/command.cpp model/manifest.cpp model/masker.cpp model/network.cpp model/policy.cpp
-  model/result.cpp model/script.cpp
+  model/command.cpp model/manifest.cpp model/masker.cpp model/network.cpp model/policy.cpp model/result.cpp
+  model/script.cpp
   store/cache_dir.cpp store/image_settings.cpp store/image_store.cpp store/installation.cpp store/snapshot.cpp
   store/sums.cpp
   exec/artifacts.cpp exec/copy.cpp exec/execution.cpp exec/guest_files.cpp exec/init_client.cpp exec/operation.cpp
@@ -9,10 +9,10 @@ add_library(libthaw STATIC
   images/import.cpp images/mounts.cpp images/warm_up.cpp
   vm/backend.cpp vm/host_memory.cpp vm/sandbox.cpp vm/templates.cpp vm/vm.cpp
   live/client.cpp live/live.cpp
-  build/builder.cpp build/context.cpp build/dockerfile.cpp build/plan.cpp build/steps.cpp build/words.cpp
+  build/builder.cpp build/context.cpp build/dockerfile.cpp build/plan.cpp build/steps.cpp
   run/batch.cpp run/feeder.cpp run/inputs.cpp run/pool.cpp run/record_file.cpp run/replay.cpp run/request_json.cpp
   run/result_cache.cpp run/run.cpp run/splitter.cpp
-  admin/doctor.cpp admin/folder_check.cpp admin/gc.cpp admin/verify.cpp
+  admin/doctor.cpp admin/gc.cpp admin/verify.cpp
   c/handles.cpp c/job.cpp c/sandbox.cpp)
 set_target_properties(libthaw PROPERTIES OUTPUT_NAME thaw)
 target_compile_features(libthaw PUBLIC cxx_std_20)
@@ -35,9 +35,9 @@ target_link_libraries(thaw-keeper PRIVATE libthaw)
 
 # A program of its own, so that no parser of archives is in `thaw` or in an embedder.
 thaw_program(thaw-packer
-  images/packer/erofs.cpp images/packer/erofs_reader.cpp images/packer/folder.cpp images/packer/main.cpp
-  images/packer/oci.cpp images/packer/progress.cpp images/packer/root_defaults.cpp images/packer/skopeo.cpp
-  images/packer/step.cpp images/packer/stream.cpp images/packer/tar.cpp images/packer/tree.cpp)
+  images/packer/erofs.cpp images/packer/layers.cpp images/packer/main.cpp images/packer/oci.cpp
+  images/packer/progress.cpp images/packer/root_defaults.cpp images/packer/skopeo.cpp images/packer/stream.cpp
+  images/packer/tree.cpp)
 target_link_libraries(thaw-packer PRIVATE libthaw nlohmann_json::nlohmann_json)
 foreach(name archive bz2 lzma z zstd)
   find_library(PACKER_${name}_LIBRARY lib${name}.a REQUIRED)
@@ -46,7 +46,7 @@ endforeach()
 
 # Unlike our other programs it is not static, since only the host's own C library looks names up as the host does.
 add_executable(thaw-proxy
-  network/proxy/confinement.cpp network/proxy/connection_log.cpp network/proxy/egress.cpp network/proxy/main.cpp
-  network/proxy/relay.cpp network/proxy/request.cpp network/proxy/upstream.cpp)
+  network/proxy/connection_log.cpp network/proxy/egress.cpp network/proxy/main.cpp network/proxy/relay.cpp
+  network/proxy/request.cpp)
 target_link_libraries(thaw-proxy PRIVATE libthaw Boost::headers)
 target_link_options(thaw-proxy PRIVATE -static-libstdc++ -static-libgcc)

@@ -16,7 +16,7 @@ add_library(test_fakes STATIC support/fake_driver.cpp support/files.cpp)
 target_link_libraries(test_fakes PUBLIC thaw_devices)
 add_subdirectory(fuzz)
 
-add_library(test_support STATIC support/loopback.cpp support/processes.cpp support/program.cpp)
+add_library(test_support STATIC support/loopback.cpp support/program.cpp)
 target_compile_definitions(test_support PRIVATE
   THAW_BUILD_DIR="${THAW_TESTED_BUILD}" THAW_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(test_support PUBLIC test_fakes GTest::gmock GTest::gtest_main)
@@ -38,9 +38,9 @@ if(NOT THAW_SANITIZE STREQUAL thread)
     project/layers_test.cpp project/patch_qemu_test.cpp
     sandbox/crash_test.cpp sandbox/dockerfile_test.cpp sandbox/files_test.cpp sandbox/formats_test.cpp
     sandbox/image_sources_test.cpp sandbox/images_test.cpp sandbox/library_test.cpp sandbox/packing_test.cpp
-    sandbox/policy_test.cpp sandbox/privacy_test.cpp sandbox/proxy_test.cpp sandbox/reports_test.cpp
+    sandbox/policy_test.cpp sandbox/proxy_test.cpp sandbox/reports_test.cpp
     sandbox/verify_test.cpp
-    vmm/changes_test.cpp vmm/formats_test.cpp vmm/intel_test.cpp vmm/snapshot_test.cpp vmm/x86_test.cpp)
+    vmm/changes_test.cpp vmm/intel_test.cpp vmm/snapshot_test.cpp vmm/x86_test.cpp)
 endif()
 target_link_libraries(native-tests PRIVATE test_images thaw_monitor thaw_bench_results libthaw nlohmann_json::nlohmann_json)
 target_link_libraries(native-tests PRIVATE fuzz_targets thaw_mcp thaw_service)
@@ -66,12 +66,12 @@ add_executable(script-tests project/with_kvm_test.cpp)
 target_link_libraries(script-tests PRIVATE test_support)
 
 add_executable(kvm-tests
-  kvm/batch_test.cpp kvm/bench_test.cpp kvm/build_test.cpp kvm/cells_test.cpp kvm/cli_test.cpp kvm/code_test.cpp
+  kvm/bench_test.cpp kvm/build_test.cpp kvm/cells_test.cpp kvm/cli_test.cpp kvm/code_test.cpp
   kvm/counts_test.cpp kvm/embedding_test.cpp kvm/files_test.cpp kvm/guest_test.cpp kvm/hostile_test.cpp
   kvm/images_test.cpp kvm/jail_test.cpp
-  kvm/leaks_test.cpp kvm/limits_test.cpp kvm/live_test.cpp kvm/manual_test.cpp kvm/monitor_test.cpp kvm/mounts_test.cpp
+  kvm/leaks_test.cpp kvm/limits_test.cpp kvm/live_test.cpp kvm/manual_test.cpp kvm/monitor_test.cpp
   kvm/network_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/serve_test.cpp kvm/stored_test.cpp
-  kvm/templates_test.cpp  support/fault_injection.cpp)
+   support/fault_injection.cpp)
 target_link_libraries(kvm-tests PRIVATE test_images libthaw nlohmann_json::nlohmann_json ${SECCOMP_LIBRARY})
 
 # A suite has one host with KVM at a time, and takes one core unless it says otherwise. COST is about its seconds in the

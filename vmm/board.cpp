@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "base/io.h"
 #include "vmm/protocol.h"
 #include "vmm/x86/layout.h"

@@ -5,7 +5,6 @@
 
 #include <array>
 
-#include "base/socket.h"
 #include "vmm/console.h"
 #include "vmm/protocol.h"
 

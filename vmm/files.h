@@ -1,5 +1,9 @@
 #pragma once
 
+#include <cstdint>
+#include <string>
+
+#include "base/unique_fd.h"
 #include "vmm/board.h"
 #include "vmm/options.h"
 
@@ -20,5 +24,13 @@ const char* option_for(DiskKind kind);
 
 // A path, or `fd:N`. No name gives no file. Throws RequestError, naming `option`.
 UniqueFd open_named(std::string_view option, const std::string& name, int flags);
+
+// How a jailed monitor gets the host's end of a connection that its guest opens. It sends the port over a
+// SOCK_SEQPACKET socket, and the same message comes back, with a stream socket unless that is refused.
+
+UniqueFd dial(int dialer, std::uint32_t port);
+
+// Answers with the Unix socket `path_PORT`, until the monitor ends.
+void answer_dials(int dialer, const std::string& path);
 
 }  // namespace thaw

@@ -2,7 +2,7 @@
 
 #include "base/timeline.h"
 #include "vmm/prefetch.h"
-#include "vmm/ram_files.h"
+#include "vmm/ram.h"
 #include "vmm/x86/cpuid.h"
 #include "vmm/x86/msrs.h"
 

@@ -10,7 +10,6 @@
 #include "base/timeline.h"
 #include "vmm/console.h"
 #include "vmm/control.h"
-#include "vmm/dialer.h"
 #include "vmm/files.h"
 #include "vmm/standalone/standalone.h"
 

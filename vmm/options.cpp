@@ -5,7 +5,6 @@
 
 #include <array>
 
-#include "base/error.h"
 #include "vmm/protocol.h"
 
 namespace thaw {

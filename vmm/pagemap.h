@@ -3,7 +3,7 @@
 #include <optional>
 #include <span>
 
-#include "devices/page_runs.h"
+#include "devices/pages.h"
 
 namespace thaw {
 

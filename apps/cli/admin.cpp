@@ -6,7 +6,6 @@
 #include "apps/cli/subcommands.h"
 #include "base/error.h"
 #include "base/io.h"
-#include "base/text.h"
 #include "thaw/doctor.h"
 #include "thaw/verify.h"
 

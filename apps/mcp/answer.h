@@ -2,9 +2,13 @@
 
 #include <cstdint>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "apps/mcp/answer.h"
+#include "apps/mcp/sandboxes.h"
 
 // What a tool tells the model, in a size that a model can take.
 namespace thaw::mcp {
@@ -43,5 +47,8 @@ class Excerpt {
   std::uint64_t total_ = 0;
   std::string head_, tail_;
 };
+
+// Runs a cell or a command to its end. A stop request interrupts a cell, and kills a command.
+Answer execute(Sandbox& sandbox, Command command, const Policy& policy, const std::stop_token& stop);
 
 }  // namespace thaw::mcp

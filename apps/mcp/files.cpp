@@ -1,6 +1,5 @@
 #include "apps/mcp/files.h"
 
-#include <algorithm>
 #include <filesystem>
 
 #include "base/error.h"

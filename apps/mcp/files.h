@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "apps/mcp/answer.h"
-#include "apps/mcp/policy.h"
+#include "apps/mcp/sandboxes.h"
 
 // The tools for files. All throw std::runtime_error, in words for the model.
 namespace thaw::mcp {

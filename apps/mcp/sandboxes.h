@@ -1,14 +1,29 @@
 #pragma once
 
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <set>
+#include <stop_token>
 #include <string>
 
-#include "apps/mcp/policy.h"
+#include "thaw/request.h"
 
 namespace thaw::mcp {
+
+// What the operator has set. No argument of a tool changes it.
+struct Policy {
+  Request setup;                        // How a fresh sandbox is made, and the files that it starts with.
+  std::chrono::milliseconds timeout{};  // The most that a call may ask for.
+  std::uint64_t text_bytes = 0;         // Of each stream, of a cell's values, and of a file at a time.
+  std::uint64_t image_bytes = 0;
+  std::uint32_t forks = 0;  // At once.
+};
 
 constexpr std::string_view kMainSandbox = "main";
 
@@ -38,6 +53,36 @@ class Sandboxes {
   std::map<std::string, std::shared_ptr<Sandbox>> sandboxes_{{std::string{kMainSandbox}, nullptr}};
   Variables secrets_;
   std::set<std::string> untold_losses_;
+};
+
+// Runs the tasks of one lane in their order, and different lanes at once. A lane has a thread while it has tasks.
+class Lanes {
+ public:
+  using Work = std::function<void(const std::stop_token&)>;  // Must not throw.
+
+  Lanes() = default;
+  Lanes(const Lanes&) = delete;
+  Lanes& operator=(const Lanes&) = delete;
+  ~Lanes();  // Waits for all tasks.
+
+  // Throws RequestError if too many are waiting.
+  void add(const std::string& lane, const std::string& id, Work work);
+
+  // One that has not begun never does.
+  void cancel(const std::string& id);
+
+ private:
+  struct Task {
+    std::string lane, id;
+    Work work;
+    std::stop_source stop;
+  };
+
+  void drain(const std::string& lane);
+
+  std::mutex mutex_;
+  std::condition_variable emptied_;
+  std::list<Task> tasks_;  // The first of each lane is running.
 };
 
 }  // namespace thaw::mcp

@@ -4,7 +4,6 @@
 #include <array>
 #include <mutex>
 
-#include "apps/mcp/lanes.h"
 #include "apps/mcp/tools.h"
 #include "base/io.h"
 #include "base/units.h"

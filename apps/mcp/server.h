@@ -1,6 +1,6 @@
 #pragma once
 
-#include "apps/mcp/policy.h"
+#include "apps/mcp/sandboxes.h"
 
 namespace thaw::mcp {
 

@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <span>
 
-#include "apps/mcp/execution.h"
+#include "apps/mcp/answer.h"
 #include "apps/mcp/files.h"
 
 namespace thaw::mcp {

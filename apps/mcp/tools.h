@@ -4,7 +4,6 @@
 #include <string>
 #include <string_view>
 
-#include "apps/mcp/policy.h"
 #include "apps/mcp/sandboxes.h"
 #include "base/json.h"
 

@@ -1,6 +1,5 @@
 #include "apps/serve/launcher.h"
 
-#include "base/error.h"
 #include "base/units.h"
 
 namespace thaw::serve {

@@ -4,11 +4,10 @@
 
 #include "apps/cli/options.h"
 #include "apps/cli/signals.h"
+#include "apps/serve/description.h"
 #include "apps/serve/log.h"
 #include "apps/serve/service.h"
-#include "apps/serve/tokens.h"
 #include "base/environment.h"
-#include "base/units.h"
 
 namespace thaw::serve {
 namespace {

@@ -3,8 +3,6 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include <algorithm>
-
 #include "apps/serve/log.h"
 #include "base/draft.h"
 #include "base/io.h"

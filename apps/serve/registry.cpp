@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <thread>
 
+#include "apps/serve/description.h"
 #include "apps/serve/log.h"
-#include "apps/serve/tokens.h"
 
 namespace thaw::serve {
 

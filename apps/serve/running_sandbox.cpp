@@ -1,7 +1,5 @@
 #include "apps/serve/running_sandbox.h"
 
-#include "http/message.h"
-
 namespace thaw::serve {
 
 BackgroundCommand::Listener::Listener(BackgroundCommand& job, OutputHandler handler) : job_{job} {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "apps/serve/description.h"
 #include "apps/serve/log.h"
 #include "apps/serve/routes/connect.h"
-#include "apps/serve/tokens.h"
 
 namespace thaw::serve {
 

@@ -4,8 +4,6 @@
 #include <sched.h>
 #include <sys/vfs.h>
 
-#include "base/error.h"
-#include "base/jail/cgroup_tree.h"
 #include "base/jail/gaps.h"
 #include "base/units.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "guest/init/jobs.h"
+#include "guest/init/job.h"
 #include "guest/init/operation.h"
 
 namespace thaw::init {

@@ -5,7 +5,6 @@
 #include <cstdio>
 
 #include "guest/init/command.h"
-#include "guest/init/exporter.h"
 #include "guest/init/file_transfer.h"
 #include "guest/init/simple_requests.h"
 #include "guest/init/walker.h"

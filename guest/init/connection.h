@@ -4,7 +4,7 @@
 #include <map>
 #include <memory>
 
-#include "guest/init/jobs.h"
+#include "guest/init/job.h"
 #include "guest/init/operation.h"
 #include "guest/init/system.h"
 #include "guest/init/tunnels.h"

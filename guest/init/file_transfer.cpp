@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 
 #include "base/io.h"
-#include "guest/init/acting_as.h"
 
 namespace thaw::init {
 namespace {

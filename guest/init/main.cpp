@@ -2,20 +2,56 @@
 #include <sys/socket.h>
 #include <linux/vm_sockets.h>
 // clang-format on
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/ioctl.h>
 #include <sys/reboot.h>
 #include <sys/signalfd.h>
+#include <sys/syscall.h>
+#include <sys/types.h>
 #include <sys/wait.h>
 
 #include <csignal>
 #include <cstdio>
+#include <optional>
+#include <string>
 
+#include "base/error.h"
 #include "base/io.h"
+#include "base/unique_fd.h"
 #include "base/units.h"
 #include "guest/init/connection.h"
-#include "guest/init/forbidden_calls.h"
 
 namespace thaw::init {
 namespace {
+
+// Puts this process, and so all that it starts, under a seccomp filter. A call that the filter names is held, and we
+// are told: so the whole command can be ended, whichever of its processes made the call.
+class ForbiddenCalls {
+ public:
+  explicit ForbiddenCalls(const std::string& program);
+
+  int fd() const { return listener_.get(); }
+  std::optional<pid_t> next_caller() const;
+
+ private:
+  UniqueFd listener_;
+};
+
+ForbiddenCalls::ForbiddenCalls(const std::string& program) {
+  const sock_fprog filter{.len = static_cast<unsigned short>(program.size() / sizeof(sock_filter)),
+                          .filter = reinterpret_cast<sock_filter*>(const_cast<char*>(program.data()))};
+  // Without the second flag, the kernel would take the filter as a reason to slow speculation down.
+  const auto listener = ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER,
+                                  SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_SPEC_ALLOW, &filter);
+  listener_.reset(static_cast<int>(check(listener, "installing the seccomp filter")));
+}
+
+std::optional<pid_t> ForbiddenCalls::next_caller() const {
+  seccomp_notif call{};
+  if (::ioctl(fd(), SECCOMP_IOCTL_NOTIF_RECV, &call) < 0) return std::nullopt;
+  return static_cast<pid_t>(call.pid);
+}
 
 UniqueFd vsock_socket(int flags) {
   return UniqueFd{check(::socket(AF_VSOCK, SOCK_STREAM | SOCK_CLOEXEC | flags, 0), "making a vsock socket")};

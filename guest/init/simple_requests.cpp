@@ -11,8 +11,8 @@
 
 #include "base/io.h"
 #include "base/units.h"
-#include "guest/init/acting_as.h"
 #include "guest/init/file_transfer.h"
+#include "guest/init/operation.h"
 #include "guest/init/system.h"
 
 namespace thaw::init {

@@ -1,12 +1,53 @@
 #pragma once
 
+#include <dirent.h>
 #include <sys/stat.h>
 
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/unique_fd.h"
 #include "guest/init/operation.h"
-#include "guest/init/tree_walk.h"
 #include "guest/protocol/files.h"
 
 namespace thaw::init {
+
+// Goes through folders one name at a time, depth first, so that the init can turn to other work in between.
+class TreeWalk {
+ public:
+  static constexpr int kNamesPerRound = 256;
+
+  // Valid until the next one.
+  struct Item {
+    int parent;
+    const char* name;
+    std::string path;
+  };
+
+  // The folder's names come next, with `prefix` in front as their paths. Returns false, and leaves `errno`, if it
+  // cannot be opened.
+  bool enter(int parent, const char* name, int flags, std::string prefix);
+  bool enter(const Item& folder);
+
+  std::optional<Item> next();
+  std::size_t depth() const { return levels_.size(); }  // Of the last item, from 1; zero at the end.
+
+ private:
+  struct Close {
+    void operator()(DIR* folder) const { ::closedir(folder); }
+  };
+  struct Level {
+    std::unique_ptr<DIR, Close> folder;
+    std::string prefix;
+  };
+
+  std::vector<Level> levels_;
+};
+
+std::string link_target(int parent, const char* name);
 
 // Goes through a tree with its user's rights, a few names in each round.
 class TreeOperation : public Operation {
@@ -61,5 +102,23 @@ class Remover final : public TreeOperation {
 };
 
 exec::FileStatus status_of(const TreeWalk::Item& item, const struct stat& status);
+
+// Sends what the writable layer holds, as the overlay means it.
+class Exporter final : public Operation {
+ public:
+  Exporter(int layer, Replies replies);
+
+  void watch(Poller& poller) override;
+
+ private:
+  void add(const TreeWalk::Item& item);
+  void add_contents();
+
+  TreeWalk walk_;
+  std::map<std::pair<dev_t, ino_t>, std::string> first_names_;
+  UniqueFd file_;
+  std::uint64_t file_left_ = 0;
+  ByteQueue unsent_;
+};
 
 }  // namespace thaw::init

@@ -5,8 +5,7 @@
 #include <climits>
 
 #include "base/units.h"
-#include "guest/init/acting_as.h"
-#include "guest/init/tree_walk.h"
+#include "guest/init/walker.h"
 
 namespace thaw::init {
 namespace {

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "base/environment.h"
-#include "base/error.h"
 #include "base/jail/gaps.h"
 #include "base/kvm_host.h"
 #include "sandbox/store/installation.h"

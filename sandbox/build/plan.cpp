@@ -3,8 +3,6 @@
 #include <charconv>
 #include <filesystem>
 
-#include "base/io.h"
-#include "sandbox/build/words.h"
 #include "sandbox/model/command.h"
 #include "sandbox/model/masker.h"
 #include "sandbox/store/sums.h"

@@ -5,7 +5,6 @@
 #include "base/io.h"
 #include "base/units.h"
 #include "guest/protocol/files.h"
-#include "sandbox/exec/execution.h"
 #include "sandbox/images/pack_request.h"
 #include "sandbox/images/warm_up.h"
 #include "sandbox/model/policy.h"

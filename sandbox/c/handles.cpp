@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdlib>
-#include <cstring>
 #include <utility>
 
 thaw::Sandbox& thaw_sandbox::get() {

@@ -4,7 +4,6 @@
 
 #include "base/quiet_thread.h"
 #include "guest/protocol/stopping.h"
-#include "thaw/process.h"
 
 namespace thaw {
 namespace {

@@ -1,6 +1,5 @@
 #include "thaw/network.h"
 
-#include "base/error.h"
 #include "sandbox/model/policy.h"
 #include "sandbox/model/proxy_messages.h"
 

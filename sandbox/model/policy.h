@@ -1,11 +1,63 @@
 #pragma once
 
+#include <sys/socket.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
 #include <vector>
 
-#include "sandbox/model/address.h"
 #include "thaw/network.h"
 
 namespace thaw::net {
+
+// One of IPv4 is kept as IPv6 maps it, so that both spellings of it are the same.
+struct Address {
+  // Only the usual notations.
+  static std::optional<Address> parse(std::string_view text);
+  static std::optional<Address> of(const sockaddr* address);
+
+  bool is_four() const;
+  std::string text() const;
+  bool operator==(const Address&) const = default;
+
+  std::array<std::uint8_t, 16> bytes{};
+};
+
+struct SocketAddress {
+  SocketAddress(const Address& address, std::uint16_t port);
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
+
+  sockaddr_storage storage{};
+  socklen_t size = 0;
+};
+
+struct Range {
+  // ADDRESS[/BITS].
+  static std::optional<Range> parse(std::string_view text);
+
+  bool holds(const Address& address) const;
+  bool holds(const Range& other) const { return other.bits >= bits && holds(other.first); }
+
+  Address first;
+  unsigned bits = 128;
+};
+
+// Where a connection is to go.
+struct Target {
+  // HOST[:PORT], with brackets around an IPv6 address that has a port. The host is in lower case, and not checked.
+  static std::optional<Target> split(std::string_view text, std::uint16_t usual_port = 0);
+
+  bool has_valid_host() const;
+  std::string text() const;
+
+  std::string host;
+  std::uint16_t port = 0;
+};
+
+std::optional<std::uint16_t> parse_port(std::string_view text);  // From 1.
 
 class Rule {
  public:

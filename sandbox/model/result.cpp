@@ -4,7 +4,6 @@
 #include <array>
 #include <cmath>
 
-#include "base/error.h"
 #include "sandbox/model/result_json.h"
 #include "thaw/command.h"
 #include "thaw/process.h"

@@ -6,7 +6,6 @@
 #include <condition_variable>
 #include <map>
 #include <mutex>
-#include <tuple>
 
 #include "base/error.h"
 #include "base/quiet_thread.h"

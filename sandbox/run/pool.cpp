@@ -5,9 +5,7 @@
 #include <deque>
 #include <mutex>
 #include <optional>
-#include <tuple>
 
-#include "base/error.h"
 #include "base/quiet_thread.h"
 #include "base/timeline.h"
 #include "base/units.h"

@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 
 #include <array>
-#include <filesystem>
 
 #include "base/codec.h"
 #include "base/io.h"
@@ -12,7 +11,6 @@
 #include "base/units.h"
 #include "sandbox/model/masker.h"
 #include "sandbox/store/installation.h"
-#include "thaw/request.h"
 
 namespace thaw {
 namespace {

@@ -2,13 +2,11 @@
 #include <csignal>
 #include <stop_token>
 
-#include "base/error.h"
 #include "base/units.h"
 #include "sandbox/model/command.h"
 #include "sandbox/run/feeder.h"
 #include "sandbox/run/record_file.h"
 #include "sandbox/run/result_cache.h"
-#include "thaw/pool.h"
 #include "thaw/record.h"
 #include "thaw/request.h"
 

@@ -6,10 +6,10 @@
 
 #include "base/codec.h"
 #include "base/io.h"
+#include "base/mapping.h"
 #include "base/sealed_file.h"
 #include "base/sha256.h"
 #include "base/units.h"
-#include "base/zeros.h"
 
 namespace thaw {
 namespace {

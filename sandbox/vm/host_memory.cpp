@@ -6,7 +6,7 @@
 
 #include "base/environment.h"
 #include "base/error.h"
-#include "base/jail/cgroup_tree.h"
+#include "base/jail/cgroup.h"
 #include "base/units.h"
 
 namespace thaw {

@@ -4,8 +4,6 @@
 #include <sys/utsname.h>
 #include <xxhash.h>
 
-#include <filesystem>
-
 #include "base/draft.h"
 #include "base/io.h"
 #include "base/units.h"

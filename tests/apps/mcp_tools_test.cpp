@@ -1,8 +1,7 @@
 #include <future>
 
 #include "apps/mcp/files.h"
-#include "apps/mcp/lanes.h"
-#include "base/text.h"
+#include "apps/mcp/sandboxes.h"
 #include "tests/support/matchers.h"
 
 namespace thaw::test {

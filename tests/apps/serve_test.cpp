@@ -14,7 +14,6 @@
 namespace thaw::test {
 namespace {
 
-using namespace std::chrono_literals;
 using namespace serve;
 
 TEST(Serve, BadOptionsAreRefusedBeforeAnyGuestStarts) {
@@ -81,8 +80,8 @@ TEST(Serve, AGuestsJsonCannotBreakOutOfItsMessage) {
 }
 
 TEST(RecordStore, ReadsVersion1) {
-  using ::testing::ElementsAre;
-  using ::testing::FieldsAre;
+  using ElementsAre;
+  using FieldsAre;
   const TempFolder home;
   const Locations locations{built(""), home.path()};
   EXPECT_TRUE(RecordStore{locations}.all().empty());

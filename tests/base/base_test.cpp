@@ -14,7 +14,6 @@
 namespace thaw::test {
 namespace {
 
-using namespace std::chrono_literals;
 using namespace std::string_literals;
 
 struct Sample {

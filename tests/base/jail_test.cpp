@@ -5,13 +5,12 @@
 #include <cstring>
 
 #include "base/child_process.h"
-#include "base/jail/cgroup_tree.h"
-#include "base/text.h"
+#include "base/jail/cgroup.h"
 #include "base/units.h"
 #include "sandbox/vm/host_memory.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
-#include "tests/support/processes.h"
+#include "tests/support/program.h"
 
 // The parts of the jail that need no KVM.
 namespace thaw::test {
@@ -85,12 +84,11 @@ TEST(ChildProcess, GetsNothingButItsArguments) {
   std::signal(SIGPIPE, SIG_IGN);
   const ChildProcess child{"/bin/cat", {{"/proc/self/fd/", pipe.read_end.get()}}};
   ASSERT_TRUE(eventually([&] { return proc_link(child.pid(), "fd/4").starts_with("pipe:"); }));
-  EXPECT_THAT(list_folder(concat("/proc/", child.pid(), "/fd")), ::testing::ElementsAre("0", "1", "2", "3", "4"));
+  EXPECT_THAT(list_folder(concat("/proc/", child.pid(), "/fd")), ElementsAre("0", "1", "2", "3", "4"));
   EXPECT_EQ(proc_link(child.pid(), "fd/2"), "/dev/null");
   EXPECT_EQ(proc_file(child.pid(), "environ"), "");
   const auto status = proc_file(child.pid(), "status");
-  for (const char* signals : {"SigBlk:", "SigIgn:"})
-    EXPECT_THAT(field_in(status, signals), ::testing::EndsWith("0000000"));
+  for (const char* signals : {"SigBlk:", "SigIgn:"}) EXPECT_THAT(field_in(status, signals), EndsWith("0000000"));
 }
 
 TEST(ChildProcess, AProgramThatIsMissingIsNamed) {

@@ -3,8 +3,6 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "tests/support/matchers.h"
-
 namespace thaw::test {
 namespace {
 

@@ -7,7 +7,6 @@
 #include "tests/support/fake_driver.h"
 #include "tests/support/files.h"
 #include "vmm/x86/boot.h"
-#include "vmm/x86/kernel_loader.h"
 #include "vmm/x86/layout.h"
 
 // The kernel's loader, and the placing of an initrd beside it.

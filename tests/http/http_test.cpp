@@ -14,11 +14,8 @@
 namespace thaw::test {
 namespace {
 
-using namespace std::chrono_literals;
 using namespace std::string_literals;
 using namespace http;
-using ::testing::EndsWith;
-using ::testing::StartsWith;
 
 // Echoes a body. At /wait it waits for its stop or the client's hanging up, and at /flood it writes without end.
 class Echo final : public Responder {
@@ -86,7 +83,7 @@ TEST(ServeHttp, ABodyIsAskedForOnlyIfItIsWanted) {
   const auto client = echo.send(head + "2\r\n\r\n");
   ASSERT_TRUE(becomes_readable(client.get(), Clock::now() + 1min));
   send_all(client.get(), "ok");
-  EXPECT_THAT(read_to_end(client.get(), kMiB), ::testing::AllOf(StartsWith("HTTP/1.1 100"), EndsWith("\r\n\r\nok")));
+  EXPECT_THAT(read_to_end(client.get(), kMiB), AllOf(StartsWith("HTTP/1.1 100"), EndsWith("\r\n\r\nok")));
 }
 
 TEST(ServeHttp, ABadRequestIsRefusedAndEndsItsConnection) {

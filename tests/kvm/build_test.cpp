@@ -1,4 +1,3 @@
-#include <filesystem>
 #include <thread>
 
 #include "base/units.h"
@@ -39,7 +38,7 @@ TEST_F(ImageBuild, RunsEachKindOfStepAndCachesThem) {
     )";
   const auto first = build(head + "RUN id -u >who", small_);
   ASSERT_EQ(first.code, 0) << first.err;
-  EXPECT_THAT(first.err, ::testing::AllOf(HasSubstr("the key is"), Not(HasSubstr("hush-hush"))));
+  EXPECT_THAT(first.err, AllOf(HasSubstr("the key is"), Not(HasSubstr("hush-hush"))));
   auto sandbox = small_sandbox();
   const auto look =
       "echo $GREETING $WORD $KEY $(id -un); cat /twin /app/*; ls /old /gone; stat -c '%u:%g %h' /app/file /word";

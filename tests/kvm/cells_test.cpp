@@ -6,7 +6,6 @@
 namespace thaw::test {
 namespace {
 
-using namespace std::chrono_literals;
 using Cells = SharedSandbox<roomy_options>;
 
 Command cell(const std::string& source, Language language = Language::kPython) {
@@ -53,7 +52,7 @@ TEST_F(Cells, FiguresAndTablesComeBackRich) {
   Display all;
   const auto result = sandbox().run(command);
   for (auto display : result.results.value()) all.merge(display);
-  EXPECT_THAT(all["image/png"], ::testing::StartsWith("iVBORw0KGgo"));
+  EXPECT_THAT(all["image/png"], StartsWith("iVBORw0KGgo"));
   EXPECT_THAT(all["text/html"], HasSubstr("<table"));
 
   const auto* broken = "class A:\n  def _repr_html_(self): 1 / 0\n  def __repr__(self): return 'plain'\nA()";

@@ -4,7 +4,6 @@
 
 #include <array>
 #include <csignal>
-#include <filesystem>
 
 #include "base/error.h"
 #include "base/units.h"
@@ -42,7 +41,7 @@ TEST(Cli, FilesGoInAndOutAndLimitsAreExplained) {
   const auto ran = thaw({"run", "--file", file, "--file", file + ":c:d", "--out", folder / "out", "--output-limit",
                          "2B", "--artifact-limit", "1K", "--", "sh", "-c", "cat a:b c:d | tee both; seq 999 >large"});
   EXPECT_EQ(ran.out, "in");
-  EXPECT_THAT(ran.err, ::testing::AllOf(HasSubstr("--output-limit"), HasSubstr("--artifact-limit")));
+  EXPECT_THAT(ran.err, AllOf(HasSubstr("--output-limit"), HasSubstr("--artifact-limit")));
   EXPECT_EQ(read_file(folder / "out/both", kKiB), "in\nin\n");
 }
 
@@ -55,7 +54,7 @@ TEST(Cli, ARecordReplaysWithoutItsFiles) {
   const auto ran = thaw({"run", "--record", record, "--secret", "TOKEN", "--file", folder / "in:/tmp", "--", "sh", "-c",
                          "cat /tmp/in/link -; echo $TOKEN; stat -c '%a %F' /tmp/in/*"},
                         "typed ");
-  EXPECT_THAT(ran.out, ::testing::StartsWith("bytes typed ***\n"));
+  EXPECT_THAT(ran.out, StartsWith("bytes typed ***\n"));
   std::filesystem::remove_all(folder / "in");
   expect_refusal(thaw({"replay", record}), "--secret");
   const auto same = thaw({"replay", record, "--secret", "TOKEN"});
@@ -97,7 +96,7 @@ TEST(Cli, ALiveSandboxFromCreateToRm) {
   const auto* misread = R"({"jsonrpc": "2.0", "id": 1, "method": "tools/call", )"
                         R"("params": {"name": "read_file", "arguments": {"path": "hunter2"}}})";
   EXPECT_THAT(thaw({"mcp", "--from", "cli-test", "--secret", "KEY=replaced"}, concat(misread, '\n')).out,
-              ::testing::AllOf(HasSubstr("***"), Not(HasSubstr("hunter2"))));
+              AllOf(HasSubstr("***"), Not(HasSubstr("hunter2"))));
   EXPECT_EQ(thaw({"rm", "cli-test", id}).code, 0);
   EXPECT_THAT(thaw({"ls", "--json"}).out, Not(HasSubstr(id)));
 }

@@ -6,7 +6,6 @@
 namespace thaw::test {
 namespace {
 
-using namespace std::chrono_literals;
 using OneShot = SharedSandbox<roomy_options>;
 
 constexpr const char* kIsWarm = "print('warm' '.py' in open('/proc/self/cmdline').read())";

@@ -2,7 +2,6 @@
 #include <future>
 #include <memory>
 
-#include "base/text.h"
 #include "tests/kvm/support.h"
 #include "thaw/request.h"
 #include "thaw/thaw.h"
@@ -44,7 +43,7 @@ TEST(Embedding, ThePoolExample) {
 
 TEST(Embedding, TheCExample) {
   const auto ran = run_example("embed-c");
-  EXPECT_THAT(ran.out, ::testing::StartsWith("6\n{\"status\":\"exited\",\"exit_code\":0,")) << ran.err;
+  EXPECT_THAT(ran.out, StartsWith("6\n{\"status\":\"exited\",\"exit_code\":0,")) << ran.err;
 }
 
 TEST(Embedding, ThreadsShareASandboxAndSignalsAreLeftAlone) {

@@ -1,13 +1,9 @@
-#include <filesystem>
-
 #include "base/units.h"
 #include "tests/kvm/support.h"
 
 namespace thaw::test {
 namespace {
 
-namespace fs = std::filesystem;
-using ::testing::ElementsAre;
 using Files = SharedSandbox<>;
 
 std::vector<std::string> listed(const Outcome& outcome) {
@@ -72,8 +68,8 @@ TEST_F(Files, ArtifactsAreWhatTheCommandChanged) {
 
 TEST_F(Files, AreListedWatchedRenamedAndRemoved) {
   using enum FileEvent::Kind;
+  using FieldsAre;
   using ::testing::Field;
-  using ::testing::FieldsAre;
   auto& guest = sandbox();
   guest.write_file("/tmp/top/in/file", "12345", 0640);
   guest.make_link("/tmp/top/link", "in");

@@ -7,8 +7,6 @@
 namespace thaw::test {
 namespace {
 
-using namespace std::chrono_literals;
-
 using InGuest = SharedSandbox<>;
 
 TEST_F(InGuest, AnExitIsToldFromASignal) {

@@ -2,19 +2,16 @@
 
 #include <csignal>
 #include <cstring>
-#include <filesystem>
 
 #include "base/timeline.h"
 #include "base/units.h"
 #include "tests/kvm/support.h"
-#include "tests/support/processes.h"
+#include "tests/support/program.h"
 #include "thaw/live.h"
 
 // Guests that no longer keep any limit themselves, so that the host has to.
 namespace thaw::test {
 namespace {
-
-using namespace std::chrono_literals;
 
 constexpr const char* kLogToConsole = "echo '<0>last words' >/dev/kmsg; echo started; ";
 constexpr const char* kHoldTheInit = "perl -e 'syscall(101, 16, 1, 0, 0); waitpid(1, 0); ";  // PTRACE_ATTACH.

@@ -10,28 +10,22 @@
 #include <sys/wait.h>
 
 #include <csignal>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <thread>
 
 #include "base/error.h"
 #include "base/units.h"
 #include "tests/kvm/support.h"
-#include "tests/support/processes.h"
+#include "tests/support/program.h"
 #include "thaw/doctor.h"
-#include "vmm/kvm/api.h"
 
 // Each wall around the monitor, as the kernel shows it for the real process.
 namespace thaw::test {
 namespace {
 
-namespace fs = std::filesystem;
 using Gaps = std::map<std::string, std::string>;
 using ::testing::AnyOf;
-using ::testing::ElementsAre;
-using ::testing::IsEmpty;
 using ::testing::Key;
-using ::testing::StartsWith;
 
 pid_t monitor_of(pid_t owner) { return children_named(owner, "thaw-vmm").back(); }
 
@@ -98,7 +92,7 @@ void expect_walls(pid_t pid, const Gaps& gaps) {
   const auto cgroup = cgroup_of(pid);
   EXPECT_EQ(cgroup != cgroup_of(::getpid()), !gaps.contains("cgroup")) << cgroup;
   if (!gaps.contains("cgroup")) {
-    EXPECT_THAT(programs_in(cgroup), ::testing::ElementsAre(pid));
+    EXPECT_THAT(programs_in(cgroup), ElementsAre(pid));
     EXPECT_EQ(read_file(cgroup + "/cpu.max", kKiB), "200000 100000\n");
     EXPECT_EQ(read_file(cgroup + "/pids.max", kKiB), "5\n");
     EXPECT_LT(std::stoull(read_file(cgroup + "/memory.max", kKiB)), kGiB);

@@ -3,20 +3,16 @@
 #include <sys/resource.h>
 
 #include <csignal>
-#include <filesystem>
 #include <iostream>
 #include <set>
 
 #include "base/units.h"
 #include "tests/kvm/support.h"
-#include "tests/support/processes.h"
+#include "tests/support/program.h"
 
 // What runs leave behind, and what happens when the host runs short.
 namespace thaw::test {
 namespace {
-
-namespace fs = std::filesystem;
-using namespace std::chrono_literals;
 
 Command lingering(std::chrono::milliseconds timeout = 1min) {
   return {.argv = {"sh", "-c", "echo started; exec sleep 100"}, .timeout = timeout};

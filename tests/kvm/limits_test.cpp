@@ -7,8 +7,6 @@
 namespace thaw::test {
 namespace {
 
-using namespace std::chrono_literals;
-
 class Limit : public SharedSandbox<roomy_options> {
  protected:
   void TearDown() override { EXPECT_EQ(output_of(python("print('alive')")), "alive\n"); }

@@ -3,16 +3,12 @@
 #include <sys/prctl.h>
 
 #include <csignal>
-#include <filesystem>
 
 #include "base/units.h"
 #include "tests/kvm/support.h"
 
 namespace thaw::test {
 namespace {
-
-using namespace std::chrono_literals;
-namespace fs = std::filesystem;
 
 // Counts in a variable of its own, and answers through a file when it is signalled.
 constexpr const char* kCounter = "n=0; trap 'echo $((++n)) >/tmp/count' USR1; echo up; while :; do sleep 0.1; done";

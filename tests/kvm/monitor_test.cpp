@@ -10,13 +10,11 @@
 #include "sandbox/exec/init_client.h"
 #include "sandbox/exec/operation.h"
 #include "tests/kvm/support.h"
-#include "tests/support/processes.h"
+#include "tests/support/program.h"
 
 // `thaw-vmm` by itself, as a researcher uses it.
 namespace thaw::test {
 namespace {
-
-using namespace std::chrono_literals;
 
 Argv monitor(const Argv& words) {
   Argv argv{built("bin/thaw-vmm"), "--ro-disk", built("share/thaw/default.erofs")};
@@ -62,7 +60,7 @@ UniqueFd connect_to_init(const std::string& path) {
   write_all(socket.get(), concat("CONNECT ", exec::kPort, '\n'));
   std::string line;
   for (std::array<char, 1> byte{}; !line.ends_with('\n') && read_some(socket.get(), byte) == 1;) line += byte[0];
-  EXPECT_THAT(line, ::testing::StartsWith("OK "));
+  EXPECT_THAT(line, StartsWith("OK "));
   return socket;
 }
 
@@ -108,7 +106,7 @@ TEST(Monitor, AnswersAProgramThatOwnsIt) {
     if (!proc_link(inner, "fd/" + fd).starts_with("/memfd:")) continue;
     modes.push_back(std::stoi(field_in(proc_file(inner, "fdinfo/" + fd), "flags:"), nullptr, 8) & O_ACCMODE);
   }
-  EXPECT_THAT(modes, ::testing::ElementsAre(O_RDONLY));
+  EXPECT_THAT(modes, ElementsAre(O_RDONLY));
 
   const auto state = memory_file(), memory = memory_file();
   rpc::send(control.ours.get(), monitor::Snapshot{}, std::array{state.get(), memory.get()});

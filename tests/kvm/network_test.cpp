@@ -6,10 +6,7 @@
 namespace thaw::test {
 namespace {
 
-using namespace std::chrono_literals;
 using ::testing::_;
-using ::testing::ElementsAre;
-using ::testing::FieldsAre;
 using ::testing::Gt;
 
 SandboxOptions options_with(Network network) {
@@ -106,20 +103,20 @@ TEST(Ports, ReachAServerAndSurviveAPauseWithTheRules) {
     EXPECT_EQ(page_at(port), "");
     sandbox.write_file("page", "inside");
     output_in(sandbox, python(kServer));
-    EXPECT_THAT(page_at(port), ::testing::EndsWith("inside"));
+    EXPECT_THAT(page_at(port), EndsWith("inside"));
     expect_a_web_socket(port);
     EXPECT_THAT(error_of([&] { sandbox.connect(8001); }), HasSubstr("Connection refused"));
   }
   live.pause(id);
   EXPECT_FALSE(connect_to_loopback(port));
   live.resume(id);
-  EXPECT_THAT(page_at(port), ::testing::EndsWith("inside"));
+  EXPECT_THAT(page_at(port), EndsWith("inside"));
 
   auto sandbox = live.attach(id);
   const Command fetch{.argv = {"curl", "-sS", web.url("page")}};
   EXPECT_EQ(output_in(sandbox, fetch), "outside");
   auto copy = std::move(sandbox.fork().at(0));
-  EXPECT_THAT(page_at(copy.network().publish.at(0).host_port), ::testing::EndsWith("inside"));
+  EXPECT_THAT(page_at(copy.network().publish.at(0).host_port), EndsWith("inside"));
   EXPECT_EQ(output_in(copy, fetch), "outside");
   sandbox.set_network({});
   EXPECT_NE(sandbox.run(fetch).shell_code(), 0);

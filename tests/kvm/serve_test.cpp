@@ -1,5 +1,4 @@
 #include <csignal>
-#include <filesystem>
 #include <future>
 
 #include "base/json.h"
@@ -11,8 +10,6 @@
 // The server and the command line on one host, with the same sandboxes. tests/clients has the server's own API.
 namespace thaw::test {
 namespace {
-
-using ::testing::IsEmpty;
 
 class Served : public ::testing::Test {
  protected:

@@ -4,7 +4,6 @@
 #include <sys/syscall.h>
 
 #include <csignal>
-#include <filesystem>
 #include <future>
 
 #include "base/units.h"
@@ -18,12 +17,6 @@
 // tests/sandbox/crash_test.cpp tries every point of failure. These try a few, with a real guest behind them.
 namespace thaw::test {
 namespace {
-
-namespace fs = std::filesystem;
-using namespace std::chrono_literals;
-using ::testing::AllOf;
-using ::testing::ElementsAre;
-using ::testing::IsEmpty;
 
 // An installation without guest files, so that no time goes into reading those.
 std::vector<std::string> verdicts_in(const std::string& home) {

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <string>
-
 #include "base/environment.h"
 #include "base/text.h"
 #include "tests/support/files.h"

@@ -1,5 +1,3 @@
-#include <filesystem>
-#include <map>
 #include <sstream>
 
 #include "base/error.h"
@@ -10,7 +8,6 @@
 namespace thaw::test {
 namespace {
 
-namespace fs = std::filesystem;
 using Prefixes = std::vector<std::string_view>;
 
 // The first folder that holds a file decides what it may include, beside the standard library and the system's headers.
@@ -78,7 +75,7 @@ TEST(Layers, EveryIncludeKeepsToTheTable) {
     for (const auto& entry : fs::recursive_directory_iterator{checked_out(folder)}) {
       if (entry.path().extension() != ".h" && entry.path().extension() != ".cpp") continue;
       const auto file = entry.path().lexically_relative(checked_out("")).string();
-      EXPECT_THAT(violations(file, read_file(entry.path(), kMiB)), ::testing::IsEmpty()) << file;
+      EXPECT_THAT(violations(file, read_file(entry.path(), kMiB)), IsEmpty()) << file;
       ++files;
     }
     EXPECT_GT(files, 0) << folder;

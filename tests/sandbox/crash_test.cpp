@@ -6,12 +6,7 @@
 namespace thaw::test {
 namespace {
 
-namespace fs = std::filesystem;
-using ::testing::ElementsAre;
-using ::testing::EndsWith;
-using ::testing::IsEmpty;
 using ::testing::MatchesRegex;
-using ::testing::SizeIs;
 
 // One way to store something, from the state that `prepare` leaves. `look` names the state that is there.
 struct Update {

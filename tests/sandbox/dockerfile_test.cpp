@@ -1,5 +1,3 @@
-#include <filesystem>
-
 #include "sandbox/build/plan.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"
@@ -7,12 +5,9 @@
 namespace thaw::test {
 namespace {
 
-namespace fs = std::filesystem;
 using namespace std::string_literals;
-using ::testing::ElementsAre;
 using ::testing::IsSupersetOf;
 using ::testing::Pair;
-using ::testing::StartsWith;
 
 class Dockerfile : public ::testing::Test {
  protected:

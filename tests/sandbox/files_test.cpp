@@ -3,7 +3,6 @@
 #include <filesystem>
 
 #include "sandbox/exec/artifacts.h"
-#include "tests/support/matchers.h"
 
 namespace thaw::test {
 namespace {

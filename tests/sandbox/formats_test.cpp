@@ -5,12 +5,6 @@
 namespace thaw::test {
 namespace {
 
-namespace fs = std::filesystem;
-using namespace std::chrono_literals;
-using ::testing::ElementsAre;
-using ::testing::FieldsAre;
-using ::testing::StartsWith;
-
 constexpr const char* kImage = "sha256:254eddf15d9534e3b20c55469077aa2f24f167aa4b897a36381d3e251e4829c2";
 constexpr const char* kRequest = "sha256:0a88fed15a686e76134c00be7c3e8fca33d08adebdddc584a53393a1b2785e24";
 

@@ -1,5 +1,3 @@
-#include <filesystem>
-
 #include "base/units.h"
 #include "sandbox/model/masker.h"
 #include "tests/support/images.h"
@@ -8,10 +6,6 @@
 namespace thaw::test {
 namespace {
 
-namespace fs = std::filesystem;
-using namespace std::chrono_literals;
-using ::testing::AllOf;
-using ::testing::ElementsAre;
 using ImageSources = ImageTest;
 
 ImageRecipe two_layers() {

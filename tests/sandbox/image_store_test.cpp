@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 
-#include <filesystem>
-
 #include "base/units.h"
 #include "sandbox/model/masker.h"
 #include "sandbox/vm/templates.h"
@@ -15,9 +13,6 @@
 namespace thaw::test {
 namespace {
 
-namespace fs = std::filesystem;
-using ::testing::ElementsAre;
-using ::testing::IsEmpty;
 using ::testing::UnorderedElementsAre;
 
 class StoredImages : public ImageTest {

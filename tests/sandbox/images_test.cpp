@@ -2,19 +2,13 @@
 
 #include <sys/stat.h>
 
-#include <filesystem>
-
 #include "base/units.h"
 
 // What becomes of an image's files.
 namespace thaw::test {
 namespace {
 
-namespace fs = std::filesystem;
-using ::testing::AllOf;
 using ::testing::ContainsRegex;
-using ::testing::ElementsAre;
-using ::testing::IsEmpty;
 using enum Member::Type;
 using ImageFiles = ImageTest;
 

@@ -13,7 +13,6 @@
 namespace thaw::test {
 namespace {
 
-using namespace std::chrono_literals;
 using exec::Type;
 
 constexpr std::uint32_t kId = 1;

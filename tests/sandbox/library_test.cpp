@@ -1,6 +1,5 @@
 #include <fcntl.h>
 
-#include <filesystem>
 #include <random>
 
 #include "sandbox/model/command.h"
@@ -11,9 +10,6 @@
 
 namespace thaw::test {
 namespace {
-
-using namespace std::chrono_literals;
-using ::testing::ElementsAre;
 
 std::optional<Language> detect_language(const std::string& name, const std::string& source) {
   return script_for({.source = source, .file_name = name}).language;
@@ -54,8 +50,8 @@ TEST(Script, LineEndsAreMendedOnlyWhereTheyWouldBreakIt) {
 
 TEST(Script, CodeThatFitsInNoArgumentBecomesAFile) {
   EXPECT_EQ(script_for({"1"}).file_name, "");
-  EXPECT_THAT(script_for({std::string(200'000, '#')}).file_name, ::testing::EndsWith(".py"));
-  EXPECT_THAT(script_for({"# coding: latin-1\n'\xe9'"}).file_name, ::testing::EndsWith(".py"));
+  EXPECT_THAT(script_for({std::string(200'000, '#')}).file_name, EndsWith(".py"));
+  EXPECT_THAT(script_for({"# coding: latin-1\n'\xe9'"}).file_name, EndsWith(".py"));
 }
 
 TEST(Command, ItsOwnSettingsGoBeforeTheSandboxs) {
@@ -115,7 +111,7 @@ TEST(Asset, ADigestOlderThanItsFileIsNotBelieved) {
   std::filesystem::last_write_time(stated, std::filesystem::last_write_time(kernel) - std::chrono::seconds{2});
   const auto first = installation.kernel().digest;
   prefix.add("share/thaw/vmlinux", "two");
-  EXPECT_THAT(first, ::testing::StartsWith("xxh3:"));
+  EXPECT_THAT(first, StartsWith("xxh3:"));
   EXPECT_NE(installation.kernel().digest, first);
 }
 

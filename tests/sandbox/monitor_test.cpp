@@ -1,7 +1,5 @@
 #include "vmm/client/monitor.h"
 
-#include <filesystem>
-
 #include "base/units.h"
 #include "tests/support/files.h"
 #include "tests/support/matchers.h"

@@ -1,8 +1,6 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include <filesystem>
-
 #include "base/units.h"
 #include "guest/protocol/files.h"
 #include "sandbox/images/import.h"
@@ -14,8 +12,6 @@
 namespace thaw::test {
 namespace {
 
-namespace fs = std::filesystem;
-using ::testing::ElementsAre;
 using Change = exec::Change::Kind;
 
 class Packing : public ImageTest {
@@ -62,7 +58,7 @@ TEST_F(BuildStep, ThatChangesNothingKeepsEveryFileAndOwner) {
   const auto image = flatten("");
   printed_by({"diff", "-r", "--no-dereference", unpack(base_)->path(), unpack_file(image.get())->path()});
   EXPECT_THAT(printed_by({"dump.erofs", "--path=/kept/twin", path_of(image.get())}),
-              ::testing::AllOf(HasSubstr("Links: 2"), HasSubstr("Uid: 70000"), HasSubstr("Gid: 42")));
+              AllOf(HasSubstr("Links: 2"), HasSubstr("Uid: 70000"), HasSubstr("Gid: 42")));
 }
 
 TEST_F(BuildStep, IsLaidOverTheImage) {

@@ -2,7 +2,6 @@
 
 #include <random>
 
-#include "base/text.h"
 #include "tests/support/matchers.h"
 
 // Nothing here looks a name up, or makes a connection.
@@ -10,8 +9,6 @@ namespace thaw::test {
 namespace {
 
 using net::Address;
-using ::testing::ElementsAre;
-using ::testing::FieldsAre;
 using Rules = std::vector<std::string>;
 
 constexpr const char* kPublic = "203.0.113.7";

@@ -3,7 +3,6 @@
 #include <condition_variable>
 #include <deque>
 
-#include "base/units.h"
 #include "guest/protocol/tunnel.h"
 #include "sandbox/network/gateway.h"
 #include "tests/support/fault_injection.h"
@@ -15,9 +14,6 @@ namespace thaw::test {
 namespace {
 
 using ::testing::_;
-using ::testing::ElementsAre;
-using ::testing::FieldsAre;
-using ::testing::StartsWith;
 
 constexpr std::string_view kBlank = "\r\n\r\n";
 
@@ -160,7 +156,7 @@ TEST(Proxy, GoesThroughTheHostsOwnProxy) {
 
     const auto plain = proxy.ask(concat("GET http://www.example.org/a HTTP/1.1", kBlank));
     EXPECT_THAT(receive(upstream.accept().get(), kBlank),
-                ::testing::AllOf(StartsWith("GET http://www.example.org:80/a "), HasSubstr(credentials)));
+                AllOf(StartsWith("GET http://www.example.org:80/a "), HasSubstr(credentials)));
 
     EXPECT_THAT(proxy.answer_to_tunnel("direct.example.org:443"), HasSubstr("cannot look up its name"));
     EXPECT_THAT(proxy.answer_to_tunnel("example.net:443"), StartsWith("HTTP/1.1 403"));

@@ -2,7 +2,6 @@
 
 #include <ctime>
 
-#include "base/text.h"
 #include "base/units.h"
 #include "tests/support/matchers.h"
 
@@ -43,8 +42,7 @@ TEST_F(ReportsTest, EveryCallIsAnswered) {
 TEST_F(ReportsTest, ACallWithUnreadableArgumentsIsAnswered) {
   for (const auto& argument :
        {std::string{"NaN"}, std::string(400, '9'), std::string(200, '[') + std::string(200, ']')}) {
-    EXPECT_THAT(push(R"({"call": "echo", "id": 7, "args": [1, )" + argument + "]}\n"),
-                ::testing::StartsWith("error|7|"));
+    EXPECT_THAT(push(R"({"call": "echo", "id": 7, "args": [1, )" + argument + "]}\n"), StartsWith("error|7|"));
   }
 }
 

@@ -1,11 +1,9 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include <filesystem>
 #include <set>
 #include <thread>
 
-#include "base/text.h"
 #include "base/units.h"
 #include "sandbox/model/masker.h"
 #include "sandbox/run/record_file.h"
@@ -21,11 +19,6 @@
 
 namespace thaw::test {
 namespace {
-
-namespace fs = std::filesystem;
-using namespace std::chrono_literals;
-using ::testing::ElementsAre;
-using ::testing::IsEmpty;
 
 // Enough of an installation to name an image, and too little to start a guest.
 struct Hollow : TempFolder {
@@ -123,8 +116,8 @@ TEST(Batch, EachBadLineGetsItsCause) {
   EXPECT_EQ(done.total, cases.size());
   ASSERT_EQ(answers.size(), cases.size());
   for (std::size_t i = 0; i < cases.size(); ++i) {
-    EXPECT_THAT(answers[i], ::testing::AllOf(HasSubstr("invalid_request"), HasSubstr(concat("line ", i + 1, ':')),
-                                             HasSubstr(cases[i].second), Not(HasSubstr("hunter2"))));
+    EXPECT_THAT(answers[i], AllOf(HasSubstr("invalid_request"), HasSubstr(concat("line ", i + 1, ':')),
+                                  HasSubstr(cases[i].second), Not(HasSubstr("hunter2"))));
   }
 }
 
@@ -220,8 +213,8 @@ TEST(Replay, NamesEachDifference) {
   EXPECT_THAT(differences(replayed, replayed), IsEmpty());
   replayed.artifacts = {{.path = "a"}};
   EXPECT_THAT(differences(exited("same\nold\n"), replayed),
-              ElementsAre(::testing::FieldsAre("stdout, line 2", "'old\\n'", "'new\\x1b\\n'"),
-                          ::testing::FieldsAre("artifacts, 'a'", "none", ::testing::_)));
+              ElementsAre(FieldsAre("stdout, line 2", "'old\\n'", "'new\\x1b\\n'"),
+                          FieldsAre("artifacts, 'a'", "none", ::testing::_)));
 }
 
 TEST(Cache, AHitNeedsNoSandbox) {
@@ -288,9 +281,9 @@ TEST(Errors, KeepTheirKindThroughAKeeper) {
 }
 
 TEST(Errors, NameTheCallersOwnArgument) {
-  EXPECT_THAT(error_of([] { Sandbox{{.memory_bytes = 1}}; }), ::testing::StartsWith("`memory_bytes`: give a size"));
+  EXPECT_THAT(error_of([] { Sandbox{{.memory_bytes = 1}}; }), StartsWith("`memory_bytes`: give a size"));
   EXPECT_EQ(thaw_sandbox_create(R"({"memory": "1M"})"), nullptr);
-  EXPECT_THAT(thaw_error(), ::testing::StartsWith("memory: give a size"));
+  EXPECT_THAT(thaw_error(), StartsWith("memory: give a size"));
   EXPECT_EQ(thaw_error_kind(), THAW_ERROR_REQUEST);
   expect_refusal(run_program({built("bin/thaw"), "run", "--memory=1M", "-c", "1"}), "thaw: --memory: give a size");
 }

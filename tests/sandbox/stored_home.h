@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 
-#include <filesystem>
-
 #include "base/units.h"
 #include "sandbox/model/masker.h"
 #include "sandbox/run/record_file.h"

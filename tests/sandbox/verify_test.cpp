@@ -9,11 +9,6 @@
 namespace thaw::test {
 namespace {
 
-namespace fs = std::filesystem;
-using ::testing::AllOf;
-using ::testing::EndsWith;
-using ::testing::StartsWith;
-
 class Verify : public StoredHome {
  protected:
   Verify() { store_anew(); }

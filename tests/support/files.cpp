@@ -3,9 +3,6 @@
 #include <filesystem>
 #include <random>
 
-#include "base/error.h"
-#include "base/io.h"
-
 namespace thaw::test {
 
 std::string contents_of(int fd) {

@@ -6,7 +6,6 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "base/error.h"
 #include "base/units.h"
 #include "sandbox/model/masker.h"
 
@@ -151,7 +150,7 @@ std::string ImageTest::refusal_of(const std::string& source, const ImportOptions
   auto error = error_of([&] { images_.import(source, "refused", options); });
   EXPECT_EQ(stored(), before) << error;
   EXPECT_THAT(list_folder(home_ / "images/names"), Not(::testing::Contains("refused")));
-  EXPECT_THAT(list_folder(home_ / "images/drafts"), ::testing::IsEmpty());
+  EXPECT_THAT(list_folder(home_ / "images/drafts"), IsEmpty());
   return error;
 }
 

@@ -7,7 +7,7 @@
 #include "tests/support/matchers.h"
 #include "vmm/options.h"
 #include "vmm/pagemap.h"
-#include "vmm/ram_files.h"
+#include "vmm/ram.h"
 #include "vmm/snapshot.h"
 
 namespace thaw::test {

@@ -1,17 +1,101 @@
 #include "vmm/x86/boot.h"
 
 #include <asm/bootparam.h>
+#include <elf.h>
 
+#include <algorithm>
 #include <array>
+#include <numeric>
+#include <string_view>
+#include <vector>
 
-#include "base/error.h"
+#include "base/codec.h"
 #include "base/io.h"
-#include "vmm/x86/kernel_loader.h"
+#include "devices/ioapic.h"
 #include "vmm/x86/layout.h"
-#include "vmm/x86/mp_table.h"
 
 namespace thaw {
 namespace {
+
+constexpr unsigned kMaxSegments = 64;
+
+bool lies_within(std::uint64_t start, std::uint64_t size, std::uint64_t limit) {
+  return start <= limit && size <= limit - start;
+}
+
+Elf64_Ehdr read_header(int file, std::uint64_t size) {
+  Elf64_Ehdr header{};
+  if (size >= sizeof header) read_at(file, std::as_writable_bytes(std::span{&header, 1}), 0);
+  if (std::string_view{reinterpret_cast<const char*>(header.e_ident), SELFMAG} != ELFMAG) {
+    throw RequestError{
+        "the kernel is not an ELF file; give an uncompressed vmlinux (extract-vmlinux unpacks a bzImage)"};
+  }
+  if (header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_machine != EM_X86_64 || header.e_type != ET_EXEC) {
+    throw RequestError{"the kernel is not an x86-64 executable; give the vmlinux of an x86-64 build"};
+  }
+  if (header.e_phentsize != sizeof(Elf64_Phdr) || header.e_phnum > kMaxSegments ||
+      !lies_within(header.e_phoff, header.e_phnum * sizeof(Elf64_Phdr), size)) {
+    throw RequestError{"the kernel's segment table is damaged; build or copy the kernel again"};
+  }
+  return header;
+}
+
+void load_segment(int file, std::uint64_t size, const Elf64_Phdr& segment, std::span<std::byte> ram) {
+  if (segment.p_filesz > segment.p_memsz || !lies_within(segment.p_offset, segment.p_filesz, size)) {
+    throw RequestError{"the kernel file is truncated or damaged; build or copy it again"};
+  }
+  if (segment.p_paddr < layout::kHighRamStart)
+    throw RequestError{"the kernel asks to be loaded below 1M; it is no vmlinux"};
+  if (!lies_within(segment.p_paddr, segment.p_memsz, ram.size())) {
+    throw RequestError{"the kernel does not fit in ", format_size(ram.size()), " of memory; raise --memory"};
+  }
+  read_at(file, ram.subspan(segment.p_paddr, segment.p_filesz), segment.p_offset);
+}
+
+using U8 = std::uint8_t;
+using U16 = std::uint16_t;
+using U32 = std::uint32_t;
+
+enum class EntryType : U8 { kProcessor, kBus, kIoApic, kInterrupt, kLocalInterrupt };
+
+constexpr U8 kRevision = 4, kLocalApicVersion = 0x14, kEnabled = 1, kBootProcessor = 2;
+constexpr U8 kBus = 0, kVectored = 0, kNmi = 1, kAllCpus = 0xff;
+constexpr U16 kAsOnTheBus = 0;  // Polarity and trigger: for ISA, a rising edge.
+constexpr U32 kCpuSignature = 0x600, kHasFpuAndApic = 0x201;
+constexpr std::size_t kHeaderSize = 44;
+
+void store_with_checksum(GuestMemory memory, GuestAddr addr, std::string bytes, std::size_t checksum_at) {
+  bytes.at(checksum_at) = static_cast<char>(-std::accumulate(bytes.begin(), bytes.end(), 0));
+  std::memcpy(memory.slice(addr, bytes.size()).data(), bytes.data(), bytes.size());
+}
+
+// Tells the guest of its CPUs and its I/O APIC, as the MultiProcessor Specification 1.4 has it.
+void write_mp_table(GuestMemory memory, std::uint32_t cpus) {
+  std::string entries;
+  U16 count = 0;
+  const auto add = [&](const std::string& entry) {
+    entries += entry;
+    ++count;
+  };
+  const auto ioapic_id = static_cast<U8>(cpus);
+  for (U32 cpu = 0; cpu < cpus; ++cpu) {
+    const U8 flags = cpu == 0 ? kEnabled | kBootProcessor : kEnabled;
+    add(encode(EntryType::kProcessor, static_cast<U8>(cpu), kLocalApicVersion, flags, kCpuSignature, kHasFpuAndApic,
+               std::array<U32, 2>{}));
+  }
+  add(encode(EntryType::kBus, kBus) + "ISA   ");
+  add(encode(EntryType::kIoApic, ioapic_id, IoApic::kVersion, kEnabled, U32{layout::kIoApic}));
+  for (U8 pin = layout::kSerialPin; pin < U8{IoApicState::kPins}; ++pin) {
+    add(encode(EntryType::kInterrupt, kVectored, kAsOnTheBus, kBus, pin, ioapic_id, pin));
+  }
+  add(encode(EntryType::kLocalInterrupt, kNmi, kAsOnTheBus, kBus, U8{0}, kAllCpus, U8{1}));
+
+  const auto header = "PCMP" + encode(static_cast<U16>(kHeaderSize + entries.size()), kRevision, U8{0}) + "THAW    " +
+                      "MICROVM     " + encode(U32{0}, U16{0}, count, U32{layout::kLocalApic}, U32{0});
+  store_with_checksum(memory, layout::kMpTable, header + entries, 7);
+  const auto pointer = "_MP_" + encode(static_cast<U32>(layout::kMpTable), U8{1}, kRevision, std::array<U8, 6>{});
+  store_with_checksum(memory, layout::kMpPointer, pointer, 10);
+}
 
 constexpr std::size_t kMaxCommandLine = 2047;
 constexpr std::uint32_t kUsableRam = 1;
@@ -69,6 +153,24 @@ kvm_segment flat_segment(std::uint16_t selector, std::uint8_t type) {
 }
 
 }  // namespace
+
+LoadedKernel load_kernel(int file, GuestMemory memory) {
+  const auto size = file_size(file);
+  const auto header = read_header(file, size);
+  std::vector<Elf64_Phdr> segments(header.e_phnum);
+  read_at(file, std::as_writable_bytes(std::span{segments}), header.e_phoff);
+
+  LoadedKernel kernel{.entry = GuestAddr{header.e_entry}};
+  bool entry_is_loaded = false;
+  for (const auto& segment : segments) {
+    if (segment.p_type != PT_LOAD || segment.p_memsz == 0) continue;
+    load_segment(file, size, segment, memory.below_hole());
+    kernel.end = std::max(kernel.end, segment.p_paddr + segment.p_memsz);
+    entry_is_loaded = entry_is_loaded || header.e_entry - segment.p_paddr < segment.p_filesz;
+  }
+  if (!entry_is_loaded) throw RequestError{"the kernel's entry point lies outside it; give a vmlinux"};
+  return kernel;
+}
 
 kvm_regs prepare_boot(const BootSource& source, GuestMemory memory, std::uint32_t cpus) {
   const auto& line = source.command_line;

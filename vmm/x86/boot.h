@@ -7,8 +7,17 @@
 #include "devices/guest_memory.h"
 #include "vmm/kvm/api.h"
 
-// Linux's 64-bit boot protocol.
 namespace thaw {
+
+struct LoadedKernel {
+  GuestAddr entry{};
+  std::uint64_t end = 0;  // The first address above it.
+};
+
+// Copies an x86-64 vmlinux into RAM that is still zero. Throws RequestError.
+LoadedKernel load_kernel(int file, GuestMemory memory);
+
+// Linux's 64-bit boot protocol.
 
 struct BootSource {
   UniqueFd kernel;

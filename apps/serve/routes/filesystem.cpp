@@ -1,10 +1,9 @@
 #include <algorithm>
 #include <array>
 
+#include "apps/serve/description.h"
 #include "apps/serve/routes/call.h"
 #include "apps/serve/routes/connect.h"
-#include "apps/serve/routes/guest_user.h"
-#include "apps/serve/tokens.h"
 
 // E2B's service `filesystem.Filesystem`.
 namespace thaw::serve {

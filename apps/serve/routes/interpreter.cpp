@@ -3,9 +3,8 @@
 #include <csignal>
 
 #include "apps/serve/cells.h"
+#include "apps/serve/description.h"
 #include "apps/serve/routes/call.h"
-#include "apps/serve/routes/guest_user.h"
-#include "apps/serve/tokens.h"
 
 // E2B's code interpreter.
 namespace thaw::serve {

@@ -3,7 +3,6 @@
 
 #include "apps/serve/log.h"
 #include "apps/serve/routes/sandbox_json.h"
-#include "apps/serve/tokens.h"
 
 // Lists of sandboxes, and snapshots.
 namespace thaw::serve {

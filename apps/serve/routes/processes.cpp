@@ -2,8 +2,8 @@
 #include <array>
 #include <csignal>
 
+#include "apps/serve/routes/call.h"
 #include "apps/serve/routes/connect.h"
-#include "apps/serve/routes/guest_user.h"
 
 // E2B's service `process.Process`.
 namespace thaw::serve {

@@ -1,8 +1,7 @@
 #include <array>
-#include <csignal>
 
+#include "apps/serve/description.h"
 #include "apps/serve/routes/call.h"
-#include "apps/serve/tokens.h"
 
 // thaw's own routes: a request of `thaw batch`, answered with lines of JSON as things happen.
 namespace thaw::serve {

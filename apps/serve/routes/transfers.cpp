@@ -1,7 +1,7 @@
 #include <array>
 
-#include "apps/serve/routes/guest_user.h"
-#include "apps/serve/tokens.h"
+#include "apps/serve/description.h"
+#include "apps/serve/routes/call.h"
 #include "base/units.h"
 #include "http/bodies.h"
 

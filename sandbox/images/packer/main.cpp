@@ -10,12 +10,10 @@
 #include "base/units.h"
 #include "sandbox/images/pack_request.h"
 #include "sandbox/images/packer/erofs.h"
-#include "sandbox/images/packer/folder.h"
+#include "sandbox/images/packer/layers.h"
 #include "sandbox/images/packer/oci.h"
 #include "sandbox/images/packer/root_defaults.h"
 #include "sandbox/images/packer/skopeo.h"
-#include "sandbox/images/packer/step.h"
-#include "sandbox/images/packer/tar.h"
 #include "sandbox/store/image_settings.h"
 
 namespace thaw::images {

@@ -8,8 +8,7 @@
 #include "base/io.h"
 #include "base/sha256.h"
 #include "base/units.h"
-#include "sandbox/images/packer/folder.h"
-#include "sandbox/images/packer/tar.h"
+#include "sandbox/images/packer/layers.h"
 
 namespace thaw::images {
 namespace {

@@ -1,7 +1,5 @@
 #include "sandbox/images/packer/progress.h"
 
-#include "base/io.h"
-#include "base/text.h"
 #include "base/units.h"
 #include "sandbox/images/pack_request.h"
 

@@ -7,7 +7,6 @@
 #include <set>
 #include <sstream>
 
-#include "base/error.h"
 #include "base/units.h"
 #include "sandbox/images/pack_request.h"
 

@@ -8,8 +8,8 @@
 
 #include "base/error.h"
 #include "base/io.h"
+#include "base/mapping.h"
 #include "base/units.h"
-#include "base/zeros.h"
 
 namespace thaw::images {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "sandbox/model/address.h"
+#include "sandbox/model/policy.h"
 
 // The little of HTTP that a proxy reads. Each function waits for up to half a minute, and throws RequestError.
 namespace thaw::net {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <bitset>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -47,5 +49,25 @@ PageRuns united(const PageRuns& some, const PageRuns& others, std::uint32_t gap 
 
 // Joins runs across the smallest gaps, until at most `limit` are left. The limit is above zero.
 PageRuns joined_down_to(PageRuns runs, std::size_t limit);
+
+// A bitmap of which only the parts in use exist. A list of runs would let a guest that writes every other page
+// take far more of the host's memory.
+class PageSet {
+ public:
+  bool contains(std::uint64_t page) const;
+  PageRuns runs() const;
+
+  void insert(PageRun run);
+  // Returns whether any of the pages was there.
+  bool erase(PageRun run);
+
+ private:
+  static constexpr std::uint64_t kChunkPages = 1024;
+  using Chunk = std::bitset<kChunkPages>;
+
+  static Chunk part_of(PageRun run, std::uint64_t chunk_start);
+
+  std::map<std::uint64_t, Chunk> chunks_;  // By their first page.
+};
 
 }  // namespace thaw
