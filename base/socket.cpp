@@ -132,6 +132,9 @@ std::optional<Datagram> receive_datagram(int socket) {
       datagram.fds.emplace_back(fd);
     }
   }
+  if ((message.msg_flags & MSG_CTRUNC) != 0 && datagram.fds.size() < Datagram::kMaxFds) {
+    throw_system_error(EMFILE, "receiving a message");
+  }
   if ((message.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) != 0) throw RequestError{"a message did not arrive whole"};
   if (count == 0) return std::nullopt;
   return datagram;

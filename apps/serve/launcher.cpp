@@ -13,7 +13,8 @@ SandboxOptions without_network(SandboxOptions options) {
 SandboxOptions try_out(const Request& base) {
   if (base.sandbox.network) check_network(*base.sandbox.network);
   check_host_paths(base);
-  return Sandbox{without_network(base.sandbox)}.with(base.command).options();
+  const auto options = without_network(base.sandbox);
+  return LivePool{options, 0}.take(options).with(base.command).options();
 }
 
 template <typename Value>
@@ -109,8 +110,7 @@ std::shared_ptr<RunningSandbox> Launcher::create(const SandboxOptions& options, 
 std::shared_ptr<RunningSandbox> Launcher::resume(const std::string& id, const NetworkRestriction& restriction) {
   const auto network = network_for(restriction);
   auto slot = take_slot();
-  live_.resume(id, {.require_jail = base_.sandbox.require_jail, .network = network});
-  auto sandbox = live_.own(id);
+  auto sandbox = live_.resume_owned(id, {.require_jail = base_.sandbox.require_jail, .network = network});
   if (sandbox.network() != network) sandbox.set_network(network);
   return std::make_shared<RunningSandbox>(std::move(sandbox), std::move(slot));
 }
@@ -119,8 +119,8 @@ std::vector<std::shared_ptr<RunningSandbox>> Launcher::fork(const std::string& i
   std::vector<Quota::Slot> slots;
   while (slots.size() < count) slots.push_back(take_slot());
   std::vector<std::shared_ptr<RunningSandbox>> copies;
-  for (const auto& copy : live_.fork(id, count)) {
-    copies.push_back(std::make_shared<RunningSandbox>(live_.own(copy), std::move(slots.at(copies.size()))));
+  for (auto& copy : live_.fork_owned(id, count)) {
+    copies.push_back(std::make_shared<RunningSandbox>(std::move(copy), std::move(slots.at(copies.size()))));
   }
   return copies;
 }

@@ -18,12 +18,12 @@ constexpr FileFormat kFormat{.magic = "thawserv", .name = "served sandbox", .ver
 constexpr std::string_view kSuffix = ".record";
 
 Json to_stored(const Description& sandbox) {
-  auto contexts = Json::array(), jobs = Json::array();
+  auto contexts = Json::array(), commands = Json::array();
   for (const auto& [id, language, workdir, cells] : sandbox.contents.contexts) {
     contexts.push_back({{"id", id}, {"language", language_name(language)}, {"workdir", workdir}, {"cells", cells}});
   }
   for (const auto& [pid, tag, argv, env, workdir] : sandbox.contents.inherited) {
-    jobs.push_back({{"pid", pid}, {"tag", tag}, {"argv", argv}, {"env", env}, {"workdir", workdir}});
+    commands.push_back({{"pid", pid}, {"tag", tag}, {"argv", argv}, {"env", env}, {"workdir", workdir}});
   }
   return {{"id", sandbox.id},
           {"template", sandbox.template_id},
@@ -43,7 +43,7 @@ Json to_stored(const Description& sandbox) {
           {"memory_bytes", sandbox.memory_bytes},
           {"disk_bytes", sandbox.disk_bytes},
           {"contexts", std::move(contexts)},
-          {"jobs", std::move(jobs)}};
+          {"jobs", std::move(commands)}};
 }
 
 Description from_stored(const Json& json) {
@@ -54,9 +54,9 @@ Description from_stored(const Json& json) {
     const auto language = parse_language("language", context.at("language").get<std::string>());
     contents.contexts.push_back({context.at("id"), language, context.at("workdir"), context.at("cells")});
   }
-  for (const auto& job : json.at("jobs")) {
-    contents.inherited.push_back(
-        {job.at("pid"), job.at("tag"), job.at("argv").get<Words>(), job.at("env").get<Variables>(), job.at("workdir")});
+  for (const auto& command : json.at("jobs")) {
+    contents.inherited.push_back({command.at("pid"), command.at("tag"), command.at("argv").get<Words>(),
+                                  command.at("env").get<Variables>(), command.at("workdir")});
   }
   return {.id = json.at("id"),
           .template_id = json.at("template"),

@@ -16,13 +16,13 @@ http::Error no_such_sandbox(std::string_view id) {
 }
 
 SandboxEntry::SandboxEntry(Launcher& launcher, RecordStore& records, Description description,
-                           std::shared_ptr<RunningSandbox> machine)
+                           std::shared_ptr<RunningSandbox> instance)
     : launcher_{launcher},
       records_{records},
       id_{description.id},
       description_{std::move(description)},
-      machine_{std::move(machine)},
-      state_{machine_ ? kRunning : kPaused} {}
+      instance_{std::move(instance)},
+      state_{instance_ ? kRunning : kPaused} {}
 
 // `thaw rm` may have taken a paused one.
 SandboxEntry::State SandboxEntry::state() const {
@@ -41,10 +41,10 @@ std::shared_ptr<RunningSandbox> SandboxEntry::running() const {
   const std::lock_guard lock{mutex_};
   if (state_ == kOver) throw no_such_sandbox(id_);
   if (state_ == kPaused) throw sandbox_paused();
-  return machine_;
+  return instance_;
 }
 
-std::shared_ptr<RunningSandbox> SandboxEntry::machine() {
+std::shared_ptr<RunningSandbox> SandboxEntry::instance() {
   const std::lock_guard turn{transition_};
   follow_keeper();
   if (state() == kPaused && describe().resumes_on_traffic) resume_locked(kUsualTimeout);
@@ -64,37 +64,41 @@ void SandboxEntry::set_network(const NetworkRestriction& restriction) {
   with_description([&](Description& own) { own.network = restriction; });
 }
 
-Description SandboxEntry::for_a_copy(const RunningSandbox& machine) const {
+Description SandboxEntry::for_a_copy(const RunningSandbox& instance) const {
   auto copy = describe();
-  for (const auto& job : machine.jobs.all()) copy.contents.inherited.push_back(job->info());
-  auto& jobs = copy.contents.inherited;
-  if (jobs.size() > RunningSandbox::kMaxStreams) jobs.erase(jobs.begin(), jobs.end() - RunningSandbox::kMaxStreams);
+  for (const auto& command : instance.commands.all()) copy.contents.inherited.push_back(command->info());
+  auto& commands = copy.contents.inherited;
+  if (commands.size() > RunningSandbox::kMaxStreams)
+    commands.erase(commands.begin(), commands.end() - RunningSandbox::kMaxStreams);
   return copy;
 }
 
 void SandboxEntry::release(State next) {
   std::unique_lock lock{mutex_};
-  const auto machine = std::move(machine_);
+  const auto instance = std::move(instance_);
   state_ = next;
   lock.unlock();
-  if (machine) machine->end();
+  if (instance) instance->end();
   samples_.clear();
 }
 
 void SandboxEntry::pause() {
   const std::lock_guard turn{transition_};
+  follow_keeper();
   pause_locked();
 }
 
 void SandboxEntry::pause_locked() {
-  const auto machine = running();
-  auto paused = for_a_copy(*machine);
+  const auto instance = running();
+  auto paused = for_a_copy(*instance);
   paused.ends = wall_clock();
-  machine->is_pausing = true;
+  instance->is_pausing = true;
   try {
-    records_.keep(RecordStore::paused_name(id_), paused, [&] { launcher_.live().pause(id_); });
+    records_.keep(RecordStore::paused_name(id_), paused, [&] {
+      if (!launcher_.live().pause(id_)) throw GuestError{"the sandbox ended before it could be paused"};
+    });
   } catch (const std::exception&) {
-    machine->is_pausing = false;
+    instance->is_pausing = false;
     throw;
   }
   with_description([&](Description& own) { own = std::move(paused); });
@@ -102,9 +106,9 @@ void SandboxEntry::pause_locked() {
 }
 
 void SandboxEntry::resume_locked(std::chrono::seconds timeout) {
-  auto machine = launcher_.resume(id_, describe().network);
+  auto instance = launcher_.resume(id_, describe().network);
   const std::lock_guard lock{mutex_};
-  machine_ = std::move(machine);
+  instance_ = std::move(instance);
   state_ = kRunning;
   description_.ends = wall_clock() + timeout;
 }
@@ -118,7 +122,13 @@ void SandboxEntry::follow_keeper() {
     records_.remove(name);
     return;
   }
-  const auto paused = for_a_copy(*running());
+  auto paused = for_a_copy(*running());
+  // After a failure it is back at its last pause, with the commands that ran then.
+  auto& commands = paused.contents.inherited;
+  const auto stored = records_.find(name).value_or(Description{});
+  for (const auto& earlier : stored.contents.inherited) {
+    if (std::ranges::count(commands, earlier.pid, &CommandInfo::pid) == 0) commands.push_back(earlier);
+  }
   with_description([&](Description& own) { own = paused; });
   release(kPaused);
   records_.keep(name, paused, [] {});
@@ -151,15 +161,16 @@ bool SandboxEntry::kill() {
 
 void SandboxEntry::snapshot(const std::string& name) {
   const std::lock_guard turn{transition_};
-  const auto machine = running();
-  const Description origin{.id = id_, .started = wall_clock(), .contents = for_a_copy(*machine).contents};
-  records_.keep(name, origin, [&] { machine->handle().save(name); });
+  const auto instance = running();
+  const Description origin{.id = id_, .started = wall_clock(), .contents = for_a_copy(*instance).contents};
+  records_.keep(name, origin, [&] { instance->handle().save(name); });
 }
 
 std::pair<std::vector<std::shared_ptr<RunningSandbox>>, Description> SandboxEntry::fork(unsigned count) {
   const std::lock_guard turn{transition_};
-  const auto machine = running();
-  auto description = for_a_copy(*machine);
+  follow_keeper();
+  const auto instance = running();
+  auto description = for_a_copy(*instance);
   return {launcher_.fork(id_, count), std::move(description)};
 }
 
@@ -180,15 +191,19 @@ std::vector<UsageSample> SandboxEntry::sample_usage() {
   return {samples_.begin(), samples_.end()};
 }
 
-bool SandboxEntry::is_due() const {
+bool SandboxEntry::is_due() {
   const std::lock_guard lock{mutex_};
-  return machine_ && !machine_->is_pausing && (description_.ends <= wall_clock() || !machine_->is_running());
+  if (instance_) return !instance_->is_pausing && (description_.ends <= wall_clock() || !instance_->is_running());
+  if (wall_clock() < next_look_) return false;
+  next_look_ = wall_clock() + 5s;
+  return !launcher_.live().has_pause(id_);
 }
 
 void SandboxEntry::expire() {
   const std::lock_guard turn{transition_};
   follow_keeper();
-  if (!is_due()) return;
+  if (state() == kOver && !launcher_.live().has_pause(id_)) return remove_locked();
+  if (state() != kRunning || !is_due()) return;
   if (!describe().pauses_at_end) return remove_locked();
   // If the pause fails, as on a full disk, nothing is lost, and it is tried again then.
   with_description([](Description& own) { own.ends = wall_clock() + 1min; });
@@ -223,18 +238,18 @@ Registry::Registry(Launcher& launcher, RecordStore& records) : launcher_{launche
   }
 }
 
-std::shared_ptr<SandboxEntry> Registry::add(Description description, std::shared_ptr<RunningSandbox> machine,
+std::shared_ptr<SandboxEntry> Registry::add(Description description, std::shared_ptr<RunningSandbox> instance,
                                             std::chrono::seconds timeout) {
-  const auto id = description.id = machine->id();
+  const auto id = description.id = instance->id();
   description.access_token = new_token();
   description.traffic_token = new_token();
   description.started = wall_clock();
   description.ends = description.started + timeout;
-  description.cpus = machine->options().cpus;
-  description.memory_bytes = machine->options().memory_bytes;
-  description.disk_bytes = machine->options().disk_bytes;
+  description.cpus = instance->options().cpus;
+  description.memory_bytes = instance->options().memory_bytes;
+  description.disk_bytes = instance->options().disk_bytes;
   auto sandbox = sandboxes_.add(
-      id, std::make_shared<SandboxEntry>(launcher_, records_, std::move(description), std::move(machine)));
+      id, std::make_shared<SandboxEntry>(launcher_, records_, std::move(description), std::move(instance)));
   if (!is_closed_) return sandbox;
   kill(id);
   throw http::Error{503, "the server is stopping"};

@@ -37,9 +37,9 @@ class SandboxEntry {
   enum class State { kRunning, kPaused, kOver };
   static constexpr std::chrono::seconds kUsualTimeout{300};
 
-  // Without a machine, it is paused.
+  // Without an instance, it is paused.
   SandboxEntry(Launcher& launcher, RecordStore& records, Description description,
-               std::shared_ptr<RunningSandbox> machine);
+               std::shared_ptr<RunningSandbox> instance);
 
   const std::string& id() const { return id_; }
   State state() const;
@@ -52,7 +52,7 @@ class SandboxEntry {
   }
 
   // For a request to the guest, which may resume it. Throws `sandbox_gone`.
-  std::shared_ptr<RunningSandbox> machine();
+  std::shared_ptr<RunningSandbox> instance();
 
   void set_timeout(std::chrono::seconds timeout);
   void set_network(const NetworkRestriction& restriction);
@@ -63,8 +63,8 @@ class SandboxEntry {
   std::pair<std::vector<std::shared_ptr<RunningSandbox>>, Description> fork(unsigned count);
   std::vector<UsageSample> sample_usage();  // With those that were taken before.
 
-  // Whether its time is up, or its guest has failed. `expire` then pauses or ends it.
-  bool is_due() const;
+  // Whether its time is up, its guest has failed, or its pause has been removed. `expire` then pauses or ends it.
+  bool is_due();
   void expire();
   // For the server's stop. It is paused if it has been before, or is to be at its timeout.
   void close();
@@ -75,7 +75,7 @@ class SandboxEntry {
   std::shared_ptr<RunningSandbox> running() const;
   void follow_keeper();
   void remove_locked();
-  Description for_a_copy(const RunningSandbox& machine) const;
+  Description for_a_copy(const RunningSandbox& instance) const;
   void pause_locked();
   void resume_locked(std::chrono::seconds timeout);
   void release(State next);
@@ -89,8 +89,9 @@ class SandboxEntry {
 
   mutable std::mutex mutex_;
   Description description_;
-  std::shared_ptr<RunningSandbox> machine_;
+  std::shared_ptr<RunningSandbox> instance_;
   State state_;
+  Moment next_look_;  // At its pause on disk.
 };
 
 http::Error no_such_sandbox(std::string_view id);
@@ -101,8 +102,8 @@ class Registry {
  public:
   Registry(Launcher& launcher, RecordStore& records);  // With the paused ones that have a record.
 
-  // Gives it tokens of its own, and the machine's shape.
-  std::shared_ptr<SandboxEntry> add(Description description, std::shared_ptr<RunningSandbox> machine,
+  // Gives it tokens of its own, and the instance's shape.
+  std::shared_ptr<SandboxEntry> add(Description description, std::shared_ptr<RunningSandbox> instance,
                                     std::chrono::seconds timeout);
 
   std::shared_ptr<SandboxEntry> find(const std::string& id) const { return sandboxes_.find(id); }

@@ -2,14 +2,14 @@
 
 namespace thaw::serve {
 
-BackgroundCommand::Listener::Listener(BackgroundCommand& job, OutputHandler handler) : job_{job} {
-  const std::lock_guard lock{job_.output_mutex_};
-  entry_ = job_.handlers_.insert(job_.handlers_.end(), std::move(handler));
+BackgroundCommand::Listener::Listener(BackgroundCommand& command, OutputHandler handler) : command_{command} {
+  const std::lock_guard lock{command_.output_mutex_};
+  entry_ = command_.handlers_.insert(command_.handlers_.end(), std::move(handler));
 }
 
 BackgroundCommand::Listener::~Listener() {
-  const std::lock_guard lock{job_.output_mutex_};
-  job_.handlers_.erase(entry_);
+  const std::lock_guard lock{command_.output_mutex_};
+  command_.handlers_.erase(entry_);
 }
 
 BackgroundCommand::BackgroundCommand(Process process, CommandInfo info, bool has_input, bool has_terminal)
@@ -32,7 +32,7 @@ void BackgroundCommand::pump(const std::function<void()>& then) {
   } catch (const std::exception& error) {
     result_.failure = error.what();
   }
-  then();
+  if (result_.status != Status::kVmFailure) then();  // Else it may go on after a resume.
   ended_.raise();
 }
 

@@ -23,13 +23,13 @@ class BackgroundCommand {
   // Listens while it lasts. One that blocks holds up the command.
   class Listener {
    public:
-    Listener(BackgroundCommand& job, OutputHandler handler);
+    Listener(BackgroundCommand& command, OutputHandler handler);
     Listener(const Listener&) = delete;
     Listener& operator=(const Listener&) = delete;
     ~Listener();
 
    private:
-    BackgroundCommand& job_;
+    BackgroundCommand& command_;
     std::list<OutputHandler>::iterator entry_;
   };
 
@@ -43,7 +43,8 @@ class BackgroundCommand {
   void resize(TerminalSize size) { process_.resize(size); }
   void signal(int number) { process_.signal(number); }
 
-  // One thread calls this, which returns at the command's end. `then` comes before anybody is told of that.
+  // One thread calls this, which returns at the command's end. `then` comes before anybody is told of that, unless the
+  // VM has ended.
   void pump(const std::function<void()>& then);
 
   int ended_fd() const { return ended_.fd(); }
@@ -96,7 +97,7 @@ class RunningSandbox {
   Quota::Slot take_stream();
 
   Quota requests{kMaxRequests};
-  Table<int, BackgroundCommand> jobs;  // By pid.
+  Table<int, BackgroundCommand> commands;  // By pid.
   Table<std::string, Watcher> watchers;
   Table<std::string, Interpreter> interpreters;
 

@@ -67,7 +67,7 @@ int status_for(const std::exception& error) {
 
 // Whatever a sandbox's end has caused is told as that.
 http::Error failure_for(const Call& call, const std::exception& error) {
-  if (call.machine && call.machine->was_stopped()) return sandbox_gone();
+  if (call.instance && call.instance->was_stopped()) return sandbox_gone();
   return {status_for(error),
           hide_secrets(with_field_names(error.what()), call.services.launcher.base().command.secrets)};
 }
@@ -162,7 +162,7 @@ void Service::serve_guest(RoutedCall& routed, const Address& address) {
   if (!has_token && !signer_of(head, {call.sandbox}))
     throw http::Error{401, "the access token is missing, or is not this sandbox's"};
   if (!is_known) throw unsupported(head);
-  call.enter(call.sandbox->machine());
+  call.enter(call.sandbox->instance());
   routed.route.handle(call);
 }
 
@@ -174,7 +174,7 @@ void Service::serve_port(RoutedCall& routed, std::uint16_t port) {
   if (!sandbox.has_public_ports && !is_secret(call.head().header("E2B-Traffic-Access-Token"), sandbox.traffic_token)) {
     throw http::Error{403, "this sandbox's ports need its E2B-Traffic-Access-Token"};
   }
-  call.enter(call.sandbox->machine());
+  call.enter(call.sandbox->instance());
   relay_to_port(call, port, [&](std::string_view value) {
     if (value.starts_with("Bearer ")) value.remove_prefix(value.find(' ') + 1);
     return is_secret(value, key_) || is_secret(value, sandbox.access_token);
@@ -198,7 +198,7 @@ void Service::respond(http::Exchange& exchange) {
     metrics_.add(route, status, time);
     Json details{{"route", route}, {"status", status}, {"ms", std::round(to_ms(time) * 10) / 10}};
     if (routed.call.sandbox) details["sandbox"] = short_id(routed.call.sandbox->id());
-    if (failure && (status == 500 || status == 503 || status == 507)) {
+    if (failure && status >= 500) {
       const Variables id{{"id", routed.call.sandbox ? routed.call.sandbox->id() : ""}};
       details["error"] = hide_secrets(for_the_log(failure->what()), id);
     }

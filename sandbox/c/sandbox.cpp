@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "sandbox/c/handles.h"
+#include "sandbox/model/result_json.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these are C's names.
 struct thaw_process {
@@ -77,13 +78,7 @@ thaw_sandbox* thaw_sandbox_with(thaw_sandbox* sandbox, const char* options) {
 }
 
 char* thaw_sandbox_ports(thaw_sandbox* sandbox) {
-  return guarded([&] {
-    auto list = Json::array();
-    for (const auto& port : open(sandbox).network().publish) {
-      list.push_back({{"address", port.address}, {"host_port", port.host_port}, {"guest_port", port.guest_port}});
-    }
-    return give(dump(list));
-  });
+  return guarded([&] { return give(dump(ports_to_json(open(sandbox).network().publish))); });
 }
 
 int thaw_sandbox_write_file(thaw_sandbox* sandbox, const char* path, const void* data, size_t size) {
@@ -215,9 +210,6 @@ char* thaw_pool_run(thaw_pool* pool, const char* request) {
 struct thaw_live {  // NOLINT(readability-identifier-naming): C's name.
   thaw::Locations locations;
 };
-
-using namespace thaw;
-using namespace thaw::c;
 
 namespace {
 

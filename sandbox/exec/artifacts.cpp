@@ -63,7 +63,6 @@ void fetch(const GuestFiles& guest, const exec::Entry& entry, const ArtifactRule
   };
   artifact.size = 0;
   artifact.skipped = true;
-  if (rules.inline_bytes != 0) artifact.data.emplace();
   try {
     artifact.skipped = !(rules.out ? rules.out->add_file(entry, read) : read(-1));
   } catch (const FileError&) {   // NOLINT(bugprone-empty-catch): what is wrong with one file costs only that one.
@@ -102,15 +101,19 @@ void collect_artifacts(const GuestFiles& guest, std::int64_t since_ns, const Art
   const auto deadline = Clock::now() + kTimeAllowed;
   outcome.artifacts_truncated = !list(guest, since_ns, deadline, entries);
   std::ranges::sort(entries, {}, &exec::Entry::path);
-  auto room = rules.inline_bytes != 0 ? rules.inline_bytes : rules.all_bytes;
+  auto out_room = rules.all_bytes, inline_room = rules.inline_bytes;
   for (const auto& entry : entries) {
     auto& artifact = outcome.artifacts.emplace_back(entry.path, entry.size, std::string{mime_type(entry.path)},
                                                     entry.size > rules.each_bytes);
     if (artifact.skipped || (!rules.out && rules.inline_bytes == 0)) continue;
+    const bool is_read = rules.inline_bytes != 0 && entry.size <= inline_room;
+    const auto room = !rules.out ? inline_room : is_read ? std::min(out_room, inline_room) : out_room;
     artifact.skipped = entry.size > room || Clock::now() >= deadline;
     if (artifact.skipped) continue;
+    if (is_read) artifact.data.emplace();
     fetch(guest, entry, rules, std::min(rules.each_bytes, room), deadline, artifact);
-    room -= std::min(room, artifact.size);
+    out_room -= std::min(out_room, artifact.size);
+    if (is_read) inline_room -= std::min(inline_room, artifact.size);
     if (artifact.skipped) artifact.size = entry.size;
   }
 }

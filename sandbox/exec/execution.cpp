@@ -55,6 +55,7 @@ Execution::~Execution() {
 
 void Execution::stop() {
   if (is_stopping_.exchange(true)) return;
+  operation_.expect_end();
   try {
     stopper_ = start_quiet_thread([this] { escalate(); });
   } catch (const std::system_error&) {  // There is no thread to be had.

@@ -34,8 +34,8 @@ std::string cannot(std::string_view verb, std::string_view guest_path) {
 }
 
 std::unique_ptr<Operation> GuestFiles::create(exec::Entry entry) const {
-  entry.path = place_.path_of(entry.path);
-  return std::make_unique<Operation>(*init_, exec::WriteFile{std::move(entry), place_.user});
+  entry.path = where_.path_of(entry.path);
+  return std::make_unique<Operation>(*init_, exec::WriteFile{std::move(entry), where_.user});
 }
 
 void GuestFiles::write(const exec::Entry& entry, std::string_view contents) const {
@@ -46,7 +46,7 @@ void GuestFiles::write(const exec::Entry& entry, std::string_view contents) cons
 }
 
 bool GuestFiles::read(const std::string& path, const Sink<std::string_view>& sink) const {
-  Operation operation{*init_, exec::ReadFile{place_.path_of(path), place_.user}};
+  Operation operation{*init_, exec::ReadFile{where_.path_of(path), where_.user}};
   while (const auto piece = operation.read()) {
     if (!sink(piece->data)) return false;
   }
@@ -62,8 +62,8 @@ std::string GuestFiles::read_whole(const std::string& path, std::uint64_t limit)
 
 bool GuestFiles::walk(exec::Walk request, const Sink<exec::Entry>& sink) const {
   const auto what = cannot("read", request.path);
-  request.path = place_.path_of(request.path);
-  request.user = place_.user;
+  request.path = where_.path_of(request.path);
+  request.user = where_.user;
   Operation operation{*init_, request};
   while (const auto piece = operation.read()) {
     for (std::string_view rest = piece->data; !rest.empty();) {
@@ -87,8 +87,8 @@ bool GuestFiles::is_folder(const std::string& path) const {
 }
 
 std::vector<FileInfo> GuestFiles::inspect(const std::string& path, unsigned depth) const {
-  const auto what = cannot("read", path), top = place_.path_of(path);
-  Operation operation{*init_, exec::Inspect{top, place_.user, depth}};
+  const auto what = cannot("read", path), top = where_.path_of(path);
+  Operation operation{*init_, exec::Inspect{top, where_.user, depth}};
   std::vector<FileInfo> found;
   for (std::size_t bytes = 0; const auto piece = operation.read();) {
     for (std::string_view rest = piece->data; !rest.empty();) {
@@ -106,15 +106,15 @@ std::vector<FileInfo> GuestFiles::inspect(const std::string& path, unsigned dept
 
 void GuestFiles::remove(const std::string& path) const {
   if (path.empty()) throw RequestError{"the path to remove is empty"};
-  Operation{*init_, exec::Remove{place_.path_of(path), place_.user}}.finish(cannot("remove", path));
+  Operation{*init_, exec::Remove{where_.path_of(path), where_.user}}.finish(cannot("remove", path));
 }
 
 void GuestFiles::rename(const std::string& from, const std::string& to) const {
-  Operation{*init_, exec::Rename{place_.path_of(from), place_.path_of(to), place_.user}}.finish(cannot("rename", from));
+  Operation{*init_, exec::Rename{where_.path_of(from), where_.path_of(to), where_.user}}.finish(cannot("rename", from));
 }
 
 Watch GuestFiles::watch(const std::string& folder, bool recursive) const {
-  return {std::make_unique<Operation>(*init_, exec::Watch{place_.path_of(folder), place_.user, recursive}),
+  return {std::make_unique<Operation>(*init_, exec::Watch{where_.path_of(folder), where_.user, recursive}),
           cannot("watch", folder)};
 }
 

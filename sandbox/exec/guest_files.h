@@ -18,7 +18,7 @@ class GuestFiles {
   using Sink = std::function<bool(Item)>;
 
   explicit GuestFiles(InitClient& init, const Command& defaults = {})
-      : init_{init.shared_from_this()}, place_{defaults} {}
+      : init_{init.shared_from_this()}, where_{defaults} {}
 
   // The caller writes a file's contents, closes the input, and finishes.
   std::unique_ptr<Operation> create(exec::Entry entry) const;
@@ -38,7 +38,7 @@ class GuestFiles {
 
  private:
   std::shared_ptr<InitClient> init_;
-  UserAndDir place_;
+  UserAndDir where_;
 };
 
 // Takes one off the front of what the guest has sent. Throws FileError.

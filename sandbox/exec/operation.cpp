@@ -220,6 +220,12 @@ void Operation::detach() {
   send(exec::Detach{});
 }
 
+void Operation::expect_end() {
+  const auto held = init_->lock();
+  state_->timeout = std::min<std::chrono::milliseconds>(state_->timeout, kStartTimeout);
+  init_->set_deadline(*state_, std::min(state_->deadline, Clock::now() + kStartTimeout));
+}
+
 void Operation::send(exec::Type type, std::string_view payload) {
   auto held = init_->lock();
   if (state_->outcome) return;

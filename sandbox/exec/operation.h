@@ -88,6 +88,7 @@ class Operation {
   bool write(std::string_view input);
   void close_input();
   void detach();
+  void expect_end();  // Once it has been told to stop. A guest that goes on regardless is killed.
 
   // Both do nothing once it is over.
   void send(exec::Type type, std::string_view payload);

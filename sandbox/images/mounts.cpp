@@ -19,9 +19,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string guest_path_of(const Mount& mount, const UserAndDir& place) {
+std::string guest_path_of(const Mount& mount, const UserAndDir& where) {
   // Without the dot, a path of slashes alone would keep them all.
-  const auto path = fs::path{concat("/.", place.path_of(mount.guest_path), '/')}.lexically_normal().string();
+  const auto path = fs::path{concat("/.", where.path_of(mount.guest_path), '/')}.lexically_normal().string();
   const auto hides = [&](std::string_view own) { return path.starts_with(own) || own.starts_with(path); };
   if (mount.guest_path.empty() || std::ranges::any_of(std::array{"/dev/", "/proc/", "/sys/", "/run/thaw/"}, hides)) {
     throw RequestError{"`mounts`: ", quote(mount.guest_path), " cannot be mounted on; give a folder such as /data"};
@@ -132,7 +132,7 @@ Mount parse_mount(std::string_view text) {
   return {.host_path = std::string{both.substr(0, colon)}, .guest_path = std::string{both.substr(colon + 1)}};
 }
 
-void check_mounts(const std::vector<Mount>& mounts, const UserAndDir& place, std::size_t packed) {
+void check_mounts(const std::vector<Mount>& mounts, const UserAndDir& where, std::size_t packed) {
   if (mounts.size() > monitor::kSpareSlots)
     throw RequestError{"`mounts`: a sandbox takes at most ", monitor::kSpareSlots};
   std::set<std::string> taken;
@@ -148,7 +148,7 @@ void check_mounts(const std::vector<Mount>& mounts, const UserAndDir& place, std
 
 void pack_mounts(const Installation& installation, SandboxOptions& options, std::vector<UniqueFd>& files) {
   if (options.mounts.size() == files.size()) return;
-  const UserAndDir place{options.defaults};
+  const UserAndDir where{options.defaults};
   check_mounts(options.mounts, place, files.size());
   for (auto& mount : std::span{options.mounts}.subspan(files.size())) {
     mount.guest_path = guest_path_of(mount, place);

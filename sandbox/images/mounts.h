@@ -14,7 +14,7 @@
 namespace thaw {
 
 // Throws RequestError. The first few may be a saved sandbox's, whose folders need not be there any more.
-void check_mounts(const std::vector<Mount>& mounts, const UserAndDir& place, std::size_t packed = 0);
+void check_mounts(const std::vector<Mount>& mounts, const UserAndDir& where, std::size_t packed = 0);
 
 // Takes an absolute path without links.
 Asset packed_folder(const Installation& installation, const std::string& folder,

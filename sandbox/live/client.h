@@ -74,6 +74,9 @@ class KeeperBackend final : public Backend {
   std::shared_ptr<InitClient> init_;
 };
 
+// Checks the options for a keeper, which has another working folder and can call no tool.
+SandboxOptions for_a_keeper(SandboxOptions options);
+
 // One that belongs to the handle, and is not listed before `KeeperBackend::claim`.
 Sandbox start_for_pool(const SandboxOptions& options);
 

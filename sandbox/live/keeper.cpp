@@ -30,7 +30,7 @@ class Keeper {
         marker_{concat(running_folder(Installation{start.options.locations}), '/', id_)},
         backend_{start_backend(start, std::move(files))},
         manifest_{backend_->manifest()},
-        is_listed_{!start.is_pooled} {
+        is_listed_{start.is_listed} {
     if (start.from == Start::From::kOptions) {
       manifest_ = {manifest_.options, manifest_.image_digest, unix_time(), start.expiry, {}, manifest_.init_revision};
     }
@@ -38,8 +38,8 @@ class Keeper {
   }
 
   // Returns when the sandbox is gone, and every client knows.
-  void run(UniqueFd starter) {
-    connections_.push_back({.socket = std::move(starter), .is_owner = !is_listed_});
+  void run(UniqueFd starter, bool is_owner) {
+    connections_.push_back({.socket = std::move(starter), .is_owner = is_owner});
     while (!ended_) wait();
     backend_.reset();
     ::unlink(marker_.c_str());
@@ -149,7 +149,7 @@ class Keeper {
                   backend_->vm()->monitor().stop_reason().console};
         return;
       case Type::kRemove: return remove(kRemoved);
-      default: throw HostError{"an earlier release of thaw started this sandbox; pause and resume it"};
+      default: throw HostError{"another release of thaw started this sandbox; pause and resume it"};
     }
   }
 
@@ -191,7 +191,7 @@ class Keeper {
 
 void keep(UniqueFd starter) {
   std::optional<Keeper> keeper;
-  bool is_starting = true;
+  bool is_starting = true, is_owned = false;
   try {
     auto message = rpc::receive(starter.get(), rpc::Size::kAny);
     if (!message) return;
@@ -200,6 +200,7 @@ void keep(UniqueFd starter) {
     start.options.progress = [&is_starting, socket = starter.get()](std::string_view step) {
       if (is_starting) rpc::send(socket, rpc::Progress{std::string{step}});
     };
+    is_owned = start.is_owned;
     auto listener = listen_abstract(socket_name(start.options.locations.home, start.id));
     if (listener) keeper.emplace(start, std::move(message->fds), std::move(listener));
     rpc::send(starter.get(), Answer{keeper.has_value()});
@@ -207,7 +208,7 @@ void keep(UniqueFd starter) {
     rpc::send(starter.get(), rpc::Failed::of(error));
   }
   is_starting = false;
-  if (keeper) keeper->run(std::move(starter));
+  if (keeper) keeper->run(std::move(starter), is_owned);
 }
 
 }  // namespace

@@ -10,11 +10,13 @@
 #include "base/json.h"
 #include "base/random_name.h"
 #include "sandbox/live/client.h"
+#include "sandbox/model/result_json.h"
 
 namespace thaw {
 namespace {
 
 using keeper::Client;
+using keeper::for_a_keeper;
 using keeper::KeeperBackend;
 using keeper::Start;
 
@@ -56,27 +58,41 @@ Snapshot open_paused(const Installation& installation, const std::string& id) {
   return store.open(SnapshotKind::kPaused, id);
 }
 
-// A keeper has another working folder, and can call no tool.
-SandboxOptions for_a_keeper(SandboxOptions options) {
-  if (!options.defaults.tools.empty())
-    throw RequestError{"a live sandbox cannot keep tools; give them to each command"};
-  check_options(options);
-  for (auto& mount : options.mounts) mount = {std::filesystem::absolute(mount.host_path), mount.guest_path};
-  return options;
-}
-
 std::unique_ptr<Client> start_new(const Installation& installation, const Start& start, std::span<const int> fds = {}) {
   auto client = Client::launch(installation, start, fds);
   if (!client) throw HostError{"the id ", start.id, " is taken"};
   return client;
 }
 
-Sandbox attach_to(const Locations& locations, const std::string& id, keeper::Attach request) {
-  const Installation installation{locations};
-  const auto whole = whole_id(installation, id);
-  if (auto backend = KeeperBackend::attach(installation, whole, request)) return Sandbox{std::move(backend)};
-  if (!SnapshotStore{locations}.has(SnapshotKind::kPaused, whole)) throw no_such(id);
-  throw RequestError{"the sandbox ", whole, " is paused; run thaw resume ", whole};
+Sandbox own(const Installation& installation, const std::string& id, std::unique_ptr<Client> keeper) {
+  auto backend = KeeperBackend::attach(installation, id, {.as_owner = true}, std::move(keeper));
+  if (!backend) throw GuestError{"the sandbox ended as soon as it had started; try thaw doctor"};
+  return Sandbox{std::move(backend)};
+}
+
+// Returns none if it runs already. A keeper that holds the name answers only once it has started, or has paused.
+std::unique_ptr<Client> start_from_pause(const Installation& installation, Start start) {
+  start.from = Start::From::kPause;
+  std::unique_ptr<Client> keeper;
+  while (!keeper && !Client{installation, start.id}.call(keeper::Describe{})) {
+    if (!SnapshotStore{installation.locations()}.has(SnapshotKind::kPaused, start.id)) throw no_such(start.id);
+    with_context(cannot_resume(start.id), [&] { keeper = Client::launch(installation, start); });
+  }
+  return keeper;
+}
+
+// `take` gets each copy's id and its keeper.
+void start_copies(const Installation& installation, const std::string& id, unsigned count, bool is_owned,
+                  const auto& take) {
+  const auto original = KeeperBackend::attach(installation, id, {});
+  auto snapshot = original ? original->snapshot_for_fork(original->manifest()) : open_paused(installation, id);
+  snapshot.manifest = for_a_copy(snapshot.manifest);
+  std::vector<int> fds;
+  Start start{.from = Start::From::kSnapshot, .snapshot = keeper::SnapshotRef::to(snapshot, fds), .is_owned = is_owned};
+  for (unsigned made = 0; made < count; ++made) {
+    start.id = random_name(id.size());
+    with_context("cannot fork " + id, [&] { take(start.id, start_new(installation, start, fds)); });
+  }
 }
 
 void fill_in(Listing& listing, const auto& find_manifest) {
@@ -106,23 +122,26 @@ std::string Listing::json() const {
                    {"disk_bytes", disk_bytes},
                    {"cpus", cpus},
                    {"created", text.data()},
-                   {"ports", Json::array()}});
-    for (const auto& port : ports) {
-      object["ports"].push_back(
-          {{"address", port.address}, {"host_port", port.host_port}, {"guest_port", port.guest_port}});
-    }
+                   {"ports", ports_to_json(ports)}});
   } else {
     object["problem"] = problem;
   }
   return dump(object);
 }
 
+SandboxOptions keeper::for_a_keeper(SandboxOptions options) {
+  if (!options.defaults.tools.empty())
+    throw RequestError{"a live sandbox cannot keep tools; give them to each command"};
+  check_options(options);
+  for (auto& mount : options.mounts) mount = {std::filesystem::absolute(mount.host_path), mount.guest_path};
+  return options;
+}
+
 Sandbox keeper::start_for_pool(const SandboxOptions& options) {
   const Installation installation{options.locations};
-  const Start start{.id = random_name(kLongIdSize), .options = for_a_keeper(options), .is_pooled = true};
-  auto backend = KeeperBackend::attach(installation, start.id, {.as_owner = true}, start_new(installation, start));
-  if (!backend) throw GuestError{"the sandbox ended as soon as it had started; try thaw doctor"};
-  return Sandbox{std::move(backend)};
+  const Start start{
+      .id = random_name(kLongIdSize), .options = for_a_keeper(options), .is_owned = true, .is_listed = false};
+  return own(installation, start.id, start_new(installation, start));
 }
 
 std::string LiveSandboxes::create(SandboxOptions options, const Expiry& expiry) const {
@@ -135,53 +154,57 @@ std::string LiveSandboxes::create(SandboxOptions options, const Expiry& expiry) 
   return start.id;
 }
 
-Sandbox LiveSandboxes::attach(const std::string& id) const { return attach_to(locations_, id, {}); }
-Sandbox LiveSandboxes::own(const std::string& id) const { return attach_to(locations_, id, {.as_owner = true}); }
-
-void LiveSandboxes::pause(const std::string& id) const {
+Sandbox LiveSandboxes::attach(const std::string& id) const {
   const Installation installation{locations_};
   const auto whole = whole_id(installation, id);
+  if (auto backend = KeeperBackend::attach(installation, whole, {})) return Sandbox{std::move(backend)};
+  if (!has_pause(whole)) throw no_such(id);
+  throw RequestError{"the sandbox ", whole, " is paused; run thaw resume ", whole};
+}
+
+bool LiveSandboxes::pause(const std::string& id) const {
+  const Installation installation{locations_};
+  const auto whole = whole_id(installation, id);
+  std::string end;
   with_context("cannot pause " + whole, [&] {
-    const auto end = Client{installation, whole}.end(keeper::Pause{});
+    end = Client{installation, whole}.end(keeper::Pause{});
     // An earlier pause may be on disk, which must not pass for this one.
     if (end != keeper::kPaused && end != keeper::kNotRunning) throw GuestError{end};
   });
   if (!has_pause(whole)) throw no_such(id);
+  return end == keeper::kPaused;
 }
 
-void LiveSandboxes::resume(const std::string& id) const { resume(id, {}); }
-
-void LiveSandboxes::resume(const std::string& id, SandboxOptions options) const {
+void LiveSandboxes::resume(const std::string& id) const {
   const Installation installation{locations_};
-  const Start start{
-      .id = whole_id(installation, id), .from = Start::From::kPause, .options = for_a_keeper(std::move(options))};
-  // A keeper that holds the name answers only when it has started, or has finished a pause.
-  for (bool launched = false; !launched && !Client{installation, start.id}.call(keeper::Describe{});) {
-    if (!has_pause(start.id)) throw no_such(id);
-    with_context(cannot_resume(start.id), [&] { launched = Client::launch(installation, start) != nullptr; });
-  }
+  start_from_pause(installation, {.id = whole_id(installation, id)});
+}
+
+Sandbox LiveSandboxes::resume_owned(const std::string& id, SandboxOptions options) const {
+  const Installation installation{locations_};
+  const Start start{.id = whole_id(installation, id), .options = for_a_keeper(std::move(options)), .is_owned = true};
+  return own(installation, start.id, start_from_pause(installation, start));
 }
 
 std::vector<std::string> LiveSandboxes::fork(const std::string& id, unsigned count) const {
   const Installation installation{locations_};
-  const auto whole = whole_id(installation, id);
-  const auto original = KeeperBackend::attach(installation, whole, {});
-  auto snapshot = original ? original->snapshot_for_fork(original->manifest()) : open_paused(installation, whole);
-  snapshot.manifest = for_a_copy(snapshot.manifest);
-  std::vector<int> fds;
-  Start start{.from = Start::From::kSnapshot, .snapshot = keeper::SnapshotRef::to(snapshot, fds)};
   std::vector<std::string> ids;
   try {
-    while (ids.size() < count) {
-      start.id = random_name(whole.size());
-      with_context("cannot fork " + whole, [&] { start_new(installation, start, fds); });
-      ids.push_back(start.id);
-    }
+    start_copies(installation, whole_id(installation, id), count, false,
+                 [&](auto& copy, auto) { ids.push_back(copy); });
   } catch (...) {
     for (const auto& copy : ids) Client{installation, copy}.end(keeper::Remove{});
     throw;
   }
   return ids;
+}
+
+std::vector<Sandbox> LiveSandboxes::fork_owned(const std::string& id, unsigned count) const {
+  const Installation installation{locations_};
+  std::vector<Sandbox> copies;
+  start_copies(installation, whole_id(installation, id), count, true,
+               [&](auto& copy, auto keeper) { copies.push_back(own(installation, copy, std::move(keeper))); });
+  return copies;
 }
 
 void LiveSandboxes::save(const std::string& id, const std::string& name) const {

@@ -63,12 +63,12 @@ struct Start {
   std::string id;
   From from = From::kOptions;
   SandboxOptions options;
-  Expiry expiry;         // With kOptions.
-  SnapshotRef snapshot;  // With kSnapshot.
-  bool is_pooled = false;
-  std::string memory_reserve;  // THAW_MEMORY_RESERVE, since a keeper has no environment.
+  Expiry expiry;                            // With kOptions.
+  SnapshotRef snapshot;                     // With kSnapshot.
+  bool is_owned = false, is_listed = true;  // An owned one ends with this socket.
+  std::string memory_reserve;               // THAW_MEMORY_RESERVE, since a keeper has no environment.
 
-  void fields(auto& codec) { codec(id, from, options, expiry, snapshot, is_pooled, memory_reserve); }
+  void fields(auto& codec) { codec(id, from, options, expiry, snapshot, is_owned, is_listed, memory_reserve); }
 };
 
 // Gives a pooled sandbox its defaults, and has it listed. It has no reply, so that nobody waits for the keeper.

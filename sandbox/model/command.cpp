@@ -67,11 +67,11 @@ std::vector<std::string> environment(const Command& command, exec::User user) {
 }
 
 exec::Exec settings_of(const Command& command) {
-  const UserAndDir place{command};
+  const UserAndDir where{command};
   if (command.processes == 0U) throw RequestError{"`processes`: give a number above zero"};
-  return {.env = environment(command, place.user),
-          .workdir = place.workdir,
-          .user = place.user,
+  return {.env = environment(command, where.user),
+          .workdir = where.workdir,
+          .user = where.user,
           .timeout_ms = checked_ms("`timeout`", command.timeout.value_or(kForever)),
           .cpu_ms = command.cpu_time ? checked_ms("`cpu_time`", *command.cpu_time) : 0,
           .processes = command.processes.value_or(exec::kUsualProcesses),

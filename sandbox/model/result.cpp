@@ -155,6 +155,14 @@ int Outcome::shell_code() const {
   return signal ? kSignalBase + *signal : exit_code.value_or(kFailed);
 }
 
+Json ports_to_json(const std::vector<PublishedPort>& ports) {
+  auto list = Json::array();
+  for (const auto& port : ports) {
+    list.push_back({{"address", port.address}, {"host_port", port.host_port}, {"guest_port", port.guest_port}});
+  }
+  return list;
+}
+
 Json result_to_json(const Result& result) {
   Json json{{"status", status_name(result.status)},
             {"exit_code", or_null(result.exit_code)},

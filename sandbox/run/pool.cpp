@@ -280,9 +280,7 @@ LivePool::~LivePool() {
 }
 
 Sandbox LivePool::take(const SandboxOptions& sandbox) {
-  if (!sandbox.defaults.tools.empty())
-    throw RequestError{"a live sandbox cannot keep tools; give them to each command"};
-  auto taken = state_->take_for_good(sandbox);
+  auto taken = state_->take_for_good(keeper::for_a_keeper(sandbox));
   static_cast<const keeper::KeeperBackend&>(*taken.backend_).claim(sandbox.defaults);
   return taken;
 }

@@ -112,9 +112,9 @@ void supply_files(Recipe& recipe, const std::vector<std::string>& paths) {
 // What the record says of the host is only ever compared.
 void supply_host(Recipe& recipe, const ReplayOptions& options) {
   auto& sandbox = recipe.sandbox;
-  const UserAndDir place{recipe.command};
+  const UserAndDir where{recipe.command};
   auto given = options.mounts;
-  for (auto& mount : given) mount.guest_path = place.path_of(mount.guest_path);
+  for (auto& mount : given) mount.guest_path = where.path_of(mount.guest_path);
   for (const auto& mount : sandbox.mounts) {
     const auto is_there = [&](const Mount& one) {
       return std::filesystem::path{one.guest_path + '/'}.lexically_normal() == mount.guest_path + '/';

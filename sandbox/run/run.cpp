@@ -55,8 +55,6 @@ class Run {
     recipe.image = image_digest(recipe.sandbox);
     const ResultCache cache{recipe.sandbox.locations, *options_.cache};
     if (!read_all_input()) return std::nullopt;
-    // The cache has no artifacts' contents.
-    if (command_.inline_artifacts != 0) return std::nullopt;
     cache_ = cache;
     if (!command_.out.empty()) return std::nullopt;
 
@@ -64,7 +62,7 @@ class Run {
     transcript.add(input_);
     recipe.input_digest = Transcript{transcript}.finish();
     auto result = cache.find(provenance_of(recipe).request);
-    if (!result) return std::nullopt;
+    if (!result || needs_contents(*result)) return std::nullopt;
     pass_on({Output::Stream::kStdout, result->out.data});
     pass_on({Output::Stream::kStderr, result->err.data});
     if (result->record) recipe.jail = result->record->jail;
@@ -92,6 +90,11 @@ class Run {
 
  private:
   bool is_recorded() const { return !options_.record.empty(); }
+
+  // The cache holds no artifact's contents.
+  bool needs_contents(const Result& result) const {
+    return command_.inline_artifacts != 0 && !result.artifacts.empty();
+  }
 
   void check_recordable(const Recipe& recipe) const {
     if (!recipe.sandbox.from.empty())
@@ -163,7 +166,7 @@ class Run {
     // Without a limit, `on_output` has had more than the result holds, and a hit could not give that again.
     const bool has_limit = recipe.command.output_limit.has_value();
     const bool is_partial = !has_limit && (result.out.truncated || result.err.truncated);
-    if (cache_ && !result.cached && !is_partial) cache_->keep(provenance.request, result);
+    if (cache_ && !result.cached && !is_partial && !needs_contents(result)) cache_->keep(provenance.request, result);
     if (is_recorded()) {
       write_record(
           options_.record,

@@ -116,7 +116,7 @@ def print_output(port: int, stream: int, control: int) -> None:
                 link.send(control, b"%d" % signal.SIGPIPE)
 
 
-def converse(qemu: subprocess.Popen[bytes], ports: dict[str, int]) -> int | None:
+def relay_streams(qemu: subprocess.Popen[bytes], ports: dict[str, int]) -> int | None:
     """Returns the command's exit code, or None if the host went down first."""
     signalled: list[int] = []
 
@@ -159,14 +159,14 @@ def launch(options: argparse.Namespace) -> int:
         for fd in theirs.values():
             os.close(fd)
         try:
-            code = converse(qemu, ours)
+            code = relay_streams(qemu, ours)
         finally:
             qemu.kill()
             qemu.wait()
         if code is not None:
             return code
         console.seek(0)
-        print("with-kvm: the emulated host went down. Its last words:", file=sys.stderr, flush=True)
+        print("with-kvm: the emulated host went down. The end of its console:", file=sys.stderr, flush=True)
         sys.stderr.buffer.writelines(console.readlines()[-60:])
         return FAILED
 

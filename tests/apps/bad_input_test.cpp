@@ -18,7 +18,7 @@ void expect_refusals(const Argv& head, const Cases& cases) {
   }
 }
 
-TEST(BadInput, ThatIsMistypedGetsASuggestion) {
+TEST(BadUsage, ThatIsMistypedGetsASuggestion) {
   expect_refusals({built("bin/thaw")}, {{{"rnu"}, "did you mean 'run'?"},
                                         {{"Doctor"}, "did you mean 'doctor'?"},
                                         {{"images"}, "did you mean 'image'?"},
@@ -35,7 +35,7 @@ TEST(BadInput, ThatIsMistypedGetsASuggestion) {
                                         {{"run", "-x"}, "'-x'; see thaw run --help"}});
 }
 
-TEST(BadInput, ToThaw) {
+TEST(BadUsage, ToThaw) {
   expect_refusals({built("bin/thaw")}, {
                                            {{}, "--help"},
                                            {{"walk"}, "'walk'"},
@@ -64,7 +64,7 @@ TEST(BadInput, ToThaw) {
                                        });
 }
 
-TEST(BadInput, ToTheOptionsOfARun) {
+TEST(BadUsage, ToTheOptionsOfARun) {
   const TempFolder folder;
   const auto file = folder.add("a:b", "");
   expect_refusals({built("bin/thaw"), "run", "-c", "1"}, {{{"--cpu-time", "0"}, "--cpu-time"},
@@ -83,7 +83,7 @@ TEST(BadInput, ToTheOptionsOfARun) {
                                                           {{"--secret", "THAW_TEST_UNSET"}, "not in the environment"}});
 }
 
-TEST(BadInput, ToMountsAndTheNetwork) {
+TEST(BadUsage, ToMountsAndTheNetwork) {
   const TempFolder folder;
   const auto& here = folder.path();
   const auto file = folder.add("file", "");
@@ -106,7 +106,7 @@ TEST(BadInput, ToMountsAndTheNetwork) {
                    {{here, "name", "-f", folder.add("other", "FROM default\nCMD true\n")}, "other:2: CMD"}});
 }
 
-TEST(BadInput, ToTheOtherSubcommands) {
+TEST(BadUsage, ToTheOtherSubcommands) {
   const TempFolder home;
   expect_refusals({"env", "THAW_HOME=" + home.path(), built("bin/thaw")},
                   {{{"create", "extra"}, "'extra'"},
@@ -135,7 +135,7 @@ TEST(BadInput, ToTheOtherSubcommands) {
                    {{"replay", home.add("new", R"({"format": "thaw record", "version": 2})")}, "newer"}});
 }
 
-TEST(BadInput, NoMessageShowsASecret) {
+TEST(BadUsage, NoMessageShowsASecret) {
   for (const Argv& words : {Argv{"--secret", "=hunter\n2"}, {"--secret", "A=hunter\n2", "--timeout", "hunter\n2"}}) {
     Argv argv{built("bin/thaw"), "run", "-c", "1"};
     argv.insert(argv.end(), words.begin(), words.end());
@@ -145,7 +145,7 @@ TEST(BadInput, NoMessageShowsASecret) {
   }
 }
 
-TEST(BadInput, AMissingPartOfTheInstallationIsNamed) {
+TEST(BadUsage, AMissingPartOfTheInstallationIsNamed) {
   const TempFolder prefix;
   for (const char* part : {"share/thaw/default.erofs", "share/thaw/vmlinux", "share/thaw/initrd", "bin/thaw-vmm"}) {
     const auto ran = run_program({"env", "THAW_PREFIX=" + prefix.path(), built("bin/thaw"), "run", "--", "true"});
@@ -155,7 +155,7 @@ TEST(BadInput, AMissingPartOfTheInstallationIsNamed) {
   }
 }
 
-TEST(BadInput, DoctorListsAllThatIsMissing) {
+TEST(BadUsage, DoctorListsAllThatIsMissing) {
   const TempFolder folder;
   const auto ran = run_program({"env", "THAW_PREFIX=" + folder.path(), "THAW_HOME=" + folder.add("file", "") + "/home",
                                 built("bin/thaw"), "doctor"});
@@ -164,7 +164,7 @@ TEST(BadInput, DoctorListsAllThatIsMissing) {
     EXPECT_THAT(ran.out, HasSubstr(line));
 }
 
-TEST(BadInput, AHostWithoutSysfsIsToldToMountIt) {
+TEST(BadUsage, AHostWithoutSysfsIsToldToMountIt) {
   const TempFolder home;
   const auto ran = run_program({"env", "THAW_HOME=" + home.path(), "unshare", ::geteuid() == 0 ? "-m" : "-mr", "sh",
                                 "-c", "mount -t tmpfs hidden /sys && exec \"$0\" doctor", built("bin/thaw")});
@@ -172,7 +172,7 @@ TEST(BadInput, AHostWithoutSysfsIsToldToMountIt) {
   EXPECT_THAT(ran.out, HasSubstr("; mount /sys"));
 }
 
-TEST(BadInput, ToTheMonitor) {
+TEST(BadUsage, ToTheMonitor) {
   const TempFolder folder;
   const auto file = folder.add("state", "no snapshot, though long enough for one");
   folder.add("memory", "");
@@ -196,7 +196,7 @@ TEST(BadInput, ToTheMonitor) {
                                            });
 }
 
-TEST(BadInput, ToTheBenchmark) {
+TEST(BadUsage, ToTheBenchmark) {
   expect_refusals({built("bin/thaw-bench")}, {{{"--scenario", "nap"}, "'nap'"},
                                               {{"--runs", "0"}, "--runs"},
                                               {{"--prefetch", "all"}, "--prefetch"},

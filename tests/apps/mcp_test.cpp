@@ -19,7 +19,7 @@ Json in_revision(std::string_view revision) {
   return {{"_meta", {{"io.modelcontextprotocol/protocolVersion", revision}}}};
 }
 
-std::vector<Json> converse(std::string_view input, const Argv& options = {}) {
+std::vector<Json> replies_to(std::string_view input, const Argv& options = {}) {
   const TempFolder folder;
   Argv argv{"env", "THAW_HOME=" + (folder / "home"), built("bin/thaw"), "mcp"};
   argv.insert(argv.end(), options.begin(), options.end());
@@ -31,7 +31,7 @@ std::vector<Json> converse(std::string_view input, const Argv& options = {}) {
 }
 
 Json ask(std::string_view input, const Argv& options = {}) {
-  const auto replies = converse(input, options);
+  const auto replies = replies_to(input, options);
   EXPECT_EQ(replies.size(), 1U) << input;
   return replies.at(0);
 }
@@ -85,7 +85,7 @@ TEST(Mcp, AnswersEachFaultAndGoesOn) {
       {std::string(64 * kMiB + 1, 'x') + '\n', nullptr, -32600}};
   std::string input;
   for (const auto& [line, id, code] : cases) input += line;
-  const auto replies = converse(input + request("last", "ping"));
+  const auto replies = replies_to(input + request("last", "ping"));
   ASSERT_EQ(replies.size(), cases.size() + 1);
   for (std::size_t i = 0; i < cases.size(); ++i) {
     EXPECT_EQ(replies[i].at("id"), std::get<1>(cases[i])) << i;

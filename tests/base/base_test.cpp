@@ -106,9 +106,9 @@ TEST(Datagram, CarriesDescriptors) {
 TEST(Datagram, LastWordsSurviveAPeerThatLeftMessagesUnread) {
   SocketPair pair{SOCK_SEQPACKET};
   send_datagram(pair.ours.get(), "never read");
-  send_datagram(pair.theirs.get(), "last words");
+  send_datagram(pair.theirs.get(), "last message");
   pair.theirs.reset();
-  EXPECT_EQ(receive_datagram(pair.ours.get()).value().data, "last words");
+  EXPECT_EQ(receive_datagram(pair.ours.get()).value().data, "last message");
   EXPECT_FALSE(receive_datagram(pair.ours.get()));
   EXPECT_FALSE(send_datagram(pair.ours.get(), "too late"));
 }

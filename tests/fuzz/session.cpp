@@ -139,7 +139,7 @@ class Init {
     const auto ending = Operation{*session_, exec::Exec{}}.wait();
     require(killed_ == ending.failure.starts_with("the guest broke the protocol"), "just a breach ends the VM");
     require(std::ranges::none_of(describe_failure(ending), [](unsigned char byte) { return byte < ' '; }),
-            "the guest's last words cannot steer a terminal");
+            "the guest's last message cannot steer a terminal");
     unsigned exits = 0;
     for (auto& said : said_) {
       std::size_t kept = 0;

@@ -13,7 +13,7 @@
 namespace thaw::test {
 namespace {
 
-constexpr const char* kLogToConsole = "echo '<0>last words' >/dev/kmsg; echo started; ";
+constexpr const char* kLogToConsole = "echo '<0>last message' >/dev/kmsg; echo started; ";
 constexpr const char* kHoldTheInit = "perl -e 'syscall(101, 16, 1, 0, 0); waitpid(1, 0); ";  // PTRACE_ATTACH.
 
 // The timeout, the guest's grace of 5 s, the monitor's of 1 s, and some for a busy host.
@@ -25,7 +25,7 @@ Result run_as_root(Sandbox& sandbox, const std::string& script, std::chrono::mil
   auto result = sandbox.run({.argv = {"sh", "-c", kLogToConsole + script}, .user = "root", .timeout = timeout});
   EXPECT_LT(Clock::now() - began, kBound - 2s + timeout);
   EXPECT_EQ(result.out.data, "started\n");
-  EXPECT_THAT(result.console, HasSubstr("last words"));
+  EXPECT_THAT(result.console, HasSubstr("last message"));
   EXPECT_FALSE(sandbox.is_running());
   return result;
 }

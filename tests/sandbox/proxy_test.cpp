@@ -173,16 +173,16 @@ TEST(Proxy, LeadsAPublishedPortInForAsLongAsItLives) {
     proxy->next_tunnel(80, ECONNREFUSED);
     EXPECT_EQ(receive(unlucky.get()), "");
 
-    const auto visitor = connect_to_loopback(port);
-    send_all(visitor.get(), "knock");
+    const auto client = connect_to_loopback(port);
+    send_all(client.get(), "knock");
     const auto guest = proxy->next_tunnel(80);
     EXPECT_EQ(receive(guest.get(), "knock"), "knock");
     send_all(guest.get(), "who");
-    EXPECT_EQ(receive(visitor.get(), "who"), "who");
+    EXPECT_EQ(receive(client.get(), "who"), "who");
 
     EXPECT_THAT(error_of([&] { Proxied{{.publish = published}}; }), HasSubstr("Address already in use"));
     proxy.reset();
-    EXPECT_EQ(receive(visitor.get()), "");
+    EXPECT_EQ(receive(client.get()), "");
     EXPECT_FALSE(connect_to_loopback(port));
   });
 }

@@ -107,7 +107,7 @@ Jail::Jail(jail::Gaps launchers_gaps, bool is_required) : gaps_{std::move(launch
   check(set_capabilities(0, 0, 0), "dropping capabilities");
   check(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "setting no_new_privs");
   if (gaps_.contains(std::string{jail::kEmptyRoot})) attempt(jail::kSeccomp, [] { install(kSetUpFilter); });
-  insist();
+  check_required();
 }
 
 void Jail::seal(const Needs& needs) {
@@ -116,7 +116,7 @@ void Jail::seal(const Needs& needs) {
   limit(RLIMIT_NOFILE, kMostDescriptors);
   for (const int resource : {RLIMIT_CORE, RLIMIT_MEMLOCK, RLIMIT_MSGQUEUE}) limit(resource, 0);
   attempt(jail::kSeccomp, [] { install(kFilter); });
-  insist();
+  check_required();
 }
 
 // A passing shortage is no reason to run with less.
@@ -130,7 +130,7 @@ void Jail::attempt(std::string_view layer, void (*build)()) {
 }
 
 // This is no RequestError, which an owner would blame on the snapshot.
-void Jail::insist() const {
+void Jail::check_required() const {
   if (is_required_ && !gaps_.empty()) throw HostError{jail::describe_refusal(gaps_)};
 }
 

@@ -29,7 +29,7 @@ class Jail {
 
  private:
   void attempt(std::string_view layer, void (*build)());
-  void insist() const;
+  void check_required() const;
 
   jail::Gaps gaps_;
   bool is_required_;

@@ -21,8 +21,8 @@ std::optional<std::string> named_user(const http::Head& head) {
 
 }  // namespace
 
-GuestUser::GuestUser(const Call& call) : machine_{*call.machine} {
-  const auto& defaults = machine_.options().defaults;
+GuestUser::GuestUser(const Call& call) : instance_{*call.instance} {
+  const auto& defaults = instance_.options().defaults;
   settings_.user = named_user(call.head());
   const auto user = settings_.user.value_or(defaults.user.value_or("user"));
   const bool is_root = user == "root" || user == "0";
@@ -78,22 +78,22 @@ void Call::take_guest_slot() {
 }
 
 void Call::enter(std::shared_ptr<RunningSandbox> running) {
-  machine = std::move(running);
-  exchange.stop_with(machine->ended());
-  slots.first = machine->requests.take();
+  instance = std::move(running);
+  exchange.stop_with(instance->ended());
+  slots.first = instance->requests.take();
   if (!slots.first) throw http::Error{429, "the sandbox has ", RunningSandbox::kMaxRequests, " requests under way"};
   take_guest_slot();
 }
 
 bool Call::signal_as_root(int pid, int number) const {
   const Command kill{.argv = {"/bin/sh", "-c", concat("kill -", number, ' ', pid)}, .user = "root", .workdir = "/"};
-  auto process = machine->handle().start(kill);
+  auto process = instance->handle().start(kill);
   return process.wait().shell_code() == 0;
 }
 
 void Call::in_background(std::function<void()> task) const {
   const auto held =
-      std::make_shared<std::pair<std::shared_ptr<RunningSandbox>, Quota::Slot>>(machine, machine->take_stream());
+      std::make_shared<std::pair<std::shared_ptr<RunningSandbox>, Quota::Slot>>(instance, instance->take_stream());
   if (services.background.try_run([held, task = std::move(task)] { task(); })) return;
   throw http::Error{429, "the server has ", Services::kMaxBackground, " commands and watches, which is the limit"};
 }

@@ -19,14 +19,14 @@ class GuestUser {
  public:
   explicit GuestUser(const Call& call);
 
-  Sandbox guest() const { return machine_.handle(settings_); }  // With this user's rights.
+  Sandbox guest() const { return instance_.handle(settings_); }  // With this user's rights.
   const Command& settings() const { return settings_; }
 
   // Absolute. `~` is the user's home, and so is the start of a relative path, unless the sandbox has a working folder.
   std::string path(std::string_view text) const;
 
  private:
-  const RunningSandbox& machine_;
+  const RunningSandbox& instance_;
   std::string home_, workdir_;
   Command settings_;
 };
@@ -87,7 +87,7 @@ struct Call {
   std::string subject;  // What stood for the pattern's `{}`.
   // These two are set before a route of a guest's is called.
   std::shared_ptr<SandboxEntry> sandbox;
-  std::shared_ptr<RunningSandbox> machine;
+  std::shared_ptr<RunningSandbox> instance;
   std::pair<Quota::Slot, Quota::Slot> slots;
 
   const http::Head& head() const { return exchange.head(); }
@@ -99,7 +99,7 @@ struct Call {
   void enter(std::shared_ptr<RunningSandbox> running);  // Throws 429.
   bool signal_as_root(int pid, int number) const;       // As kill(2), in the guest.
 
-  // Runs a task that may outlast this request, and counts it among the machine's streams.
+  // Runs a task that may outlast this request, and counts it among the instance's streams.
   void in_background(std::function<void()> task) const;
 };
 

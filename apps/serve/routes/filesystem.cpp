@@ -151,7 +151,7 @@ Watch begin_watch(const Call& call, Fields request) {
 
 void watch(Call& call) {
   auto& exchange = call.exchange;
-  const auto slot = call.machine->take_stream();
+  const auto slot = call.instance->take_stream();
   auto changes = begin_watch(call, connect::Reader{exchange}.only());
   const auto timeout = connect::timeout_of(call.head()).value_or(kForever);
   const auto deadline = Clock::now() + timeout;
@@ -166,19 +166,19 @@ void watch(Call& call) {
 }
 
 void create_watcher(Call& call) {
-  if (call.machine->watchers.all().size() >= RunningSandbox::kMaxStreams)
+  if (call.instance->watchers.all().size() >= RunningSandbox::kMaxStreams)
     throw http::Error{429, "the sandbox has ", RunningSandbox::kMaxStreams, " watchers; remove some"};
   const auto watcher = std::make_shared<Watcher>(begin_watch(call, read_unary(call)));
   call.in_background([watcher] { watcher->gather(); });
   const auto id = new_id();
-  call.machine->watchers.add(id, watcher);
+  call.instance->watchers.add(id, watcher);
   call.reply(200, {{"watcherId", id}});
 }
 
 http::Error no_watcher() { return {404, "there is no such watcher; none outlasts a pause"}; }
 
 void take_events(Call& call) {
-  const auto watcher = call.machine->watchers.find(read_unary(call).required_text("watcherId"));
+  const auto watcher = call.instance->watchers.find(read_unary(call).required_text("watcherId"));
   if (!watcher) throw no_watcher();
   std::unique_lock lock{watcher->mutex};
   if (watcher->events.empty() && !watcher->failure.empty())
@@ -191,7 +191,7 @@ void take_events(Call& call) {
 }
 
 void remove_watcher(Call& call) {
-  const auto watcher = call.machine->watchers.remove(read_unary(call).required_text("watcherId"));
+  const auto watcher = call.instance->watchers.remove(read_unary(call).required_text("watcherId"));
   if (!watcher) throw no_watcher();
   watcher->watch.stop();
   call.reply(200, Json::object());

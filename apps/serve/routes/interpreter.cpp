@@ -61,11 +61,11 @@ ContextInfo add_context(const Call& call, const ContextInfo& context) {
 // The clients' timeout is only a disconnect.
 Process start_cell(const Call& call, const ContextInfo& context, std::string source,
                    std::chrono::milliseconds timeout = kForever) {
-  return call.machine->handle().start(
+  return call.instance->handle().start(
       {.code = Code{std::move(source), context.language},
        .context = context.id == name_of(context.language) ? "default" : context.id,
        .workdir = context.workdir,
-       .timeout = std::min(timeout, call.machine->options().defaults.timeout.value_or(kForever))});
+       .timeout = std::min(timeout, call.instance->options().defaults.timeout.value_or(kForever))});
 }
 
 // A cell of our own, which ends with its request.
@@ -75,7 +75,7 @@ Outcome wait_for(const Call& call, Process& cell) {
 }
 
 std::shared_ptr<Interpreter> interpreter_of(const Call& call, const ContextInfo& context) {
-  return call.machine->interpreters.add(context.id, std::make_shared<Interpreter>());
+  return call.instance->interpreters.add(context.id, std::make_shared<Interpreter>());
 }
 
 Result stream_cell(http::Exchange& exchange, Process cell, const Interpreter& interpreter) {
@@ -110,7 +110,7 @@ void execute(Call& call) {
       id ? find_context(call, *id) : add_context(call, {name_of(language), language, GuestUser{call}.path("")});
   const auto setting = variables.empty() ? "" : source_to_set(context.language, variables);
 
-  const auto slot = call.machine->take_stream();
+  const auto slot = call.instance->take_stream();
   const auto interpreter = interpreter_of(call, context);
   std::unique_lock turn{interpreter->turn, std::try_to_lock};
   if (!turn) {
@@ -178,7 +178,7 @@ void remove_context(Call& call) {
   end_interpreter(call, [&](auto& contexts) {
     std::erase_if(contexts, [&](const auto& each) { return each.id == call.subject; });
   });
-  call.machine->interpreters.remove(call.subject);
+  call.instance->interpreters.remove(call.subject);
   call.exchange.reply(204);
 }
 

@@ -107,10 +107,10 @@ class Relay {
 }  // namespace
 
 void relay_to_port(Call& call, std::uint16_t port, const std::function<bool(std::string_view)>& is_credential) {
-  const auto slot = call.machine->take_stream();
+  const auto slot = call.instance->take_stream();
   UniqueFd guest;
   try {
-    guest.reset(call.machine->handle().connect(port));
+    guest.reset(call.instance->handle().connect(port));
   } catch (const FileError& error) {
     throw http::Error{502, "The sandbox is running, but the port is not open: ", port, ": ", error.code().message()};
   }

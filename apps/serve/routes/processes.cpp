@@ -21,7 +21,7 @@ struct Selector {
     fields.finish();
   }
 
-  bool operator()(const CommandInfo& job) const { return tag.empty() ? job.pid == pid : job.tag == tag; }
+  bool operator()(const CommandInfo& command) const { return tag.empty() ? command.pid == pid : command.tag == tag; }
   http::Error not_found() const {
     return {404, "there is no running command ", tag.empty() ? concat(pid) : quote(tag)};
   }
@@ -31,24 +31,25 @@ struct Selector {
 };
 
 // Those that still run. The others are forgotten, before their ids can be reused.
-std::vector<CommandInfo> inherited_jobs(const Call& call) {
-  auto jobs = call.sandbox->with_description([](const Description& own) { return own.contents.inherited; });
-  std::erase_if(jobs,
-                [&](const CommandInfo& job) { return !call.machine->handle().is_folder(concat("/proc/", job.pid)); });
-  call.sandbox->with_description([&](Description& own) { own.contents.inherited = jobs; });
-  return jobs;
+std::vector<CommandInfo> inherited_commands(const Call& call) {
+  auto commands = call.sandbox->with_description([](const Description& own) { return own.contents.inherited; });
+  std::erase_if(commands, [&](const CommandInfo& command) {
+    return !call.instance->handle().is_folder(concat("/proc/", command.pid));
+  });
+  call.sandbox->with_description([&](Description& own) { own.contents.inherited = commands; });
+  return commands;
 }
 
-std::shared_ptr<BackgroundCommand> own_job(const Call& call, const Selector& selector) {
-  for (auto& job : call.machine->jobs.all()) {
-    if (selector(job->info())) return job;
+std::shared_ptr<BackgroundCommand> own_command(const Call& call, const Selector& selector) {
+  for (auto& command : call.instance->commands.all()) {
+    if (selector(command->info())) return command;
   }
   return nullptr;
 }
 
-std::shared_ptr<BackgroundCommand> find_job(const Call& call, const Selector& selector) {
-  if (auto job = own_job(call, selector)) return job;
-  if (std::ranges::none_of(inherited_jobs(call), selector)) throw selector.not_found();
+std::shared_ptr<BackgroundCommand> find_command(const Call& call, const Selector& selector) {
+  if (auto command = own_command(call, selector)) return command;
+  if (std::ranges::none_of(inherited_commands(call), selector)) throw selector.not_found();
   throw http::Error{412, "the command runs, but thaw does not keep its streams across a pause, a fork or a snapshot"};
 }
 
@@ -64,13 +65,13 @@ Json ending_of(const Result& result) {
   return ending;
 }
 
-void send_output(http::Exchange& exchange, const BackgroundCommand& job, const Output& output) {
-  const char* stream = job.has_terminal() ? "pty" : output.stream == Output::Stream::kStdout ? "stdout" : "stderr";
+void send_output(http::Exchange& exchange, const BackgroundCommand& command, const Output& output) {
+  const char* stream = command.has_terminal() ? "pty" : output.stream == Output::Stream::kStdout ? "stdout" : "stderr";
   connect::send(exchange, event("data", {{stream, base64(output.data)}}));
 }
 
 // A client may hold a background command's stream without reading it. The command then waits, and loses nothing.
-void follow(const Call& call, BackgroundCommand& job, Clock::time_point deadline,
+void follow(const Call& call, BackgroundCommand& command, Clock::time_point deadline,
             const std::function<void()>& once_listening = {}) {
   using enum http::Exchange::Woken;
   auto& exchange = call.exchange;
@@ -79,27 +80,27 @@ void follow(const Call& call, BackgroundCommand& job, Clock::time_point deadline
   {
     std::mutex first;
     std::unique_lock announcing{first};
-    const BackgroundCommand::Listener listener{job, [&](const Output& output) {
+    const BackgroundCommand::Listener listener{command, [&](const Output& output) {
                                                  const std::lock_guard after_the_start{first};
-                                                 send_output(exchange, job, output);
+                                                 send_output(exchange, command, output);
                                                }};
     {
       const auto announced = std::move(announcing);
       if (once_listening) once_listening();
-      connect::send(exchange, event("start", {{"pid", job.info().pid}}));
+      connect::send(exchange, event("start", {{"pid", command.info().pid}}));
     }
     const auto interval = connect::keepalive_of(call.head());
-    while ((woken = exchange.await(job.ended_fd(), std::min(deadline, Clock::now() + interval))) == kLate) {
+    while ((woken = exchange.await(command.ended_fd(), std::min(deadline, Clock::now() + interval))) == kLate) {
       if (Clock::now() >= deadline) throw connect::deadline_exceeded();
       connect::send(exchange, event("keepalive", Json::object()));
     }
   }
   if (woken == kStopped) throw sandbox_gone();
   if (woken == kHungUp) return exchange.cut();
-  if (job.result().out.truncated || job.result().err.truncated) {
-    send_output(exchange, job, {Output::Stream::kStderr, "\nthaw: the output was cut at this server's limit\n"});
+  if (command.result().out.truncated || command.result().err.truncated) {
+    send_output(exchange, command, {Output::Stream::kStderr, "\nthaw: the output was cut at this server's limit\n"});
   }
-  connect::finish(exchange, event("end", ending_of(job.result())));
+  connect::finish(exchange, event("end", ending_of(command.result())));
 }
 
 TerminalSize read_size(Fields terminal) {
@@ -124,7 +125,7 @@ void start(Call& call) {
   command.has_input = request.flag("stdin").value_or(true) || command.terminal;
   // As at E2B, the stream's deadline is the command's, even if its client has let go of it.
   command.timeout = std::min(connect::timeout_of(call.head()).value_or(kForever),
-                             call.machine->options().defaults.timeout.value_or(kForever));
+                             call.instance->options().defaults.timeout.value_or(kForever));
   CommandInfo info{
       .tag = request.text("tag").value_or(""), .argv = command.argv, .env = command.env, .workdir = folder};
   config.finish();
@@ -133,15 +134,15 @@ void start(Call& call) {
     throw http::Error{400, "cwd: there is no folder ", quote(*command.workdir)};
   }
 
-  call.machine->take_stream();  // A refusal has to come before the command.
-  auto process = call.machine->handle().start(command);
-  const auto job = std::make_shared<BackgroundCommand>(std::move(process), std::move(info), command.has_input,
-                                                       command.terminal.has_value());
-  follow(call, *job, Clock::time_point::max(), [&] {
-    const auto forget = [machine = call.machine, pid = job->info().pid] { machine->jobs.remove(pid); };
-    call.machine->jobs.add(job->info().pid, job);
+  call.instance->take_stream();  // A refusal has to come before the command.
+  auto process = call.instance->handle().start(command);
+  const auto started = std::make_shared<BackgroundCommand>(std::move(process), std::move(info), command.has_input,
+                                                           command.terminal.has_value());
+  follow(call, *started, Clock::time_point::max(), [&] {
+    const auto forget = [instance = call.instance, pid = started->info().pid] { instance->commands.remove(pid); };
+    call.instance->commands.add(started->info().pid, started);
     try {
-      call.in_background([job, forget] { job->pump(forget); });
+      call.in_background([started, forget] { started->pump(forget); });
     } catch (const std::exception&) {
       forget();
       throw;
@@ -151,16 +152,16 @@ void start(Call& call) {
 
 void attach(Call& call) {
   auto request = connect::Reader{call.exchange}.only();
-  const auto job = find_job(call, Selector{request});
-  follow(call, *job, Clock::now() + connect::timeout_of(call.head()).value_or(kForever));
+  const auto command = find_command(call, Selector{request});
+  follow(call, *command, Clock::now() + connect::timeout_of(call.head()).value_or(kForever));
 }
 
 void list_processes(Call& call) {
   read_unary(call).finish();
-  auto jobs = inherited_jobs(call);
-  for (const auto& job : call.machine->jobs.all()) jobs.push_back(job->info());
+  auto commands = inherited_commands(call);
+  for (const auto& command : call.instance->commands.all()) commands.push_back(command->info());
   auto listed = Json::array();
-  for (const auto& [pid, tag, argv, env, workdir] : jobs) {
+  for (const auto& [pid, tag, argv, env, workdir] : commands) {
     Json config{{"cmd", argv.at(0)}, {"args", std::vector(argv.begin() + 1, argv.end())}, {"envs", env}};
     if (!workdir.empty()) config["cwd"] = workdir;
     listed.push_back({{"pid", pid}, {"config", std::move(config)}});
@@ -169,29 +170,29 @@ void list_processes(Call& call) {
   call.reply(200, {{"processes", std::move(listed)}});
 }
 
-void write_input(BackgroundCommand& job, Fields input) {
-  const auto data = input.text(job.has_terminal() && input.has("pty") ? "pty" : "stdin");
+void write_input(BackgroundCommand& command, Fields input) {
+  const auto data = input.text(command.has_terminal() && input.has("pty") ? "pty" : "stdin");
   if (input.has("pty")) throw http::Error{412, "the command has no terminal"};
-  job.write(from_base64(data.value_or("")));
+  command.write(from_base64(data.value_or("")));
 }
 
 void send_input(Call& call) {
   auto request = read_unary(call, kMaxPayloadBody);
-  write_input(*find_job(call, Selector{request}), request.object("input"));
+  write_input(*find_command(call, Selector{request}), request.object("input"));
   call.reply(200, Json::object());
 }
 
 void stream_input(Call& call) {
   connect::Reader reader{call.exchange};
   call.exchange.wait_for_ever();
-  std::shared_ptr<BackgroundCommand> job;
+  std::shared_ptr<BackgroundCommand> command;
   while (auto message = reader.next()) {
     if (message->has("start")) {
       auto opening = message->object("start");
-      job = find_job(call, Selector{opening});
+      command = find_command(call, Selector{opening});
     } else if (message->has("data")) {
-      if (!job) throw http::Error{400, "the input has come before its command was named"};
-      write_input(*job, message->object("data").object("input"));
+      if (!command) throw http::Error{400, "the input has come before its command was named"};
+      write_input(*command, message->object("data").object("input"));
     }
   }
   connect::finish(call.exchange, Json::object());
@@ -199,25 +200,25 @@ void stream_input(Call& call) {
 
 void close_input(Call& call) {
   auto request = read_unary(call);
-  const auto job = find_job(call, Selector{request});
-  if (job->has_terminal()) throw http::Error{412, "a terminal's input cannot be closed; send it Ctrl-D"};
-  job->close_input();
+  const auto command = find_command(call, Selector{request});
+  if (command->has_terminal()) throw http::Error{412, "a terminal's input cannot be closed; send it Ctrl-D"};
+  command->close_input();
   call.reply(200, Json::object());
 }
 
 void update(Call& call) {
   auto request = read_unary(call);
-  const auto job = find_job(call, Selector{request});
-  if (request.has("pty") && !job->has_terminal()) throw http::Error{412, "the command has no terminal"};
-  if (request.has("pty")) job->resize(read_size(request.object("pty")));
+  const auto command = find_command(call, Selector{request});
+  if (request.has("pty") && !command->has_terminal()) throw http::Error{412, "the command has no terminal"};
+  if (request.has("pty")) command->resize(read_size(request.object("pty")));
   call.reply(200, Json::object());
 }
 
 // Each command leads a process group.
 void signal_inherited(const Call& call, const Selector& selector, int number) {
-  const auto jobs = inherited_jobs(call);
-  const auto job = std::ranges::find_if(jobs, selector);
-  if (job == jobs.end() || !call.signal_as_root(-job->pid, number)) throw selector.not_found();
+  const auto commands = inherited_commands(call);
+  const auto command = std::ranges::find_if(commands, selector);
+  if (command == commands.end() || !call.signal_as_root(-command->pid, number)) throw selector.not_found();
 }
 
 void send_signal(Call& call) {
@@ -228,8 +229,8 @@ void send_signal(Call& call) {
                      : name == "SIGNAL_SIGTERM" || name == SIGTERM ? SIGTERM
                                                                    : 0;
   if (number == 0) throw http::Error{400, "signal: give SIGNAL_SIGKILL or SIGNAL_SIGTERM"};
-  const auto job = own_job(call, selector);
-  job ? job->signal(number) : signal_inherited(call, selector, number);
+  const auto command = own_command(call, selector);
+  command ? command->signal(number) : signal_inherited(call, selector, number);
   call.reply(200, Json::object());
 }
 

@@ -90,7 +90,7 @@ void stream_run(const Call& call, const Command& command, const auto& run) {
   } catch (const FileError& refusal) {  // Of the request's files.
     throw http::Error{400, refusal.what()};
   }
-  if (call.machine && call.machine->was_stopped()) throw sandbox_gone();
+  if (call.instance && call.instance->was_stopped()) throw sandbox_gone();
   if (exchange.status() == 0) begin();
   exchange.end(concat(R"({"result":)", result.json(), "}\n"));
 }
@@ -116,9 +116,9 @@ void run_in_live(Call& call) {
   request.command.context = context;
   auto& sandbox = call.find_subject();
   if (sandbox.state() == SandboxEntry::State::kPaused && !sandbox.describe().resumes_on_traffic) throw sandbox_paused();
-  call.enter(sandbox.machine());
-  const auto slot = call.machine->take_stream();
-  auto handle = call.machine->handle();
+  call.enter(sandbox.instance());
+  const auto slot = call.instance->take_stream();
+  auto handle = call.instance->handle();
   stream_run(call, with_defaults({.timeout = request.command.timeout}, handle.options().defaults),
              [&](const RunOptions& options) { return run(handle, request, options); });
 }

@@ -54,7 +54,8 @@ Description read_description(Fields& fields) {
 
 std::shared_ptr<SandboxEntry> made_before(const Registry& registry, const std::string& key) {
   for (auto& sandbox : registry.all()) {
-    if (sandbox->with_description([&](const Description& own) { return own.idempotency_key == key; })) return sandbox;
+    const bool has_key = sandbox->with_description([&](const Description& own) { return own.idempotency_key == key; });
+    if (has_key && sandbox->state() != SandboxEntry::State::kOver) return sandbox;
   }
   return nullptr;
 }
@@ -81,9 +82,9 @@ void create(Call& call) {
     if (const auto snapshot = services.records.find(request.sandbox.from)) description.contents = snapshot->contents;
     if (description.template_id.starts_with("code-interpreter")) request.sandbox.workload = Workload::kPython;
     request.sandbox.defaults = request.command;
-    auto machine = services.launcher.create(request.sandbox, description.network);
-    if (!request.files.empty()) copy_inputs(machine->handle(), request);
-    call.sandbox = services.registry.add(std::move(description), std::move(machine), timeout);
+    auto instance = services.launcher.create(request.sandbox, description.network);
+    if (!request.files.empty()) copy_inputs(instance->handle(), request);
+    call.sandbox = services.registry.add(std::move(description), std::move(instance), timeout);
   }
   call.reply(201, access_json(services, call.sandbox->describe()));
 }
@@ -152,8 +153,8 @@ void fork(Call& call) {
   auto [machines, description] = call.find_subject().fork(count);
   description.idempotency_key.clear();
   auto copies = Json::array();
-  for (auto& machine : machines) {
-    const auto copy = call.services.registry.add(description, std::move(machine), timeout);
+  for (auto& instance : machines) {
+    const auto copy = call.services.registry.add(description, std::move(instance), timeout);
     copies.push_back({{"sandbox", access_json(call.services, copy->describe())}});
   }
   call.reply(201, copies);

@@ -22,7 +22,7 @@ void download(Call& call) {
   std::string start;
   bool is_whole = true;
   user.guest().download(user.path(*path), [&](std::string_view data) {
-    if (exchange.status() != 0) return is_whole = exchange.write(data) && call.machine->is_running();
+    if (exchange.status() != 0) return is_whole = exchange.write(data) && call.instance->is_running();
     start += data;
     if (start.size() > kHeldBack) exchange.begin(kBytes, start, headers);
     return true;

@@ -42,19 +42,20 @@ class LiveSandboxes {
   // A handle on a running one. Destroying the handle ends its commands, but not those in the background.
   Sandbox attach(const std::string& id) const;
 
-  // As `attach`, but the sandbox now belongs to the handle. It does not expire, and it stops when the handle is closed
-  // or this process ends. Its last pause, if it has had one, stays.
-  Sandbox own(const std::string& id) const;
-
-  // A paused sandbox is on disk, and has no process. Each does nothing to one that is in that state already.
-  void pause(const std::string& id) const;
+  // A paused sandbox is on disk, and has no process. Each does nothing to one that is in that state already, and
+  // `pause` then returns false.
+  bool pause(const std::string& id) const;
   void resume(const std::string& id) const;
-  // With these defaults, mounts and network, as `SandboxOptions::from` adds them to a saved sandbox.
-  void resume(const std::string& id, SandboxOptions options) const;
 
   // Of a running or a paused one. The copies run, and expire as the original was to. Returns their ids.
   std::vector<std::string> fork(const std::string& id, unsigned count = 1) const;
   void save(const std::string& id, const std::string& name) const;
+
+  // As `resume` and `fork`, but each sandbox belongs to its handle. It does not expire, and it stops when the handle is
+  // closed or this process ends; its last pause, if it has had one, stays. `options` adds defaults, mounts and a
+  // network.
+  Sandbox resume_owned(const std::string& id, SandboxOptions options = {}) const;
+  std::vector<Sandbox> fork_owned(const std::string& id, unsigned count = 1) const;
 
   // Makes a saved sandbox a paused one with this id, of 12 or more hexadecimal digits.
   void turn_into_paused(const std::string& name, const std::string& id) const;

@@ -71,7 +71,7 @@ class LivePool {
   LivePool& operator=(const LivePool&) = delete;
   ~LivePool();
 
-  // As `Pool::take`. The sandbox belongs to the handle, as after `LiveSandboxes::own`. Its id cannot be guessed.
+  // As `Pool::take`. The sandbox belongs to the handle, as after `resume_owned`. Its id cannot be guessed.
   Sandbox take(const SandboxOptions& sandbox);
 
   std::size_t ready() const;

@@ -51,8 +51,8 @@ struct RunOptions {
   bool keep_output = true;
   std::string record;  // A file to write the run's record to.
   // Takes the result of an equal request that is younger than this, and keeps this one's. Reads all input first.
-  // Requests with secrets, tools, mounts, a network or a saved sandbox bypass the cache, and those that want
-  // their artifacts' contents always run.
+  // Requests with secrets, tools, mounts, a network or a saved sandbox bypass the cache, and so do those
+  // whose artifacts are to be copied or read.
   std::optional<std::chrono::milliseconds> cache;
   Pool* pool = nullptr;  // Takes the sandbox from there.
   // Called before the sandbox is torn down, which takes longer than a short run. The phases begin with the restore's.
