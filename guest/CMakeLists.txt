@@ -1,7 +1,6 @@
 thaw_program(thaw-init
-  init/cgroup.cpp init/command.cpp init/connection.cpp init/file_transfer.cpp init/job.cpp init/main.cpp
-  init/poller.cpp init/process_slot.cpp init/simple_requests.cpp init/system.cpp init/tunnels.cpp init/walker.cpp
-  init/watcher.cpp)
+  init/cgroup.cpp init/command.cpp init/connection.cpp init/files.cpp init/job.cpp init/main.cpp init/poller.cpp
+  init/process_slot.cpp init/system.cpp init/tunnels.cpp init/walker.cpp init/watcher.cpp)
 target_link_libraries(thaw-init PRIVATE thaw_base)
 
 find_library(SECCOMP_LIBRARY seccomp REQUIRED)

@@ -36,8 +36,7 @@ target_link_libraries(thaw-keeper PRIVATE libthaw)
 # A program of its own, so that no parser of archives is in `thaw` or in an embedder.
 thaw_program(thaw-packer
   images/packer/erofs.cpp images/packer/layers.cpp images/packer/main.cpp images/packer/oci.cpp
-  images/packer/progress.cpp images/packer/root_defaults.cpp images/packer/skopeo.cpp images/packer/stream.cpp
-  images/packer/tree.cpp)
+  images/packer/root_defaults.cpp images/packer/skopeo.cpp images/packer/stream.cpp images/packer/tree.cpp)
 target_link_libraries(thaw-packer PRIVATE libthaw nlohmann_json::nlohmann_json)
 foreach(name archive bz2 lzma z zstd)
   find_library(PACKER_${name}_LIBRARY lib${name}.a REQUIRED)

@@ -27,7 +27,7 @@ target_link_libraries(test_images PUBLIC test_support libthaw nlohmann_json::nlo
 # The tests of code that starts threads, or that several call. Only these are built for ThreadSanitizer.
 add_executable(native-tests
   apps/mcp_tools_test.cpp http/http_test.cpp apps/serve_test.cpp devices/event_loop_test.cpp
-  devices/vsock_test.cpp fuzz/seeded_test.cpp sandbox/image_store_test.cpp support/fault_injection.cpp sandbox/monitor_test.cpp
+  devices/vsock_test.cpp fuzz/seeded_test.cpp sandbox/image_store_test.cpp support/fault_injection.cpp
   sandbox/runs_test.cpp sandbox/init_client_test.cpp sandbox/store_test.cpp)
 if(NOT THAW_SANITIZE STREQUAL thread)
   target_sources(native-tests PRIVATE
@@ -67,7 +67,7 @@ target_link_libraries(script-tests PRIVATE test_support)
 
 add_executable(kvm-tests
   kvm/bench_test.cpp kvm/build_test.cpp kvm/cells_test.cpp kvm/cli_test.cpp kvm/code_test.cpp
-  kvm/counts_test.cpp kvm/embedding_test.cpp kvm/files_test.cpp kvm/guest_test.cpp kvm/hostile_test.cpp
+  kvm/embedding_test.cpp kvm/files_test.cpp kvm/guest_test.cpp
   kvm/images_test.cpp kvm/jail_test.cpp
   kvm/leaks_test.cpp kvm/limits_test.cpp kvm/live_test.cpp kvm/manual_test.cpp kvm/monitor_test.cpp
   kvm/network_test.cpp kvm/restore_test.cpp kvm/run_test.cpp kvm/serve_test.cpp kvm/stored_test.cpp

@@ -109,7 +109,7 @@ int list(const CommandLine& line) {
 }
 
 // One that fails does not hold up the others.
-template <void (LiveSandboxes::*Action)(const std::string&) const>
+template <auto Action>
 int for_each(const CommandLine& line) {
   int code = 0;
   for (const auto& id : line.subjects()) {

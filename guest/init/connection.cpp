@@ -5,8 +5,7 @@
 #include <cstdio>
 
 #include "guest/init/command.h"
-#include "guest/init/file_transfer.h"
-#include "guest/init/simple_requests.h"
+#include "guest/init/files.h"
 #include "guest/init/walker.h"
 #include "guest/init/watcher.h"
 #include "guest/protocol/tunnel.h"

@@ -137,7 +137,7 @@ void check_mounts(const std::vector<Mount>& mounts, const UserAndDir& where, std
     throw RequestError{"`mounts`: a sandbox takes at most ", monitor::kSpareSlots};
   std::set<std::string> taken;
   for (std::size_t i = 0; i < mounts.size(); ++i) {
-    const auto path = guest_path_of(mounts[i], place);
+    const auto path = guest_path_of(mounts[i], where);
     const auto is_hidden = [&](const std::string& other) { return concat(other, '/').starts_with(path + '/'); };
     if (std::ranges::any_of(taken, is_hidden))
       throw RequestError{"`mounts`: ", quote(path), " would hide an earlier mount"};
@@ -149,9 +149,9 @@ void check_mounts(const std::vector<Mount>& mounts, const UserAndDir& where, std
 void pack_mounts(const Installation& installation, SandboxOptions& options, std::vector<UniqueFd>& files) {
   if (options.mounts.size() == files.size()) return;
   const UserAndDir where{options.defaults};
-  check_mounts(options.mounts, place, files.size());
+  check_mounts(options.mounts, where, files.size());
   for (auto& mount : std::span{options.mounts}.subspan(files.size())) {
-    mount.guest_path = guest_path_of(mount, place);
+    mount.guest_path = guest_path_of(mount, where);
     mount.host_path = fs::canonical(mount.host_path);
     auto packed = packed_folder(installation, mount.host_path, options.progress);
     mount.digest = packed.digest;

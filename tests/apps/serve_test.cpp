@@ -80,8 +80,6 @@ TEST(Serve, AGuestsJsonCannotBreakOutOfItsMessage) {
 }
 
 TEST(RecordStore, ReadsVersion1) {
-  using ElementsAre;
-  using FieldsAre;
   const TempFolder home;
   const Locations locations{built(""), home.path()};
   EXPECT_TRUE(RecordStore{locations}.all().empty());

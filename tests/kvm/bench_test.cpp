@@ -1,12 +1,13 @@
 #include <fcntl.h>
 
+#include <iostream>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/jail/jailed_process.h"
 #include "tests/kvm/support.h"
 
-// That the benchmark runs and adds up. counts_test.cpp judges its counts, and no test its times.
+// That the benchmark runs and adds up. The suite `Counts` judges its counts, and no test its times.
 namespace thaw::test {
 namespace {
 
@@ -60,5 +61,65 @@ TEST(Bench, SlowEveryScenarioRuns) {
   EXPECT_THAT(scenarios_run({}, "512M"), ::testing::IsSupersetOf({"whole-pandas", "pause", "vsock", "techniques"}));
 }
 
+using nlohmann::json;
+
+json benchmark(const Argv& words) {
+  Argv argv{"env", "THAW_HOME=" + suite_home(), built("bin/thaw-bench"), "--json", "--memory=128M"};
+  argv.insert(argv.end(), words.begin(), words.end());
+  const auto ran = run_program(argv);
+  EXPECT_EQ(ran.code, 0) << ran.err;
+  const auto report = json::parse(ran.out);
+  EXPECT_EQ(report.at("clock"), "instruction") << "run this under scripts/with-kvm --instruction-clock";
+  return report.at("results");
+}
+
+int count_of(const std::string& figure, const std::string& name) {
+  static const auto rows = benchmark(
+      {"--runs=1", "--templates=3", "--scenario=restore-exec", "--scenario=restore-python", "--scenario=techniques"});
+  for (const auto& row : rows) {
+    if (row.value("variant", row.at("scenario")) == name) return row.at(figure);
+  }
+  throw std::logic_error{"the benchmark has no row " + name};
+}
+
+// Each is what was measured, and a margin for how templates differ. Lower it with a gain.
+TEST(Counts, ARestoreKeepsToItsBudget) {
+  struct Budget {
+    const char *scenario, *figure;
+    int most;
+  };
+  for (const auto& [scenario, figure, most] : std::to_array<Budget>({
+           {"restore-exec", "vm_exits", 55},
+           {"restore-exec", "user_exits", 10},
+           {"restore-exec", "private_pages", 320},
+           {"restore-python", "vm_exits", 60},
+           {"restore-python", "user_exits", 16},
+           {"restore-python", "private_pages", 850},
+       })) {
+    const auto count = count_of(figure, scenario);
+    std::cout << concat(scenario, ": ", count, ' ', figure, " of ", most, '\n');
+    EXPECT_GT(count, 0) << scenario << ": " << figure;
+    EXPECT_LE(count, most) << scenario << ": " << figure;
+  }
+}
+
+TEST(Counts, EveryTechniqueShowsWhenItIsSwitchedOff) {
+  const auto growth = [](const char* figure, const std::string& start, const char* change) {
+    return 1.0 * count_of(figure, start + ", " + change) / count_of(figure, start);
+  };
+  EXPECT_GT(growth("vm_exits", "restore", "lazy"), 3);
+  EXPECT_GT(growth("vm_exits", "restore", "eager"), 3);
+  EXPECT_GT(growth("vm_exits", "restore", "without copy-ahead"), 3);
+  EXPECT_GT(growth("vm_exits", "restore", "without map-ahead"), 3);
+  EXPECT_GT(growth("page_faults", "restore", "without share-huge"), 1.05);
+  EXPECT_GT(growth("vm_exits", "boot", "without huge-pages"), 3);
+}
+
+TEST(Counts, SlowTwoHundredRestoresDoNotStall) {
+  EXPECT_EQ(benchmark({"--runs=200", "--scenario=restore-exec"}).at(0).at("runs"), 200);
+}
+
 }  // namespace
+// What a start costs, in counts. They repeat only on the instruction clock, so this suite runs there by itself.
+
 }  // namespace thaw::test

@@ -68,7 +68,6 @@ TEST_F(Files, ArtifactsAreWhatTheCommandChanged) {
 
 TEST_F(Files, AreListedWatchedRenamedAndRemoved) {
   using enum FileEvent::Kind;
-  using FieldsAre;
   using ::testing::Field;
   auto& guest = sandbox();
   guest.write_file("/tmp/top/in/file", "12345", 0640);

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "sandbox/images/packer/progress.h"
+#include "sandbox/images/packer/stream.h"
 #include "sandbox/images/packer/tree.h"
 #include "thaw/image.h"
 

@@ -2,7 +2,7 @@
 
 #include "base/unique_fd.h"
 #include "sandbox/images/pack_request.h"
-#include "sandbox/images/packer/progress.h"
+#include "sandbox/images/packer/stream.h"
 
 namespace thaw::images {
 

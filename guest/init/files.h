@@ -2,8 +2,10 @@
 
 #include "base/unique_fd.h"
 #include "guest/init/operation.h"
+#include "guest/protocol/files.h"
 
-// Both have their user's rights, and take regular files only: a pipe or a device could block the init.
+// Requests about single files. They have their user's rights, and read and write regular files only: a pipe or a device
+// could block the init.
 namespace thaw::init {
 
 // A folder that cannot be made shows when what it should hold is.
@@ -31,5 +33,13 @@ class FileReader final : public Operation {
  private:
   UniqueFd file_;
 };
+
+// The requests that are done at once. Each throws std::system_error.
+
+void carry_out(const exec::Rename& request);
+void carry_out(const exec::Give& request);
+void carry_out(const exec::Mount& request);
+
+exec::Usage measure();
 
 }  // namespace thaw::init
