@@ -25,6 +25,7 @@ add_compile_options(-Wall -Wextra -Wconversion -Wshadow -Wno-missing-field-initi
 add_link_options(-Wl,--gc-sections)
 if(THAW_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)  # It takes each source for a header.
+  add_compile_options(--param=ggc-min-heapsize=786432)  # Fewer collections of its garbage.
 endif()
 
 # Hardening. The C library checks buffer sizes only in optimised code, and some compilers preset a lower level.
