@@ -5,6 +5,7 @@
 #include "base/io.h"
 #include "base/socket.h"
 #include "tests/support/fake_driver.h"
+#include "tests/support/files.h"
 #include "vmm/ram.h"
 #include "vmm/snapshot.h"
 

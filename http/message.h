@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "base/text.h"
-#include "http/message.h"
 
 namespace thaw::http {
 

@@ -7,7 +7,6 @@
 #include <string_view>
 #include <vector>
 
-#include "apps/mcp/answer.h"
 #include "apps/mcp/sandboxes.h"
 
 // What a tool tells the model, in a size that a model can take.

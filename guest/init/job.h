@@ -5,7 +5,6 @@
 #include <memory>
 #include <optional>
 
-#include "guest/init/job.h"
 #include "guest/init/poller.h"
 #include "guest/init/process_slot.h"
 

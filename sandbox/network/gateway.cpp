@@ -5,6 +5,7 @@
 #include "base/environment.h"
 #include "base/io.h"
 #include "base/quiet_thread.h"
+#include "guest/protocol/tunnel.h"
 #include "sandbox/model/policy.h"
 
 namespace thaw::net {

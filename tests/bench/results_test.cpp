@@ -3,6 +3,8 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "tests/support/matchers.h"
+
 namespace thaw::test {
 namespace {
 

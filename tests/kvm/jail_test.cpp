@@ -18,6 +18,7 @@
 #include "tests/kvm/support.h"
 #include "tests/support/program.h"
 #include "thaw/doctor.h"
+#include "vmm/kvm/api.h"
 
 // Each wall around the monitor, as the kernel shows it for the real process.
 namespace thaw::test {

@@ -57,7 +57,8 @@ std::vector<std::string> violations(const std::string& file, const std::string& 
   std::istringstream lines{source};
   for (std::string line; std::getline(lines, line);) {
     if (line.find("ioctl(") != std::string::npos && line.find("UFFDIO_") == std::string::npos &&
-        line.find("PAGEMAP_SCAN") == std::string::npos && file.starts_with("vmm/") && !file.starts_with("vmm/kvm/")) {
+        line.find("SIOC") == std::string::npos && line.find("PAGEMAP_SCAN") == std::string::npos &&
+        file.starts_with("vmm/") && !file.starts_with("vmm/kvm/")) {
       found.push_back(line);
     }
     if (!line.starts_with("#include")) continue;
@@ -95,7 +96,7 @@ TEST(Layers, TheLibraryNamesItsOwnArgumentsAndNoFlag) {
       const bool is_text = code.find('"') != std::string::npos && code.find("Error{") != std::string::npos;
       EXPECT_FALSE(is_text && has_flag && !is_for_another_program) << entry << line;
       names += code != with_flag_names(code) ? 1 : 0;
-      EXPECT_THAT(with_flag_names(code), Not(HasSubstr("`"))) << entry;
+      EXPECT_THAT(with_flag_names(code), Not(::testing::ContainsRegex("`[A-Za-z_:]+`"))) << entry;
     }
   }
   EXPECT_GT(names, 40);

@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "base/error.h"
 #include "tests/support/files.h"
 #include "tests/support/loopback.h"
 #include "tests/support/matchers.h"

@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "sandbox/exec/artifacts.h"
+#include "tests/support/matchers.h"
 
 namespace thaw::test {
 namespace {

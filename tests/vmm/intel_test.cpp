@@ -3,6 +3,7 @@
 
 #include "base/io.h"
 #include "base/units.h"
+#include "tests/support/matchers.h"
 #include "vmm/kvm/vcpu.h"
 #include "vmm/x86/boot.h"
 #include "vmm/x86/cpuid.h"

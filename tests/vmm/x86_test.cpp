@@ -5,6 +5,7 @@
 
 #include "base/codec.h"
 #include "base/mapping.h"
+#include "tests/support/files.h"
 #include "tests/support/matchers.h"
 #include "vmm/x86/boot.h"
 #include "vmm/x86/cpuid.h"

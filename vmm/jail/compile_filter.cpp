@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/io.h"
 #include "vmm/jail/filter.h"
+#include "vmm/kvm/api.h"
 #include "vmm/linux_api.h"
 
 // `compile-monitor-filter FILE` writes the C++ source of the monitor's seccomp filters. Once its guest runs, any call

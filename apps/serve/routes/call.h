@@ -8,28 +8,10 @@
 
 #include "apps/serve/fields.h"
 #include "apps/serve/registry.h"
-#include "apps/serve/routes/call.h"
 #include "http/exchange.h"
 #include "http/listener.h"
 
 namespace thaw::serve {
-
-// The guest's user that a request names, and what paths mean to that one.
-class GuestUser {
- public:
-  explicit GuestUser(const Call& call);
-
-  Sandbox guest() const { return instance_.handle(settings_); }  // With this user's rights.
-  const Command& settings() const { return settings_; }
-
-  // Absolute. `~` is the user's home, and so is the start of a relative path, unless the sandbox has a working folder.
-  std::string path(std::string_view text) const;
-
- private:
-  const RunningSandbox& instance_;
-  std::string home_, workdir_;
-  Command settings_;
-};
 
 inline std::string name_in(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
@@ -137,5 +119,22 @@ void relay_to_port(Call& call, std::uint16_t port, const std::function<bool(std:
 // The sandbox whose token has signed this request for a file, if any.
 std::shared_ptr<SandboxEntry> signer_of(const http::Head& head,
                                         const std::vector<std::shared_ptr<SandboxEntry>>& candidates);
+
+// The guest's user that a request names, and what paths mean to that one.
+class GuestUser {
+ public:
+  explicit GuestUser(const Call& call);
+
+  Sandbox guest() const { return instance_.handle(settings_); }  // With this user's rights.
+  const Command& settings() const { return settings_; }
+
+  // Absolute. `~` is the user's home, and so is the start of a relative path, unless the sandbox has a working folder.
+  std::string path(std::string_view text) const;
+
+ private:
+  const RunningSandbox& instance_;
+  std::string home_, workdir_;
+  Command settings_;
+};
 
 }  // namespace thaw::serve
