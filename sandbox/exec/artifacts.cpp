@@ -55,7 +55,8 @@ void fetch(const GuestFiles& guest, const exec::Entry& entry, const ArtifactRule
            Clock::time_point deadline, Artifact& artifact) {
   const auto read = [&](int file) {
     return guest.read(entry.path, [&](std::string_view data) {
-      if ((artifact.size += data.size()) > limit) return false;
+      artifact.size += data.size();
+      if (artifact.size > limit) return false;
       if (file >= 0) write_all(file, data);
       if (artifact.data) *artifact.data += data;
       return Clock::now() < deadline && (file >= 0 || !*rules.is_stopped);

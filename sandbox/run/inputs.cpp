@@ -144,7 +144,7 @@ void check_host_paths(const Request& request) {
 
 void copy_inputs(const Sandbox& sandbox, const Request& request) {
   if (request.files.empty()) return;
-  auto owner = sandbox.with(request.command);
+  auto owner = sandbox.with({.user = request.command.user, .workdir = request.command.workdir});
   for (const auto& file : request.files) {
     if (file.contents) {
       owner.write_file(file.guest_path, *file.contents, kFileMode);

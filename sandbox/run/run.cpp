@@ -7,6 +7,7 @@
 #include "sandbox/run/feeder.h"
 #include "sandbox/run/record_file.h"
 #include "sandbox/run/result_cache.h"
+#include "thaw/pool.h"
 #include "thaw/record.h"
 #include "thaw/request.h"
 

@@ -73,16 +73,16 @@ bool others_can_write(const struct stat& status) {
 }  // namespace
 
 void require_private(const std::string& home, const std::string& folder) {
-  constexpr std::string_view kRemedy = "set THAW_HOME to a folder of your own";
+  constexpr std::string_view kOwnHome = "set THAW_HOME to a folder of your own";
   for (const auto& path : {home, concat(home, '/', folder)}) {
     struct stat status{};
     if (::stat(path.c_str(), &status) < 0 || !S_ISDIR(status.st_mode)) return;
     if (status.st_uid != ::geteuid()) {
-      throw HostError{"thaw's state is not private: ", quote(path), " belongs to user ", status.st_uid, "; ", kRemedy};
+      throw HostError{"thaw's state is not private: ", quote(path), " belongs to user ", status.st_uid, "; ", kOwnHome};
     }
     if (others_can_write(status)) {
       throw HostError{"thaw's state is not private: others can write to ", quote(path), "; chmod go-w it, or ",
-                      kRemedy};
+                      kOwnHome};
     }
   }
 }

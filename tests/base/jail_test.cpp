@@ -6,6 +6,7 @@
 
 #include "base/child_process.h"
 #include "base/jail/cgroup.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "sandbox/vm/host_memory.h"
 #include "tests/support/files.h"

@@ -8,7 +8,7 @@
 namespace thaw::test {
 namespace {
 
-constexpr const char* kAdvice = "no rule allows the host's; add --allow 127.0.0.1:PORT";
+constexpr const char* kAdvice = "no rule allows the host's; add 127.0.0.1:PORT to --allow";
 
 class ImageBuild : public ImageTest {
  protected:

@@ -47,7 +47,7 @@ TEST(Egress, IsClosedByDefaultAndARefusalSaysWhy) {
 
   const auto ran = run_program(thaw_run({"--json", "--allow", SilentServer{}.address(), "--", "curl", "-s", url}));
   const auto result = parse_result(ran.out);
-  const auto why = "no rule allows it; add --allow " + server.address();
+  const auto why = concat("no rule allows it; add ", server.address(), " to `allow`");
   EXPECT_THAT(result.out.data, HasSubstr(why));
   EXPECT_THAT(result.connections.value(), ElementsAre(FieldsAre("127.0.0.1", server.port(), false, "", why, 0, 0)));
   EXPECT_FALSE(server.has_client());

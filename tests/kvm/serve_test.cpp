@@ -85,6 +85,10 @@ TEST_F(Served, TheCommandLineSeesAndChangesItsSandboxes) {
 
   EXPECT_EQ(run_program(thaw({"rm", id})).code, 0);
   EXPECT_TRUE(eventually([&] { return state_of(id) == "gone"; }));
+  const auto paused = create();
+  ask(concat("POST /sandboxes/", paused, "/pause"));
+  live_.remove(paused);
+  EXPECT_TRUE(eventually([] { return list_folder(suite_home() + "/served/0").empty(); })) << "it has the tokens";
   EXPECT_EQ(ask("POST /v1/run", R"({"code": "1", "image": "absent"})").status, 404);
 }
 

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "base/text.h"
 #include "tests/support/matchers.h"
 
 // Nothing here looks a name up, or makes a connection.

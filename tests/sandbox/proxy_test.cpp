@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <deque>
 
+#include "base/units.h"
 #include "guest/protocol/tunnel.h"
 #include "sandbox/network/gateway.h"
 #include "tests/support/fault_injection.h"

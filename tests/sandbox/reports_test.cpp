@@ -2,6 +2,7 @@
 
 #include <ctime>
 
+#include "base/text.h"
 #include "base/units.h"
 #include "tests/support/matchers.h"
 
