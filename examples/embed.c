@@ -1,5 +1,4 @@
 // Puts a file in a sandbox, lets the code call the host, and streams a command's output.
-// THAW_PREFIX names the installation.
 #include <stdio.h>
 #include <string.h>
 #include <thaw/thaw.h>

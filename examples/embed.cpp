@@ -1,5 +1,4 @@
 // Keeps state between cells, lets the code call the host, and tries a change in a copy.
-// THAW_PREFIX names the installation.
 #include <thaw/sandbox.h>
 
 #include <iostream>

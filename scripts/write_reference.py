@@ -38,7 +38,7 @@ def prose(comment: list[str]) -> Iterator[str]:
 
 
 def header_parts(header: Path, language: str) -> Iterator[str]:
-    """Each run of declarations, and then the comment above it. A lone comment without a full stop is a heading."""
+    """Each run of declarations, below its comment. A lone comment without a full stop is a heading."""
     text = HIDDEN.sub("", header.read_text().replace("\nnamespace thaw {", "\n\nnamespace thaw {"))
     for paragraph in re.split(r"\n\n+(?=\S)", text.strip()):
         comment: list[str] = []
@@ -49,7 +49,7 @@ def header_parts(header: Path, language: str) -> Iterator[str]:
             code = "\n".join(group)
             if name := re.match(r"(?:class|struct) (\w+)", code):
                 yield f"### {name[1]}"
-            yield from [fenced(language, code), *prose(comment)]
+            yield from [*prose(comment), fenced(language, code)]
             comment = []
         if len(comment) == 1 and not comment[0].endswith("."):
             yield f"## {comment[0][3:]}"
@@ -60,6 +60,7 @@ def header_parts(header: Path, language: str) -> Iterator[str]:
 def c_page() -> Iterator[str]:
     yield "# C reference"
     yield "Include `<thaw/thaw.h>`. [Embedding](../embedding.md) shows how to build a program."
+    yield "See also [the fields of a request](../batches.md#batches) and [of a result](../running.md#the-json-result)."
     yield from header_parts(HEADERS / "thaw.h", "c")
 
 
@@ -129,8 +130,8 @@ def python_page() -> Iterator[str]:
         for node in (node for key, node in definitions.items() if key in wanted):
             yield f"### {name}.{node.name}" if node.name in public else f"### {node.name}"
             body = members(node) if isinstance(node, ast.ClassDef) else []
-            yield fenced("py", "\n".join([signature(node), *body]))
             yield ast.get_docstring(node) or ""
+            yield fenced("py", "\n".join([signature(node), *body]))
     yield "## The types of arguments"
     aliases = (node for node in parse_module("thaw._options")[0].body if isinstance(node, ast.AnnAssign))
     yield fenced("py", "\n".join(ast.unparse(node).replace(": TypeAlias", "") for node in aliases))

@@ -18,7 +18,8 @@ struct Code {
   // By default from the file name's extension, then from a `#!` line, else Python. A file whose `#!` line names
   // another interpreter is run by that.
   std::optional<Language> language;
-  // If it has one, the code is written to the working folder under this name. A cell's only tells its language.
+  // If it has one, the code is written to the working folder under this name. For a cell, the name only
+  // tells the language.
   std::string file_name;
 };
 

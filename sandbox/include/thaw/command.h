@@ -35,7 +35,7 @@ struct Command {
   // own.
   std::optional<std::string> context;
 
-  Variables env;                    // Over PATH, HOME, USER and LANG. Nothing is inherited.
+  Variables env;                    // PATH, HOME, USER and LANG are preset. Nothing is inherited.
   Variables secrets;                // More variables, whose values are masked in all that comes back but files.
   std::optional<std::string> user;  // "user", "root", or "UID[:GID]".
   std::optional<std::string> workdir;

@@ -60,7 +60,7 @@ class LiveSandboxes {
   // Makes a saved sandbox a paused one with this id, of 12 or more hexadecimal digits.
   void turn_into_paused(const std::string& name, const std::string& id) const;
 
-  // These ask no keeper. A sandbox that has been resumed still has its last pause.
+  // Whether such a snapshot is on disk. A sandbox that has been resumed still has that of its last pause.
   bool has_pause(const std::string& id) const;
   bool has_saved(const std::string& name) const;
 

@@ -28,7 +28,7 @@ class Execution;
 // Destroying it kills a command that still runs, and interrupts a cell.
 class Process {
  public:
-  explicit Process(std::unique_ptr<Execution> execution);
+  explicit Process(std::unique_ptr<Execution> execution);  // For the library itself.
   Process(Process&&) noexcept;
   Process& operator=(Process&&) noexcept;
   ~Process();

@@ -17,7 +17,7 @@ namespace thaw {
 struct InputFile {
   std::string host_path;                // A file or a folder; or else
   std::optional<std::string> contents;  // the file's bytes.
-  std::string guest_path;               // By default the host path's own name, in the working folder.
+  std::string guest_path;               // Needed with `contents`. Else by default the host path's own name.
 };
 
 struct Request {
@@ -65,7 +65,7 @@ struct RunOptions {
   std::function<void()> on_start;  // Called once the request has been accepted, before any output.
   std::function<std::string(const std::string& tool, const ToolCall&)> on_call;  // For the tools that have no function.
 
-  bool provenance = true;  // Whether a kept result has its `record`, for which the input files are read once more.
+  bool provenance = true;  // Whether to fill in `Result::record`, which reads the input files once more.
 };
 
 // Runs the request in a fresh sandbox.

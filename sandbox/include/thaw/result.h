@@ -102,7 +102,7 @@ struct Outcome {
   int shell_code() const;
 };
 
-// A line for each of the first few different ones.
+// One line for each of the first few connections that were refused or failed.
 std::vector<std::string> connection_problems(const Outcome& outcome);
 
 struct Captured {

@@ -19,7 +19,7 @@
 namespace thaw {
 
 struct Locations {
-  // Holds bin/thaw-vmm and share/thaw. By default $THAW_PREFIX, or else the folder above the running program's.
+  // Holds bin/thaw-vmm and share/thaw. By default $THAW_PREFIX, or else the folder above the library's own.
   std::string prefix;
   // Holds all state. By default $THAW_HOME, or else `thaw` in the XDG data folder.
   std::string home;
@@ -46,10 +46,10 @@ Workload workload_of(const Command& command);
 struct Mount {
   std::string host_path;
   std::string guest_path;  // A relative one starts at the default working folder.
-  std::string digest;      // Of its contents. It is not asked for, but `Sandbox::options` has it.
+  std::string digest;      // Of its contents. Leave it empty; `Sandbox::options` has it filled in.
 };
 
-// HOST:GUEST.
+// Reads HOST:GUEST.
 Mount parse_mount(std::string_view text);
 
 struct SandboxOptions {
@@ -57,8 +57,8 @@ struct SandboxOptions {
   std::uint64_t memory_bytes = 512 << 20;
   std::uint64_t disk_bytes = 256 << 20;
   std::uint32_t cpus = 1;
-  // Goes on from the sandbox that was saved under this name. The four above are then that one's, and its defaults
-  // stand behind these.
+  // Goes on from the sandbox that was saved under this name. The four above are then that one's, and the defaults
+  // below override its own.
   std::string from;
   Command defaults;   // For every command: variables, secrets, user, working folder, limits and tools.
   bool cold = false;  // Boots instead of restoring.
@@ -70,7 +70,7 @@ struct SandboxOptions {
   // Refuses to run if the host forbids a layer of the monitor's jail. It holds for saved and forked copies too.
   bool require_jail = false;
   std::vector<Mount> mounts;  // Beside those of a saved sandbox. There can be eight in all.
-  // Without one there is none; but a saved sandbox keeps its own, with free ports of the host's in place of those.
+  // If unset, a new sandbox has no network. A saved one keeps its rules, and publishes its ports on free ones.
   std::optional<Network> network;
   // The host's own `http_proxy`, `https_proxy` and `no_proxy`, for allowed connections. By default this process's.
   std::optional<Variables> upstream;
@@ -104,7 +104,7 @@ class Backend;
 class Sandbox {
  public:
   explicit Sandbox(const SandboxOptions& options = {});
-  explicit Sandbox(std::unique_ptr<Backend> backend);
+  explicit Sandbox(std::unique_ptr<Backend> backend);  // For the library itself.
   Sandbox(Sandbox&&) noexcept;
   Sandbox& operator=(Sandbox&&) noexcept;
   ~Sandbox();
@@ -145,7 +145,7 @@ class Sandbox {
   void copy_in(const std::string& from, const std::string& to);
   void copy_out(const std::string& from, const std::string& to);
 
-  // The same sandbox, with these defaults in front of its own. Both handles must go for the machine to end.
+  // Another handle on this sandbox, whose defaults these override. Both handles must go for the machine to end.
   Sandbox with(const Command& defaults) const;
 
   // Both keep memory, files and running processes, and this sandbox goes on. In the copy, what was under way runs in

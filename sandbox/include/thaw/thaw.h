@@ -24,7 +24,7 @@
 //   pool_size, pool_memory  how many a pool keeps ready, and its bound on memory
 //
 // In a sandbox's options, the variables, secrets, user, working folder and limits are its commands' defaults, and
-// `files` are written at once. In a request to a sandbox that exists, what describes a sandbox has no effect.
+// `files` are written at once. In a request to a sandbox that exists, its shape, mounts and network have no effect.
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -72,7 +72,7 @@ char* thaw_sandbox_run(thaw_sandbox* sandbox, const char* request);
 // The same for a cell in the context "default". `lang` is "python", "bash" or "js"; NULL is Python.
 char* thaw_sandbox_eval(thaw_sandbox* sandbox, const char* lang, const char* code);
 
-// Another handle on it, whose defaults are these in front of its own.
+// Another handle on it, whose defaults these options override.
 thaw_sandbox* thaw_sandbox_with(thaw_sandbox* sandbox, const char* options);
 // A JSON array of the ports that it has published, each with `address`, `host_port` and `guest_port`.
 char* thaw_sandbox_ports(thaw_sandbox* sandbox);
