@@ -22,7 +22,7 @@ constexpr std::uint32_t kVersion = 1;
 
 // What an init can do. A saved sandbox keeps its init, so its manifest has that one's revision: the host sends it no
 // newer request, and leaves out the fields that a request has gained since. Raise this for either kind of addition.
-constexpr std::uint32_t kRevision = 2;
+constexpr std::uint32_t kRevision = 3;
 
 // The init dials this port on the host at boot, and again if that connection is lost, as it is when another monitor
 // restores the guest. It also listens on it. It opens each connection with Hello.
@@ -38,6 +38,12 @@ constexpr std::size_t output_cost(std::size_t size) { return size + 64; }
 
 // Once a command has ended, what its three streams still hold is sent without credit, up to this much for each.
 constexpr std::size_t kMaxDrain = 1024 * 1024UL;
+
+// A cell that is being stopped may overdraw its credit by this much, or a slow reader would cost it its state.
+constexpr std::size_t kStopCredit = 512 * 1024UL;
+
+// How the name of a file begins while it is being written.
+constexpr std::string_view kDraftPrefix = ".thaw-draft-";
 
 // Where an interpreter's driver finds its channel. It ends a command or a cell there with a NUL and the exit code.
 constexpr int kChannelFd = 60;
@@ -69,6 +75,7 @@ enum class Type : std::uint8_t {
   // Those of guest/protocol/tunnel.h:
   kListen = 19,
   kTunnel = 20,
+  kAskIfIdle = 21,
   // Within an operation:
   kInput = 32,  // Raw bytes.
   kInputEnd = 33,
@@ -91,7 +98,7 @@ enum class Type : std::uint8_t {
 };
 
 constexpr std::uint32_t first_revision_with(Type type) {
-  return type >= Type::kInspect && type <= Type::kTunnel ? 2 : 1;
+  return type == Type::kAskIfIdle ? 3 : type >= Type::kInspect && type <= Type::kTunnel ? 2 : 1;
 }
 
 template <Type T>
@@ -118,13 +125,16 @@ struct Wake {
 };
 constexpr std::uint64_t kBootDiskBytes = 256 << 20;
 
-// For a snapshot of a guest that is in use. After its Done, the init says nothing, and hears only this connection,
-// until Unfreeze or Wake. Unfreeze has no answer.
+// For a snapshot of a guest that is in use. After its Done, no command runs, and the init says nothing and hears only
+// this connection, until Unfreeze or Wake. Unfreeze has no answer.
 using Freeze = Empty<Type::kFreeze>;
 using Unfreeze = Empty<Type::kUnfreeze>;
 
 // Has the init do now what it would otherwise do for the next command. After its Done, the connection is idle.
 using Sync = Empty<Type::kSync>;
+
+// Its Done has EBUSY while a detached command runs.
+using AskIfIdle = Empty<Type::kAskIfIdle>;
 
 // Reads whole files into the page cache, in this order. One that is missing is skipped.
 constexpr const char* kInitsCode = "[init]";  // In place of a path.
@@ -188,12 +198,18 @@ struct Entry {
   void fields(auto& codec) { codec(path, kind, mode, size, modified_ns, target); }
 };
 
-// Makes a file, a folder or a link. The operation's input becomes a file's contents.
+// Makes a file, a folder or a link. The operation's input becomes a file's contents, and the file appears when that is
+// whole. A folder gets its exact mode only together with a time, so that comes last, when it has been filled.
 struct WriteFile {
   static constexpr Type kType = Type::kWriteFile;
   Entry entry;
   User user;
-  void fields(auto& codec) { codec(entry, user); }
+  bool makes_any_folder = false;  // Even a missing one above it that the user could not make. It is then the user's.
+
+  void fields(auto& codec) {
+    codec(entry, user);
+    codec.since(3, makes_any_folder);
+  }
 };
 
 // The file's contents come as kStdout.
@@ -211,9 +227,16 @@ struct Walk {
   std::string path;
   User user;
   bool recursive = true;
-  // Asks for artifacts instead: regular files that have changed since, outside other mounts and dot folders.
+  // Asks for artifacts instead: regular files that have changed since, or whose folder has moved, outside other
+  // mounts and dot folders.
   std::optional<std::int64_t> changed_since_ns;
-  void fields(auto& codec) { codec(path, user, recursive, changed_since_ns); }
+  // Makes that list one of outputs, with links, folders and all else. Only `.git` and these folders are left out.
+  std::optional<std::vector<std::string>> no_outputs;
+
+  void fields(auto& codec) {
+    codec(path, user, recursive, changed_since_ns);
+    codec.since(3, no_outputs);
+  }
 };
 
 // Ends the operation with Done, unless it is over. A command goes on in the background, and a cell is interrupted.

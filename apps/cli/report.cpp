@@ -41,12 +41,14 @@ void explain(const Result& result) {
   show_console(result.console);
   for (const auto& line : connection_problems(result)) say(line);
   if (result.out.truncated || result.err.truncated) say("some output was dropped; --output-limit allows more");
-  if (const auto first = std::ranges::find_if(result.artifacts, &Artifact::skipped); first != result.artifacts.end()) {
+  if (const auto first = std::ranges::find_if(result.artifacts, &Artifact::skipped);
+      first != result.artifacts.end() && result.out_error.empty()) {
     const auto others = std::ranges::count_if(result.artifacts, &Artifact::skipped) - 1;
     say(concat("skipped the artifact ", quote(first->path), others > 0 ? concat(" and ", others, " more") : "",
-               " as too large or unreadable; --artifact-limit allows larger ones"));
+               " as too large; --artifact-limit allows larger ones"));
   }
-  if (result.artifacts_truncated) say("there are too many artifacts, and some were left out; pack them in an archive");
+  if (result.artifacts_truncated && result.out_error.empty())
+    say("there are too many artifacts, and some were left out; pack them in an archive");
   if (result.results_truncated) say("the cell's results are too large, and some were left out");
   if (const auto text = ending(result.status); !text.empty()) say(text);
   if (result.context_lost) say("the interpreter has ended, and the next cell starts without its state");
@@ -74,6 +76,9 @@ int report(const Result& result, bool as_json) {
   } else {
     explain(result);
   }
+  for (const auto& path : result.not_copied)
+    say(concat("--out: left out ", quote(path), ": a pipe, a device, or a link that leads outside"));
+  if (!result.out_error.empty()) say("--out: some outputs are missing: " + result.out_error);
   if (result.status == Status::kVmFailure) say("the virtual machine failed: " + result.failure);
   return result.shell_code();
 }

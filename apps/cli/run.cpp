@@ -1,8 +1,11 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <atomic>
+
 #include "apps/cli/options.h"
 #include "apps/cli/report.h"
+#include "apps/cli/signals.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "base/unique_fd.h"
@@ -60,18 +63,38 @@ UniqueFd open_trace(const CommandLine& line) {
   return file;
 }
 
+// The first signal to end thaw goes to the command, whose outputs then still come back. A second one ends thaw.
+struct SignalRelay {
+  void start() {
+    HeldSignals{SIGHUP, SIGINT, SIGTERM}.watch([this](int number) {
+      if (received.exchange(number) != 0) die_of(number);
+      stop.request_stop();
+    });
+  }
+
+  std::atomic<int> received = 0;
+  std::stop_source stop;
+};
+
 // The answer does not wait for the VM's teardown. The monitor ends when our sockets close.
 RunOptions exit_with_result(const CommandLine& line, const UniqueFd& trace) {
+  static SignalRelay signals;
   const bool as_json = line.has("json");
   return {.input_fd = piped_input(),
           .on_output = as_json ? OutputHandler{} : print_output,
           .keep_output = as_json,
           .record = line.value("record").value_or(""),
           .cache = read_time(line, "cache"),
-          .on_result = [as_json, &trace](const Result& result) {
-            if (trace) print(trace.get(), trace_json(result.phases) + '\n');
-            ::_exit(report(result, as_json));
-          }};
+          .on_result =
+              [as_json, &trace](const Result& result) {
+                if (trace) print(trace.get(), trace_json(result.phases) + '\n');
+                const int code = report(result, as_json);
+                if (result.signal == signals.received.load()) die_of(signals.received);
+                ::_exit(code);
+              },
+          .stop = signals.stop.get_token(),
+          .on_start = [] { signals.start(); },
+          .stop_signal = [] { return signals.received.load(); }};
 }
 
 int run_fresh(const CommandLine& line) {

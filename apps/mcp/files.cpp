@@ -48,21 +48,6 @@ std::string entries_of(Sandbox& sandbox, const std::string& folder) {
   return text;
 }
 
-// Of what a write would reach.
-std::uint32_t mode_of(Sandbox& sandbox, std::filesystem::path path) {
-  constexpr int kMostLinks = 40;
-  constexpr std::uint32_t kUsual = 0644, kPermissions = 0777;
-  try {
-    for (int links = 0; links < kMostLinks; ++links) {
-      const auto info = sandbox.file_info(path);
-      if (info.kind != FileInfo::Kind::kLink) return info.mode & kPermissions;
-      path = path.parent_path() / info.target;
-    }
-  } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): it is new, or the write will say what is wrong.
-  }
-  return kUsual;
-}
-
 }  // namespace
 
 std::string page_of(std::string_view text, Lines lines, std::size_t limit) {
@@ -123,21 +108,14 @@ Answer read_file(Sandbox& sandbox, const std::string& path, Lines lines, const P
 }
 
 Answer write_file(Sandbox& sandbox, const std::string& path, std::string_view contents) {
-  sandbox.write_file(path, contents, mode_of(sandbox, path));
+  sandbox.write_file(path, contents);
   return {.text = concat("Wrote ", contents.size(), " bytes.")};
 }
 
 Answer edit_file(Sandbox& sandbox, const std::string& path, const Edit& edit) {
-  const auto before = sandbox.read_file(path, kLargestFile);
-  auto after = before;
-  const auto count = apply_edit(after, edit);
-  try {
-    write_file(sandbox, path, after);
-  } catch (const FileError& error) {
-    // What was there has fitted before.
-    if (error.code() == std::errc::no_space_on_device) write_file(sandbox, path, before);
-    throw;
-  }
+  auto text = sandbox.read_file(path, kLargestFile);
+  const auto count = apply_edit(text, edit);
+  sandbox.write_file(path, text);
   return {.text = concat("Replaced ", count, count == 1 ? " place." : " places.")};
 }
 

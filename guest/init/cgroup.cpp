@@ -1,6 +1,7 @@
 #include "guest/init/cgroup.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
 
@@ -88,6 +89,16 @@ void Cgroup::kill() const {
 std::uint64_t Cgroup::cpu_us() const { return read_number(cpu_stat_, "usage_usec "); }
 std::uint64_t Cgroup::peak_memory() const { return read_number(memory_peak_, ""); }
 bool Cgroup::ran_out_of_memory() const { return read_number(open("memory.events", O_RDONLY), "oom_kill ") > 0; }
+
+void freeze_commands(bool is_frozen) {
+  constexpr int kMostWaits = 50, kWaitMs = 100;  // For one that cannot be interrupted.
+  const auto events = open_file(concat(kParent, "/cgroup.events"), O_RDONLY);
+  write_file(concat(kParent, "/cgroup.freeze"), is_frozen ? "1" : "0");
+  for (int waits = 0; is_frozen && read_number(events, "frozen ") == 0 && waits < kMostWaits; ++waits) {
+    pollfd change{.fd = events.get(), .events = POLLPRI, .revents = 0};
+    ::poll(&change, 1, kWaitMs);
+  }
+}
 
 Cgroups::Cgroups() {
   write_file(concat(kRoot, "/cgroup.subtree_control"), kControllers);

@@ -36,6 +36,9 @@ class Cgroup {
   std::uint32_t processes_ = 0;
 };
 
+// Stops or starts all commands. Stopping returns when none is left in the kernel, where it might draw random bytes.
+void freeze_commands(bool is_frozen);
+
 // All commands share one parent, whose memory limit leaves the init and the kernel a reserve.
 class Cgroups {
  public:

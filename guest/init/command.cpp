@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <csignal>
 
-#include "guest/init/system.h"
 #include "guest/protocol/stopping.h"
 
 namespace thaw::init {
@@ -30,9 +29,9 @@ int signal_for(exec::Exited::Reason reason) {
 
 }  // namespace
 
-Command::Command(exec::Exec request, Replies replies, Jobs& jobs)
+Command::Command(exec::Exec request, Replies replies, Jobs& jobs, Baselines& baselines)
     : Operation{replies}, request_{std::move(request)}, jobs_{jobs}, input_ended_{!request_.has_input} {
-  if (request_.marks_time) exited_.begun_unix_ns = mark_time();
+  if (request_.marks_time) exited_.begun_unix_ns = baselines.take(request_.workdir);
   job_ = jobs_.find_or_start(request_);
   if (job_->is_free()) begin();
 }
@@ -59,6 +58,7 @@ void Command::begin() {
   if (!replies().is_cut() && std::exchange(job_->hides_a_loss, false)) {
     on_output(exec::Type::kStderr, "thaw: the interpreter has ended since the last cell, and its state is lost\n");
   }
+  if (!request_.message.empty() && std::exchange(job_->was_copied, false)) job_->tell({"copied\0\0\0", 9});
   job_->tell(std::exchange(request_.message, {}));
   feed();
   if (detaching_) on_detach();
@@ -117,6 +117,7 @@ void Command::check_cpu_time() {
 void Command::stop(Reason reason) {
   if (finished() || stopped_for_) return;
   stopped_for_ = reason;
+  is_interrupted_ = is_cell();
   stopped_at_ = Clock::now();
   begun_ ? escalate() : give_up_waiting(reason, signal_for(reason));
 }
@@ -167,7 +168,9 @@ void Command::on_resize(exec::Resize size) { job_->slot().resize(size); }
 void Command::on_signal(int number) {
   if (begun_) {
     job_->signal(number);
-    if (is_cell() && number == SIGINT) wake_python_at_ = Clock::now() + kWakePythonAfter;
+    if (!is_cell() || number != SIGINT) return;
+    is_interrupted_ = true;
+    wake_python_at_ = Clock::now() + kWakePythonAfter;
   } else {
     give_up_waiting(Reason::kSignal, number);
   }

@@ -2,13 +2,14 @@
 
 #include "guest/init/job.h"
 #include "guest/init/operation.h"
+#include "guest/init/walker.h"
 
 namespace thaw::init {
 
 // One turn of a job, under its limits. It is over when the first process ends, or when its driver says so.
 class Command final : public Operation, private Job::Owner {
  public:
-  Command(exec::Exec request, Replies replies, Jobs& jobs);
+  Command(exec::Exec request, Replies replies, Jobs& jobs, Baselines& baselines);
 
   void on_input(std::string_view data) override;
   void on_input_end() override;
@@ -22,7 +23,7 @@ class Command final : public Operation, private Job::Owner {
  private:
   using Reason = exec::Exited::Reason;
 
-  bool takes_output() const override { return replies().has_credit(); }
+  bool takes_output() const override { return replies().has_credit(is_interrupted_ ? exec::kStopCredit : 0); }
   void on_output(exec::Type stream, std::string_view data) override;
   void on_end(int status) override;
 
@@ -44,7 +45,7 @@ class Command final : public Operation, private Job::Owner {
   exec::Exec request_;
   Jobs& jobs_;
   std::shared_ptr<Job> job_;
-  bool begun_ = false, announced_ = false, detaching_ = false;
+  bool begun_ = false, announced_ = false, detaching_ = false, is_interrupted_ = false;
 
   std::uint64_t cpu_before_us_ = 0;
   Clock::time_point next_cpu_check_;

@@ -6,7 +6,6 @@
 
 #include "guest/init/command.h"
 #include "guest/init/files.h"
-#include "guest/init/walker.h"
 #include "guest/init/watcher.h"
 #include "guest/protocol/tunnel.h"
 
@@ -52,7 +51,7 @@ void Connection::disconnect_operations(DisconnectReason why) {
 void Connection::close(DisconnectReason why) {
   socket_.reset();
   disconnect_operations(why);
-  if (state_.freezer == this) state_.freezer = nullptr;
+  if (state_.freezer == this) unfreeze();
 }
 
 void Connection::flush() {
@@ -83,9 +82,16 @@ void Connection::receive() {
   }
 }
 
+void Connection::unfreeze() {
+  state_.freezer = nullptr;
+  freeze_commands(false);
+}
+
 void Connection::wake(const exec::Wake& request) {
   state_.system.wake(request);
-  if (std::exchange(state_.freezer, nullptr) == nullptr) return;
+  if (state_.freezer == nullptr) return;
+  unfreeze();
+  state_.jobs.on_copy();
   for (auto& other : state_.connections) {
     if (&other != this) other.close(DisconnectReason::kCloned);
   }
@@ -118,10 +124,11 @@ void Connection::begin(const exec::Frame& frame) {
   Replies replies{outgoing_, frame.operation};
   try {
     if (frame.type == Type::kFreeze) {
+      freeze_commands(true);
       state_.freezer = this;
       unanswered_freeze_ = frame.operation;
     } else if (frame.type == Type::kUnfreeze) {
-      state_.freezer = nullptr;
+      unfreeze();
     } else if (frame.type == Type::kTunnel) {
       const auto port = decode<exec::Tunnel>(frame.payload).port;
       state_.tunnels.add(std::move(socket_), outgoing_.view(), frame.operation, port);
@@ -140,12 +147,13 @@ void Connection::begin(const exec::Frame& frame) {
 std::unique_ptr<Operation> Connection::start(const exec::Frame& frame, Replies replies) {
   const auto data = frame.payload;
   switch (frame.type) {
-    case Type::kExec: return std::make_unique<Command>(decode<exec::Exec>(data), replies, state_.jobs);
+    case Type::kExec:
+      return std::make_unique<Command>(decode<exec::Exec>(data), replies, state_.jobs, state_.baselines);
     case Type::kPrepareSpare:
       return std::make_unique<PrepareSpare>(decode<exec::PrepareSpare>(data), replies, state_.jobs);
     case Type::kWriteFile: return std::make_unique<FileWriter>(decode<exec::WriteFile>(data), replies);
     case Type::kReadFile: return std::make_unique<FileReader>(decode<exec::ReadFile>(data), replies);
-    case Type::kWalk: return std::make_unique<Walker>(decode<exec::Walk>(data), replies);
+    case Type::kWalk: return std::make_unique<Walker>(decode<exec::Walk>(data), replies, state_.baselines);
     case Type::kInspect: return std::make_unique<Inspector>(decode<exec::Inspect>(data), replies);
     case Type::kRemove: return std::make_unique<Remover>(decode<exec::Remove>(data), replies);
     case Type::kWatch: return std::make_unique<Watcher>(decode<exec::Watch>(data), replies);
@@ -163,6 +171,7 @@ int Connection::carry_out_now(const exec::Frame& frame, Replies& replies) {
       state_.jobs.prepare();
       ::sync();
       break;
+    case Type::kAskIfIdle: return std::ranges::all_of(state_.background, &Operation::finished) ? 0 : EBUSY;
     case Type::kRename: carry_out(decode<exec::Rename>(data)); break;
     case Type::kGive: carry_out(decode<exec::Give>(data)); break;
     case Type::kMount: carry_out(decode<exec::Mount>(data)); break;

@@ -8,6 +8,7 @@
 #include "guest/init/operation.h"
 #include "guest/init/system.h"
 #include "guest/init/tunnels.h"
+#include "guest/init/walker.h"
 
 namespace thaw::init {
 
@@ -17,6 +18,7 @@ class Connection;
 struct InitState {
   System system;
   Jobs jobs;
+  Baselines baselines;
   Tunnels tunnels;
   std::list<Connection> connections;
   std::list<std::unique_ptr<Operation>> background;  // Commands that no host hears of any more.
@@ -43,6 +45,7 @@ class Connection {
   void disconnect_operations(Operation::DisconnectReason why);
   void watch_operations(Poller& poller);
   void wake(const exec::Wake& request);
+  void unfreeze();
   void dispatch(const exec::Frame& frame);
   void begin(const exec::Frame& frame);
   std::unique_ptr<Operation> start(const exec::Frame& frame, Replies replies);

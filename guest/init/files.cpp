@@ -2,14 +2,19 @@
 
 #include <fcntl.h>
 #include <linux/blkpg.h>
+#include <linux/magic.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 
 #include <cstdio>
+#include <filesystem>
 
 #include "base/io.h"
+#include "base/random_name.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "guest/init/operation.h"
 #include "guest/init/system.h"
@@ -27,20 +32,29 @@ UniqueFd open_regular(const std::string& path, int flags, mode_t mode = 0) {
   return file;
 }
 
-// One that is read-only, or running, gives way.
-UniqueFd create(const std::string& path, mode_t mode) {
-  struct stat status{};
-  if (::lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
-    const UniqueFd old{::open(path.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC)};
-    if (!old && (errno == EACCES || errno == ETXTBSY)) ::unlink(path.c_str());
+void set_time(int file, std::int64_t modified_ns) {
+  const std::array times{timespec{.tv_sec = 0, .tv_nsec = UTIME_OMIT}, to_timespec(modified_ns)};
+  ::futimens(file, times.data());
+}
+
+// With root's rights, so it follows no link.
+void make_parents_for(exec::User user, const std::string& path) {
+  auto folder = open_file("/", O_PATH);
+  for (const auto& name : split_at(path.substr(0, path.rfind('/')), "/")) {
+    const bool is_made = ::mkdirat(folder.get(), name.c_str(), 0755) == 0;
+    folder.reset(::openat(folder.get(), name.c_str(), O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
+    if (!folder) return;
+    if (is_made) ::fchownat(folder.get(), "", user.uid, user.gid, AT_EMPTY_PATH);
   }
-  return open_regular(path, O_WRONLY | O_CREAT | O_TRUNC, mode);
 }
 
 void make_folder(const exec::Entry& entry) {
   // Its owner has yet to fill it.
   if (::mkdir(entry.path.c_str(), (entry.mode & 0777) | 0700) < 0 && errno != EEXIST) throw_errno("mkdir");
-  open_file(entry.path, O_PATH | O_DIRECTORY);
+  const auto folder = open_file(entry.path, entry.modified_ns ? O_RDONLY | O_DIRECTORY : O_PATH | O_DIRECTORY);
+  if (!entry.modified_ns) return;
+  ::fchmod(folder.get(), (entry.mode & 0777) | 0700);  // One that is another user's stays as it is.
+  set_time(folder.get(), *entry.modified_ns);
 }
 
 constexpr unsigned long kReadAheadSectors = 2 * kKiB;
@@ -72,13 +86,13 @@ void make_parents(const std::string& path) {
 }
 
 FileWriter::FileWriter(const exec::WriteFile& request, Replies replies)
-    : Operation{replies}, modified_ns_{request.entry.modified_ns} {
+    : Operation{replies}, user_{request.user}, modified_ns_{request.entry.modified_ns} {
   const auto& entry = request.entry;
+  if (request.makes_any_folder) make_parents_for(user_, entry.kind == Kind::kFolder ? entry.path + '/' : entry.path);
   const ActingAs user{request.user};
   make_parents(entry.path);
   if (entry.kind == Kind::kFile) {
-    file_ = create(entry.path, entry.mode & 0777);
-    ::fchmod(file_.get(), entry.mode & 0777);  // One that is another user's keeps its mode.
+    create(entry);
     return;
   }
   if (entry.kind == Kind::kFolder) {
@@ -88,6 +102,37 @@ FileWriter::FileWriter(const exec::WriteFile& request, Replies replies)
     check(::symlink(entry.target.c_str(), entry.path.c_str()), "symlink");
   }
   finish(exec::Done{});
+}
+
+FileWriter::~FileWriter() {
+  if (!draft_.empty()) ::unlinkat(folder_.get(), draft_.c_str(), 0);
+}
+
+// Whoever may write to a file may replace it, even in a folder that is closed to them. It then keeps its owner, and
+// its mode unless it is theirs. One that is read-only, or running, gives way if its folder allows.
+void FileWriter::create(const exec::Entry& entry) {
+  if (entry.path.ends_with('/')) throw std::system_error{EISDIR, std::generic_category()};
+  const auto path = std::filesystem::weakly_canonical(entry.path);
+  folder_ = open_file(path.parent_path(), O_PATH | O_DIRECTORY);
+  name_ = path.filename();
+  struct stat status{};
+  struct statfs kind{};
+  const bool is_there = ::fstatat(folder_.get(), name_.c_str(), &status, AT_SYMLINK_NOFOLLOW) == 0;
+  check(::fstatfs(folder_.get(), &kind), "statfs");
+  if ((is_there && !S_ISREG(status.st_mode)) || (kind.f_type != OVERLAYFS_SUPER_MAGIC && kind.f_type != TMPFS_MAGIC)) {
+    file_ = open_regular(path, O_WRONLY | O_CREAT | O_TRUNC, entry.mode & 0777);  // As in /proc.
+    return;
+  }
+  const bool may_write =
+      is_there && ::faccessat(folder_.get(), name_.c_str(), W_OK, AT_EACCESS | AT_SYMLINK_NOFOLLOW) == 0;
+  const mode_t mode = may_write && user_.uid != 0 && status.st_uid != user_.uid ? status.st_mode : entry.mode;
+  if (may_write) user_ = {};
+  const ActingAs maker{user_};
+  const auto draft = concat(exec::kDraftPrefix, random_name());
+  file_.reset(check(::openat(folder_.get(), draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), "open"));
+  draft_ = draft;
+  if (may_write) ::fchown(file_.get(), status.st_uid, status.st_gid);
+  ::fchmod(file_.get(), mode & 0777);
 }
 
 void FileWriter::on_input(std::string_view data) {
@@ -104,10 +149,14 @@ void FileWriter::on_input(std::string_view data) {
 
 // Closed before the answer, since a file that is open for writing cannot be run.
 void FileWriter::on_input_end() {
-  if (modified_ns_) {
-    const std::array times{timespec{.tv_sec = 0, .tv_nsec = UTIME_OMIT}, to_timespec(*modified_ns_)};
-    ::futimens(file_.get(), times.data());
+  const ActingAs user{user_};
+  if (!draft_.empty()) {
+    if (::renameat(folder_.get(), draft_.c_str(), folder_.get(), name_.c_str()) < 0) return finish(exec::Done{errno});
+    draft_.clear();
   }
+  // This also tells a watch that the file has been written, now that it has its name.
+  const ActingAs root{exec::User{}};
+  set_time(file_.get(), modified_ns_.value_or(to_nanoseconds(stat_of(file_.get()).st_mtim)));
   file_.reset();
   finish(exec::Done{});
 }

@@ -11,16 +11,21 @@ namespace thaw::init {
 // A folder that cannot be made shows when what it should hold is.
 void make_parents(const std::string& path);
 
-// Makes the folders above it too.
+// Makes the folders above it too. A file is written under another name, so a failure leaves the one that was there.
 class FileWriter final : public Operation {
  public:
   FileWriter(const exec::WriteFile& request, Replies replies);
+  ~FileWriter() override;
 
   void on_input(std::string_view data) override;
   void on_input_end() override;
 
  private:
-  UniqueFd file_;
+  void create(const exec::Entry& entry);
+
+  exec::User user_;  // Who may put it in its place.
+  UniqueFd folder_, file_;
+  std::string name_, draft_;  // Within the folder. There is no draft of a file that is written in place.
   std::optional<std::int64_t> modified_ns_;
 };
 

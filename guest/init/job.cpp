@@ -266,6 +266,10 @@ void Jobs::on_child_exit(pid_t pid, int status) {
   for (const auto& job : all_) job->on_child_exit(pid, status);
 }
 
+void Jobs::on_copy() {
+  for (const auto& job : all_) job->was_copied = !job->is_warm;
+}
+
 void Jobs::on_forbidden_call(pid_t thread) {
   const auto job = std::ranges::find_if(all_, [&](const auto& one) { return one->slot().cgroup.holds(thread); });
   if (job == all_.end()) {

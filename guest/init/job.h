@@ -59,6 +59,7 @@ class Job {
   void become_interpreter();
   // Whether it has ended without anybody being told; or takes the place of one that has.
   bool hides_a_loss = false;
+  bool was_copied = false;  // Since its last cell. It then has to draw new seeds.
 
   void on_child_exit(pid_t pid, int status);
   void watch(Poller& poller);
@@ -99,6 +100,7 @@ class Jobs {
 
   void on_child_exit(pid_t pid, int status);
   void on_forbidden_call(pid_t thread);
+  void on_copy();
   void watch(Poller& poller);
 
  private:

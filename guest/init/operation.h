@@ -39,7 +39,7 @@ class Replies {
     if (!is_cut()) outgoing_->push(exec::pack(operation_, message));
   }
 
-  bool has_credit() const { return credit_ > 0 || is_cut(); }
+  bool has_credit(std::int64_t overdraft = 0) const { return credit_ > -overdraft || is_cut(); }
   void add_credit(std::uint32_t amount) { credit_ += amount; }
 
   void send_data(exec::Type type, std::string_view data) {

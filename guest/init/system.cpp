@@ -125,6 +125,8 @@ System::System() : layer_{enter_image()} {
   mount_kernel_file_systems();
   make_standard_files();
   raise_loopback();
+  // Programs reserve far more than they touch, which a small guest would refuse. The cgroup bounds what is used.
+  write_file("/proc/sys/vm/overcommit_memory", "1");
   // So that it keeps a timeout however many processes compete. Commands start at the usual priority again.
   const sched_param none{};
   check(::sched_setscheduler(0, SCHED_OTHER | SCHED_RESET_ON_FORK, &none), "setting the init's priority");

@@ -11,6 +11,8 @@
 #include <ranges>
 
 #include "base/io.h"
+#include "base/text.h"
+#include "guest/init/system.h"
 
 namespace thaw::init {
 
@@ -34,7 +36,7 @@ std::optional<TreeWalk::Item> TreeWalk::next() {
     if (entry == nullptr) {
       levels_.pop_back();
     } else if (const std::string_view name = entry->d_name; name != "." && name != "..") {
-      return Item{::dirfd(folder.get()), entry->d_name, prefix + entry->d_name};
+      return Item{::dirfd(folder.get()), entry->d_name, prefix + entry->d_name, entry->d_type == DT_DIR};
     }
   }
   return std::nullopt;
@@ -86,8 +88,34 @@ void TreeOperation::watch(Poller& poller) {
   }
 }
 
-Walker::Walker(const exec::Walk& request, Replies replies)
-    : TreeOperation{request.user, replies}, changed_since_ns_{request.changed_since_ns} {
+// It holds up the init, so it gives up on a vast tree.
+std::int64_t Baselines::take(const std::string& workdir) {
+  constexpr std::size_t kMostNames = 200'000, kMostCommands = 64;
+  Folders folders;
+  TreeWalk walk;
+  std::size_t names = 0;
+  walk.enter(AT_FDCWD, workdir.c_str(), 0, "");
+  for (auto item = walk.next(); item && ++names < kMostNames; item = walk.next()) {
+    if (!item->is_folder) continue;
+    folders.insert(item->path);
+    if (item->path != "proc" && item->path != "sys") walk.enter(*item);
+  }
+  const auto time = mark_time();
+  if (by_time_.size() == kMostCommands) by_time_.erase(by_time_.begin());
+  if (names < kMostNames) by_time_[time] = std::move(folders);
+  return time;
+}
+
+std::optional<Baselines::Folders> Baselines::find(std::int64_t time) {
+  auto found = by_time_.extract(time);
+  return found ? std::optional{std::move(found.mapped())} : std::nullopt;
+}
+
+Walker::Walker(const exec::Walk& request, Replies replies, Baselines& baselines)
+    : TreeOperation{request.user, replies},
+      changed_since_ns_{request.changed_since_ns},
+      no_outputs_{request.no_outputs},
+      folders_before_{changed_since_ns_ ? baselines.find(*changed_since_ns_) : std::nullopt} {
   const ActingAs user{request.user};
   struct stat status{};
   check(::stat(request.path.c_str(), &status), "stat");
@@ -107,14 +135,37 @@ void Walker::add(const TreeWalk::Item& item, const struct stat& status) {
                                .target = S_ISLNK(status.st_mode) ? link_target(item.parent, item.name) : ""});
 }
 
+bool Walker::is_left_out(const TreeWalk::Item& folder) const {
+  if (!no_outputs_) return folder.name[0] == '.';
+  return lower_case(folder.name) == ".git" || std::ranges::count(*no_outputs_, folder.path) != 0;
+}
+
+// A folder that has taken another's place shows by a change that is not one of its contents.
+void Walker::add_if_changed(const TreeWalk::Item& item, const struct stat& status, std::int64_t since) {
+  const auto depth = walk_.depth();
+  if (depth <= moved_depth_) moved_depth_ = SIZE_MAX;
+  const auto changed = to_nanoseconds(status.st_ctim);
+  const bool has_changed = depth > moved_depth_ || changed >= since;
+  if (!S_ISDIR(status.st_mode)) {
+    const bool is_wanted = no_outputs_ || S_ISREG(status.st_mode);
+    if (has_changed && is_wanted && !std::string_view{item.name}.starts_with(exec::kDraftPrefix)) add(item, status);
+    return;
+  }
+  if (is_left_out(item) || status.st_dev != device_) return;
+  const bool is_new = folders_before_ && !folders_before_->contains(item.path);
+  if (has_changed && (is_new || changed > to_nanoseconds(status.st_mtim))) moved_depth_ = std::min(moved_depth_, depth);
+  const bool is_open = walk_.enter(item);
+  if (!no_outputs_ || !has_changed) return;
+  is_open ? add(item, status) : void(found_ += encode(exec::Entry{.path = item.path, .kind = Kind::kUnreadable}));
+}
+
 void Walker::visit(const TreeWalk::Item& item) {
   struct stat status{};
   const bool seen = ::fstatat(item.parent, item.name, &status, AT_SYMLINK_NOFOLLOW) == 0;
   if (!seen && errno == ENOENT) return;
   const bool is_folder = S_ISDIR(status.st_mode);
   if (const auto since = changed_since_ns_) {
-    if (S_ISREG(status.st_mode) && to_nanoseconds(status.st_ctim) >= *since) add(item, status);
-    if (is_folder && item.name[0] != '.' && status.st_dev == device_) walk_.enter(item);
+    add_if_changed(item, status, *since);
   } else if (!seen || (is_folder && !walk_.enter(item))) {
     found_ += encode(exec::Entry{.path = item.path, .kind = Kind::kUnreadable});
   } else {

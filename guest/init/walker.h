@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,7 @@ class TreeWalk {
     int parent;
     const char* name;
     std::string path;
+    bool is_folder = false;
   };
 
   // The folder's names come next, with `prefix` in front as their paths. Returns false, and leaves `errno`, if it
@@ -67,15 +69,34 @@ class TreeOperation : public Operation {
   exec::User user_;
 };
 
+// The working folders of recent commands as those began. A file's times do not show that its folder has moved.
+class Baselines {
+ public:
+  using Folders = std::set<std::string>;
+
+  // Returns the time of the command's start, as `Exited::begun_unix_ns`.
+  std::int64_t take(const std::string& workdir);
+  std::optional<Folders> find(std::int64_t time);  // None if there were too many. It is given only once.
+
+ private:
+  std::map<std::int64_t, Folders> by_time_;
+};
+
 class Walker final : public TreeOperation {
  public:
-  Walker(const exec::Walk& request, Replies replies);
+  Walker(const exec::Walk& request, Replies replies, Baselines& baselines);
 
  private:
   void visit(const TreeWalk::Item& item) override;
   void add(const TreeWalk::Item& item, const struct stat& status);
 
+  void add_if_changed(const TreeWalk::Item& item, const struct stat& status, std::int64_t since);
+  bool is_left_out(const TreeWalk::Item& folder) const;
+
   std::optional<std::int64_t> changed_since_ns_;
+  std::optional<std::vector<std::string>> no_outputs_;
+  std::optional<Baselines::Folders> folders_before_;
+  std::size_t moved_depth_ = SIZE_MAX;  // All that is deeper lies in a folder that has moved.
   dev_t device_ = 0;
 };
 

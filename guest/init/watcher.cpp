@@ -60,7 +60,7 @@ void Watcher::handle(const inotify_event& event) {
   const auto folder = prefixes_.find(event.wd);
   if (folder == prefixes_.end()) return;
   if ((event.mask & IN_IGNORED) != 0) prefixes_.erase(folder);
-  if (event.len == 0) return;
+  if (event.len == 0 || std::string_view{event.name}.starts_with(exec::kDraftPrefix)) return;
   const auto path = folder->second + event.name, prefix = path + '/';
   for (const auto& [events, kind] : kKinds) {
     if ((event.mask & events) != 0) untold_.push_back({kind, path});

@@ -109,15 +109,14 @@ class RemoteMachine:
         folder = posixpath.join("/home/user", call.fields["workdir"]) if "workdir" in call.fields else ""
         try:
             for name, source in call.files.items():
-                self.write(posixpath.join(folder, name), source, call.fields.get("user"))
+                self.write(name if name.startswith("~/") else posixpath.join(folder, name), source, call.fields.get("user"))
         except OSError as error:
             raise RequestError(f"cannot write {error.filename!r} in the sandbox: {error.strerror}") from None
         return RemoteJob(self._client, f"/v1{self._path}/run", call.request({}))
 
     @contextlib.contextmanager
     def _transfer(self, path: str, user: str | None, body: IO[bytes] | None = None) -> Iterator[Exchange]:
-        literal = f"./{path}" if path.startswith("~") else path
-        query = urllib.parse.urlencode({"path": as_bytes("path", literal), "username": _account(user or "")})
+        query = urllib.parse.urlencode({"path": as_bytes("path", path), "username": _account(user or "")})
         exchange = self._client.open("GET" if body is None else "POST", f"/files?{query}", body, self._file_headers)
         try:
             with contextlib.closing(exchange), _threads.on_cancel(exchange.cancel), exchange.network():

@@ -30,6 +30,12 @@ struct TempName {
   throw_system_error(error, operation);
 }
 
+void set_time(int folder, const std::string& name, const exec::Entry& entry) {
+  if (!entry.modified_ns) return;
+  const std::array times{timespec{.tv_sec = 0, .tv_nsec = UTIME_OMIT}, to_timespec(*entry.modified_ns)};
+  ::utimensat(folder, name.c_str(), times.data(), AT_SYMLINK_NOFOLLOW);
+}
+
 }  // namespace
 
 bool stays_within(std::string_view path) {
@@ -69,6 +75,7 @@ Destination::Parent Destination::open_parent(const std::string& path) const {
 void Destination::add_folder(const exec::Entry& entry) const {
   const auto [folder, name] = open_parent(entry.path);
   if (::mkdirat(folder.get(), name.c_str(), (entry.mode & 0777) | 0700) < 0 && errno != EEXIST) require(-1, entry.path);
+  set_time(folder.get(), name, entry);
 }
 
 void Destination::add_link(const exec::Entry& entry) const {
@@ -85,10 +92,7 @@ bool Destination::add_file(const exec::Entry& entry, const std::function<bool(in
       ::openat(folder.get(), draft.name.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, (entry.mode & 0777) | 0600)};
   require(file.get(), entry.path);
   if (!fill(file.get())) return false;
-  if (entry.modified_ns) {
-    const std::array times{timespec{.tv_sec = 0, .tv_nsec = UTIME_OMIT}, to_timespec(*entry.modified_ns)};
-    ::futimens(file.get(), times.data());
-  }
+  set_time(folder.get(), draft.name, entry);
   require(::renameat(folder.get(), draft.name.c_str(), folder.get(), name.c_str()), entry.path);
   return true;
 }
@@ -106,8 +110,9 @@ std::string target_of(std::string_view from, const std::string& to, bool to_is_f
   const auto trimmed = from.substr(0, from.find_last_not_of('/') + 1);
   const auto name = trimmed.substr(trimmed.rfind('/') + 1);
   const bool has_name = !name.empty() && name != "." && name != "..";
-  return has_name && (to_is_folder || to.ends_with('/')) ? concat(to, to.ends_with('/') || to.empty() ? "" : "/", name)
-                                                         : to;
+  return has_name && (to_is_folder || to.ends_with('/'))
+             ? concat(to.empty() ? "." : to, to.ends_with('/') ? "" : "/", name)
+             : to;
 }
 
 class CopyIn {
@@ -124,8 +129,9 @@ class CopyIn {
     exec::Entry entry{.path = to, .mode = status.st_mode & 0777, .modified_ns = to_nanoseconds(status.st_mtim)};
     if (S_ISDIR(status.st_mode)) {
       entry.kind = Kind::kFolder;
-      begin(entry).close_input();
+      begin({.path = to, .kind = Kind::kFolder, .mode = entry.mode}).close_input();
       for (const auto& name : list_folder(from)) add(from / name, concat(to, '/', name), false);
+      if (from.filename() != ".") begin(entry).close_input();
     } else if (S_ISLNK(status.st_mode)) {
       entry.kind = Kind::kLink;
       entry.target = fs::read_symlink(from);
@@ -228,6 +234,9 @@ void copy_out(const GuestFiles& guest, const std::string& from, const std::strin
     if (entry.kind == Kind::kLink) destination.add_link(entry);
     if (entry.kind != Kind::kFile) continue;
     destination.add_file(entry, [&](int file) { return download(guest, concat(from, '/', entry.path), file, room); });
+  }
+  for (const auto& entry : entries) {
+    if (entry.kind == Kind::kFolder) destination.add_folder(entry);  // Filling it has changed its time.
   }
 }
 

@@ -19,6 +19,8 @@ class Destination {
   // Makes the folder, and those above it.
   explicit Destination(std::string path);
 
+  const std::string& path() const { return path_; }
+
   // Each makes the folders above the entry. They throw FileError for a name that cannot be used, with EINVAL for a path
   // that leads out.
   void add_folder(const exec::Entry& entry) const;

@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "base/quiet_thread.h"
+#include "base/random_name.h"
 #include "guest/protocol/stopping.h"
 
 namespace thaw {
@@ -10,6 +11,13 @@ namespace {
 
 // A key that is typed must show, even if a secret begins with it.
 constexpr std::chrono::milliseconds kEchoDelay{50};
+
+constexpr std::chrono::seconds kStopGrace{10};
+
+int checked_signal(int number) {
+  if (number <= 0 || number >= NSIG) throw RequestError{"there is no signal ", number};
+  return number;
+}
 
 // Under names that no variable has.
 ExecContext with_secrets(ExecContext context, const Variables& secrets) {
@@ -20,11 +28,13 @@ ExecContext with_secrets(ExecContext context, const Variables& secrets) {
 }  // namespace
 
 Execution::Execution(InitClient& init, Command command, ExecContext context)
-    : command_{with_defaults(std::move(command), {.env = init.image_env()})},
+    : has_artifact_limit_{command.artifact_limit.has_value()},
+      command_{with_defaults(std::move(command), {.env = init.image_env()})},
       context_{with_secrets(std::move(context), command_.secrets)},
       files_{init, command_},
       artifact_rules_{.each_bytes = command_.artifact_limit.value_or(0),
                       .all_bytes = context_.disk_bytes,
+                      .limits_outputs = has_artifact_limit_,
                       .inline_bytes = command_.inline_artifacts,
                       .is_stopped = &is_stopping_},
       streams_{Stream{Masker{context_.masked}, command_.output_limit.value_or(~0ULL)},
@@ -37,8 +47,28 @@ exec::Exec Execution::prepare() {
   if (command_.code) script = command_.context ? cell_for(*command_.code) : script_for(*command_.code);
   auto request = request_for(command_, script);
   if (!command_.out.empty()) artifact_rules_.out.emplace(command_.out);
-  if (script && !script->file_name.empty()) files_.write({.path = script->file_name, .mode = 0755}, script->source);
-  return request;
+  if (request.workdir != files_.where().home() && request.workdir != UserAndDir{Command{}}.workdir) {
+    try {
+      files_.making_any_folder().write({.path = request.workdir, .kind = exec::Entry::Kind::kFolder, .mode = 0755});
+    } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): the command says why it cannot start there.
+    }
+  }
+  if (!command_.code || !script || script->file_name.empty()) return request;
+  return request_for(command_, write_script(*command_.code));
+}
+
+// In the working folder, if its user may write there.
+Script Execution::write_script(const Code& code) const {
+  const auto write = [this](Script script) {
+    files_.write({.path = script.folder + script.file_name, .mode = 0755}, script.source);
+    return script;
+  };
+  try {
+    return write(script_for(code));
+  } catch (const FileError& error) {
+    if (error.code().value() != EACCES && error.code().value() != EROFS) throw;
+  }
+  return write(script_for(code, concat("/tmp/.thaw-", random_name(), '/')));
 }
 
 // Detaching, which follows, is what interrupts a cell.
@@ -53,21 +83,25 @@ Execution::~Execution() {
   }
 }
 
-void Execution::stop() {
+void Execution::stop(int first_signal) {
   if (is_stopping_.exchange(true)) return;
   operation_.expect_end();
   try {
-    stopper_ = start_quiet_thread([this] { escalate(); });
+    stopper_ = start_quiet_thread([this, first_signal] { escalate(first_signal); });
   } catch (const std::system_error&) {  // There is no thread to be had.
     operation_.send(exec::Signal{SIGKILL});
   }
 }
 
 // Detaching would have the init do this, but the output and the result would be lost.
-void Execution::escalate() {
-  const auto stopped = Clock::now();
+void Execution::escalate(int first_signal) {
   try {
     const auto dropped = dropped_.get_future();
+    if (first_signal != SIGKILL && !command_.context) {
+      operation_.send(exec::Signal{first_signal});
+      if (dropped.wait_for(kStopGrace) == std::future_status::ready) return;
+    }
+    const auto stopped = Clock::now();
     for (const auto& [after, signal] : exec::stop_steps(command_.context.has_value())) {
       if (signal == 0 || dropped.wait_until(stopped + after) == std::future_status::ready) return;
       operation_.send(exec::Signal{signal});
@@ -119,6 +153,8 @@ Outcome Execution::wait() {
   if (const auto since = operation_.state().begun_unix_ns; since != 0 && wants_artifacts(command_)) {
     collect_artifacts(files_, since, artifact_rules_, outcome);
     for (auto& artifact : outcome.artifacts) artifact.path = mask(std::move(artifact.path), context_.masked);
+    for (auto& path : outcome.not_copied) path = mask(std::move(path), context_.masked);
+    outcome.out_error = mask(std::move(outcome.out_error), context_.masked);
   }
   if (context_.traffic) add_connections(outcome);
   return outcome_.emplace(std::move(outcome));
@@ -157,12 +193,9 @@ bool Process::write(std::string_view input) { return execution_->operation().wri
 void Process::close_input() { execution_->operation().close_input(); }
 void Process::resize(TerminalSize size) { execution_->operation().send(exec::Resize{size.rows, size.columns}); }
 
-void Process::signal(int number) {
-  if (number <= 0 || number >= NSIG) throw RequestError{"there is no signal ", number};
-  execution_->operation().send(exec::Signal{number});
-}
+void Process::signal(int number) { execution_->operation().send(exec::Signal{checked_signal(number)}); }
 
-void Process::stop() { execution_->stop(); }
+void Process::stop(int first_signal) { execution_->stop(checked_signal(first_signal)); }
 
 std::optional<Output> Process::read() { return execution_->read(); }
 Outcome Process::wait() { return execution_->wait(); }

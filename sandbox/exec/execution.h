@@ -37,7 +37,7 @@ class Execution {
   bool was_truncated(Output::Stream stream) const { return streams_.at(static_cast<std::size_t>(stream)).truncated; }
   int pid();
   int detach();
-  void stop();
+  void stop(int first_signal);
 
  private:
   struct Stream {
@@ -47,11 +47,13 @@ class Execution {
   };
 
   exec::Exec prepare();
-  void escalate();
+  Script write_script(const Code& code) const;
+  void escalate(int first_signal);
   void add_connections(Outcome& outcome) const;
   std::optional<Output> pass(Output::Stream which, std::optional<std::string> data);
 
   Clock::time_point requested_ = Clock::now();
+  bool has_artifact_limit_;
   Command command_;
   ExecContext context_;
   GuestFiles files_;

@@ -35,7 +35,13 @@ std::string cannot(std::string_view verb, std::string_view guest_path) {
 
 std::unique_ptr<Operation> GuestFiles::create(exec::Entry entry) const {
   entry.path = where_.path_of(entry.path);
-  return std::make_unique<Operation>(*init_, exec::WriteFile{std::move(entry), where_.user});
+  return std::make_unique<Operation>(*init_, exec::WriteFile{std::move(entry), where_.user, makes_any_folder_});
+}
+
+GuestFiles GuestFiles::making_any_folder() const {
+  auto files = *this;
+  files.makes_any_folder_ = true;
+  return files;
 }
 
 void GuestFiles::write(const exec::Entry& entry, std::string_view contents) const {
@@ -74,16 +80,20 @@ bool GuestFiles::walk(exec::Walk request, const Sink<exec::Entry>& sink) const {
   return true;
 }
 
-bool GuestFiles::is_folder(const std::string& path) const {
-  bool found = false;
+std::optional<exec::Entry> GuestFiles::find(const std::string& path) const {
+  std::optional<exec::Entry> found;
   try {
-    walk({.path = path, .recursive = false}, [&](const exec::Entry& entry) {
-      found = entry.kind == exec::Entry::Kind::kFolder;
+    walk({.path = path, .recursive = false}, [&](exec::Entry entry) {
+      found = std::move(entry);
       return false;
     });
   } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): whoever goes on to use the path is told why.
   }
   return found;
+}
+
+bool GuestFiles::is_folder(const std::string& path) const {
+  return find(path).value_or(exec::Entry{}).kind == exec::Entry::Kind::kFolder;
 }
 
 std::vector<FileInfo> GuestFiles::inspect(const std::string& path, unsigned depth) const {

@@ -24,11 +24,16 @@ class GuestFiles {
   std::unique_ptr<Operation> create(exec::Entry entry) const;
   void write(const exec::Entry& entry, std::string_view contents = {}) const;
 
+  // The same files, where any missing folder can be made. That is for the sandbox's owner, and not for its code.
+  GuestFiles making_any_folder() const;
+  const UserAndDir& where() const { return where_; }
+
   // These two return false if they were stopped. Paths stay as the guest gave them, unchecked.
   bool read(const std::string& path, const Sink<std::string_view>& sink) const;
   bool walk(exec::Walk request, const Sink<exec::Entry>& sink) const;
 
   std::string read_whole(const std::string& path, std::uint64_t limit) const;  // Throws RequestError past the limit.
+  std::optional<exec::Entry> find(const std::string& path) const;              // Follows a link.
   bool is_folder(const std::string& path) const;
   std::vector<FileInfo> inspect(const std::string& path, unsigned depth) const;  // As `exec::Inspect`, sorted.
 
@@ -39,6 +44,7 @@ class GuestFiles {
  private:
   std::shared_ptr<InitClient> init_;
   UserAndDir where_;
+  bool makes_any_folder_ = false;
 };
 
 // Takes one off the front of what the guest has sent. Throws FileError.

@@ -15,7 +15,7 @@ using Type = exec::Type;
 constexpr std::chrono::milliseconds kNoticeablyLate{50};
 
 // The window, what a last read of each stream may overdraw, and what all hold at the exit; with room for their costs.
-constexpr std::size_t kMaxCharged = exec::kOutputWindow + 8 * exec::kMaxData + 3 * exec::kMaxDrain;
+constexpr std::size_t kMaxCharged = exec::kOutputWindow + exec::kStopCredit + 8 * exec::kMaxData + 3 * exec::kMaxDrain;
 
 Outcome outcome_of(const exec::Exited& exited) {
   using Reason = exec::Exited::Reason;

@@ -50,12 +50,15 @@ std::string tool_names(const Command& command) {
 // How the name begins of a secret that is masked, but is no variable any more. No variable's name has an equals sign.
 constexpr std::string_view kReplaced = "replaced=";
 
+const char* home_of(exec::User user) { return user.uid == kUser.uid ? "/home/user" : user.uid == 0 ? "/root" : "/tmp"; }
+
 std::vector<std::string> environment(const Command& command, exec::User user) {
   auto env = command.secrets;
   std::erase_if(env, [](const auto& secret) { return secret.first.starts_with(kReplaced); });
   env.insert(command.env.begin(), command.env.end());
-  env.try_emplace("PATH", kUsualPath);
-  env.try_emplace("HOME", user.uid == kUser.uid ? "/home/user" : user.uid == 0 ? "/root" : "/tmp");
+  // pip puts its programs there.
+  env.try_emplace("PATH", concat(user.uid == kUser.uid ? "/home/user/.local/bin:" : "", kUsualPath));
+  env.try_emplace("HOME", home_of(user));
   env.try_emplace("USER", user.uid == kUser.uid ? "user" : user.uid == 0 ? "root" : concat(user.uid));
   env.try_emplace("LANG", "C.UTF-8");
   std::vector<std::string> entries;
@@ -135,7 +138,10 @@ UserAndDir::UserAndDir(const Command& command) : user{parse_user(command.user.va
   if (command.workdir) workdir = path_of(*command.workdir);
 }
 
+std::string UserAndDir::home() const { return home_of(user); }
+
 std::string UserAndDir::path_of(const std::string& name) const {
+  if (name == "~" || name.starts_with("~/")) return home() + without_nul(name, "a path").substr(1);
   return without_nul(name, "a path").starts_with('/') ? name : concat(workdir, '/', name);
 }
 

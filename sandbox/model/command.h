@@ -18,7 +18,8 @@ Command replace_defaults(const Command& newer, const Command& older);
 // Who acts, and where.
 struct UserAndDir {
   explicit UserAndDir(const Command& command);
-  std::string path_of(const std::string& name) const;  // Absolute.
+  std::string home() const;
+  std::string path_of(const std::string& name) const;  // Absolute. A leading `~` is the home.
 
   exec::User user;
   std::string workdir = "/home/user";

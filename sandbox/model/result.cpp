@@ -143,6 +143,7 @@ std::string trace_json(const std::vector<Phase>& phases) {
 }
 
 int Outcome::shell_code() const {
+  if (!out_error.empty()) return kFailed;
   switch (status) {
     case Status::kTimeout: return kTimedOut;
     case Status::kCpuLimit: return kCpuExceeded;
@@ -175,6 +176,8 @@ Json result_to_json(const Result& result) {
   add_exact(json, "stderr", result.err.data);
   json["artifacts"] = artifacts_to_json(result.artifacts);
   if (result.artifacts_truncated) json["artifacts_truncated"] = true;
+  if (!result.out_error.empty()) json["out_error"] = result.out_error;
+  if (!result.not_copied.empty()) json["not_copied"] = result.not_copied;
   json["error"] = result.error ? error_to_json(*result.error) : Json();
   if (result.results) json["results"] = *result.results;
   if (result.results_truncated) json["results_truncated"] = true;
@@ -209,6 +212,8 @@ Result result_from_json(const Json& json) {
                                 .skipped = entry.value("skipped", false)});
   }
   result.artifacts_truncated = json.value("artifacts_truncated", false);
+  result.out_error = json.value("out_error", "");
+  result.not_copied = json.value("not_copied", std::vector<std::string>{});
   if (const auto& error = json.at("error"); !error.is_null()) {
     result.error = {.type = error.at("type"),
                     .message = error.at("message"),

@@ -14,8 +14,22 @@ namespace {
 
 using Named = std::pair<std::string_view, Language>;
 
-constexpr auto kNames =
-    std::to_array<Named>({{"python", Language::kPython}, {"bash", Language::kBash}, {"js", Language::kJavaScript}});
+// A language's first name is its own.
+constexpr auto kNames = std::to_array<Named>({{"python", Language::kPython},
+                                              {"python3", Language::kPython},
+                                              {"py", Language::kPython},
+                                              {"bash", Language::kBash},
+                                              {"sh", Language::kBash},
+                                              {"shell", Language::kBash},
+                                              {"js", Language::kJavaScript},
+                                              {"javascript", Language::kJavaScript},
+                                              {"node", Language::kJavaScript},
+                                              {"nodejs", Language::kJavaScript}});
+
+// Much of what these hold is valid Python, which would do nothing.
+constexpr std::string_view kOtherExtensions =
+    " .ipynb .json .jsonl .yaml .yml .toml .csv .md .html .sql .c .cc .cpp .go .rs .java .kt .rb .pl .php .r .lua .ts "
+    ".tsx ";
 constexpr auto kExtensions = std::to_array<Named>({{".py", Language::kPython},
                                                    {".sh", Language::kBash},
                                                    {".bash", Language::kBash},
@@ -66,27 +80,15 @@ std::string_view without_mark(std::string_view source) {
 std::optional<Language> language_of(const Code& code) {
   if (code.language) return code.language;
   const std::string_view name = code.file_name, source = without_mark(code.source);
-  if (const auto language = look_up(kExtensions, name.substr(std::min(name.rfind('.'), name.size())))) return language;
-  if (!source.starts_with("#!")) return Language::kPython;
-  return read_first_line(source).language;
-}
-
-// A shell, and the kernel in a `#!` line, take a CR for part of a word. A script with few of them means them.
-std::string with_usable_line_ends(std::string_view source, std::optional<Language> language) {
-  if (language.value_or(Language::kBash) != Language::kBash) return std::string{source};
-  std::string plain;
-  std::size_t lines = 0, changed = 0;
-  bool first_changed = false;
-  for (std::size_t i = 0; i < source.size(); ++i) {
-    const auto rest = source.substr(i);
-    const bool is_cut_end = rest == "\r";  // `$(cat FILE)` takes away the last LF alone.
-    const bool is_dropped = (is_cut_end || rest.starts_with("\r\n")) && (language || lines == 0);
-    if (!is_dropped) plain += source[i];
-    changed += is_dropped ? 1 : 0;
-    first_changed = first_changed || (is_dropped && lines == 0);
-    lines += source[i] == '\n' || is_cut_end ? 1U : 0U;
+  const auto extension = lower_case(name.substr(std::min(name.rfind('.'), name.size())));
+  if (const auto language = look_up(kExtensions, extension)) return language;
+  if (source.starts_with("#!")) return read_first_line(source).language;
+  if (source.starts_with("\177ELF") || kOtherExtensions.find(concat(' ', extension, ' ')) != std::string_view::npos) {
+    throw RequestError{
+        quote(name),
+        " is no Python, JavaScript or Bash script; copy it in with `files` and run a command, or give `language`"};
   }
-  return first_changed || 2 * changed > lines ? plain : std::string{source};
+  return Language::kPython;
 }
 
 Workload python_workload(std::string_view source) {
@@ -109,8 +111,9 @@ std::string hidden_name(std::string_view source, std::optional<Language> languag
 
 // Neither code nor a file's name may be taken for an option, or for Node's subcommand `inspect`.
 std::vector<std::string> argv_for(const Script& script, Language language, const std::vector<std::string>& options) {
-  const auto &name = script.file_name, &source = script.source;
-  const bool is_file = !name.empty();
+  const auto& source = script.source;
+  const bool is_file = !script.file_name.empty();
+  const auto path = script.folder + script.file_name, name = script.folder == "./" ? script.file_name : path;
   auto argv = language == Language::kPython ? python()
                                             : std::vector<std::string>{language == Language::kBash ? "bash" : "node"};
   argv.insert(argv.end(), options.begin(), options.end());
@@ -119,9 +122,9 @@ std::vector<std::string> argv_for(const Script& script, Language language, const
     add("/run/thaw/python/run.py", is_file ? "--file" : "--code", is_file ? name : source);
   } else if (language == Language::kJavaScript) {
     add("--require", "/run/thaw/js/run.js");
-    is_file ? add("./" + name) : add("-e", source.empty() || source.starts_with('-') ? ' ' + source : source, "--");
+    is_file ? add(path) : add("-e", source.empty() || source.starts_with('-') ? ' ' + source : source, "--");
   } else if (is_file) {
-    add(name.starts_with('-') || name.starts_with('+') ? "./" + name : name);
+    add(name.starts_with('-') || name.starts_with('+') ? path : name);
   } else {
     add("-c", "--", source, "bash");
   }
@@ -130,29 +133,47 @@ std::vector<std::string> argv_for(const Script& script, Language language, const
 
 }  // namespace
 
+// A shell, and the kernel in a `#!` line, take a CR for part of a word. A script with few of them means them.
+std::string with_usable_line_ends(std::string_view source, std::optional<Language> language) {
+  if (language.value_or(Language::kBash) != Language::kBash) return std::string{source};
+  std::string plain;
+  std::size_t lines = 0, changed = 0;
+  bool first_changed = false;
+  for (std::size_t i = 0; i < source.size(); ++i) {
+    const auto rest = source.substr(i);
+    const bool is_cut_end = rest == "\r";  // `$(cat FILE)` takes away the last LF alone.
+    const bool is_dropped = (is_cut_end || rest.starts_with("\r\n")) && (language || lines == 0);
+    if (!is_dropped) plain += source[i];
+    changed += is_dropped ? 1 : 0;
+    first_changed = first_changed || (is_dropped && lines == 0);
+    lines += source[i] == '\n' || is_cut_end ? 1U : 0U;
+  }
+  return first_changed || 2 * changed > lines ? plain : std::string{source};
+}
+
 Language parse_language(std::string_view option, std::string_view name) {
-  const auto language = look_up(kNames, name);
+  const auto language = look_up(kNames, lower_case(name));
   if (!language) throw RequestError{option, ": ", quote(name), " is unknown; give python, bash or js"};
   return *language;
 }
 
 std::string_view language_name(Language language) { return std::ranges::find(kNames, language, &Named::second)->first; }
 
-Script script_for(const Code& code) {
+Script script_for(const Code& code, const std::string& folder) {
   if (code.file_name.find('/') != std::string::npos)
     throw RequestError{quote(code.file_name), " is a path, not a name"};
   if (code.source.starts_with("#!") && code.source.find('\n') == std::string::npos) {
     auto mended = code;
     std::ranges::replace(mended.source, '\r', '\n');  // Its lines end with CR alone.
-    if (mended.source != code.source) return script_for(mended);
+    if (mended.source != code.source) return script_for(mended, folder);
   }
-  Script script{.language = language_of(code), .file_name = code.file_name};
+  Script script{.language = language_of(code), .file_name = code.file_name, .folder = folder};
   script.source = with_usable_line_ends(without_mark(code.source), script.language);
   if (script.file_name.empty() && (!script.language || !fits_in_an_argument(script.source))) {
     script.file_name = hidden_name(script.source, script.language);
   }
   if (!script.language) {
-    script.argv = {"./" + script.file_name};
+    script.argv = {folder + script.file_name};
     return script;
   }
   auto line = read_first_line(script.source);

@@ -17,13 +17,16 @@ constexpr const char* kWarmData = "warm/data";
 struct Script {
   std::optional<Language> language;  // None if a `#!` line names another interpreter.
   std::string source;                // As that is to read it.
-  std::string file_name;             // Unless empty, the source must be there, in the working folder.
+  std::string file_name;             // Unless empty, the source must be there, in `folder`.
+  std::string folder;                // With a slash at its end.
   std::vector<std::string> argv;
   Workload workload = Workload::kCommand;
 };
 
+std::string with_usable_line_ends(std::string_view source, std::optional<Language> language);
+
 // Both throw RequestError.
-Script script_for(const Code& code);
+Script script_for(const Code& code, const std::string& folder = "./");
 Script cell_for(const Code& code);
 
 std::vector<std::string> warm_interpreter(Workload workload);

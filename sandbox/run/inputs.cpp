@@ -115,6 +115,11 @@ void check_out_folder(const std::string& out) {
   }
 }
 
+// The user can make those within the working folder.
+void provide_parent(Sandbox& sandbox, const std::string& path) {
+  if (path.starts_with('/')) sandbox.provide_folder(path.substr(0, path.rfind('/') + 1));
+}
+
 // Follows the rule of `Sandbox::copy_in`.
 std::string destination(Sandbox& sandbox, const Input& input) {
   const auto& to = input.guest_path;
@@ -147,6 +152,7 @@ void copy_inputs(const Sandbox& sandbox, const Request& request) {
   auto owner = sandbox.with({.user = request.command.user, .workdir = request.command.workdir});
   for (const auto& file : request.files) {
     if (file.contents) {
+      provide_parent(owner, file.guest_path);
       owner.write_file(file.guest_path, *file.contents, kFileMode);
     } else {
       owner.copy_in(source_of(file.host_path), file.guest_path.empty() ? "./" : file.guest_path);
@@ -183,6 +189,7 @@ std::vector<Input> examine_inputs(const std::vector<InputFile>& files, const Var
 
 void restore_input(Sandbox& sandbox, const Input& input) {
   const auto root = destination(sandbox, input);
+  provide_parent(sandbox, root);
   if (input.entries) return unpack(sandbox, root, *input.entries);
   sandbox.copy_in(fs::is_directory(input.host_path) ? input.host_path + "/." : input.host_path, root);
 }

@@ -4,6 +4,7 @@
 
 #include "base/units.h"
 #include "sandbox/model/result_json.h"
+#include "sandbox/model/script.h"
 
 namespace thaw {
 namespace {
@@ -66,7 +67,7 @@ class Field {
 
   std::vector<std::string> command() const {
     expect(value_.is_string() || value_.is_array(), "a list of strings, or one string for bash");
-    if (value_.is_string()) return {"bash", "-c", "--", text()};
+    if (value_.is_string()) return {"bash", "-c", "--", with_usable_line_ends(text(), Language::kBash)};
     if (value_.empty()) throw RequestError{name_, ": the list is empty; give a program and its arguments"};
     return words();
   }

@@ -151,7 +151,9 @@ class Run {
       const auto secrets = with_defaults(command_, sandbox.options().defaults).secrets;
       return {{.status = Status::kVmFailure, .failure = hide_secrets(error.what(), secrets)}};
     }
-    const std::stop_callback on_stop{options_.stop, [&running = *process] { running.stop(); }};
+    const std::stop_callback on_stop{options_.stop, [this, &running = *process] {
+                                       running.stop(options_.stop_signal ? options_.stop_signal() : SIGKILL);
+                                     }};
     if (options_.on_start) options_.on_start();
     std::optional<Feeder> feeder;
     if (command_.has_input) feeder.emplace(*process, input_, input_fd_, transcript);
@@ -167,7 +169,9 @@ class Run {
     // Without a limit, `on_output` has had more than the result holds, and a hit could not give that again.
     const bool has_limit = recipe.command.output_limit.has_value();
     const bool is_partial = !has_limit && (result.out.truncated || result.err.truncated);
-    if (cache_ && !result.cached && !is_partial && !needs_contents(result)) cache_->keep(provenance.request, result);
+    if (cache_ && !result.cached && !is_partial && !needs_contents(result) && command_.out.empty() &&
+        !options_.stop.stop_requested())
+      cache_->keep(provenance.request, result);
     if (is_recorded()) {
       write_record(
           options_.record,

@@ -67,6 +67,10 @@ Process Sandbox::start(const Command& command) {
       return backend ? backend->traffic_since(since) : net::Traffic{.truncated = true};
     };
   }
+  // Mounted files are another user's, which git would refuse.
+  if (!options_.mounts.empty() && UserAndDir{whole}.user.uid != 1000 && !whole.env.contains("GIT_CONFIG_COUNT")) {
+    whole.env.insert({{"GIT_CONFIG_COUNT", "1"}, {"GIT_CONFIG_KEY_0", "safe.directory"}, {"GIT_CONFIG_VALUE_0", "*"}});
+  }
   return start_process(*backend_->init(), std::move(whole), std::move(context));
 }
 
@@ -118,10 +122,15 @@ GuestFiles files_of(Backend& backend, const SandboxOptions& options) {
   return GuestFiles{*backend.init(), options.defaults};
 }
 
+exec::Entry file_entry(const GuestFiles& files, const std::string& path, std::optional<std::uint32_t> mode) {
+  return {.path = path, .mode = mode ? *mode : files.find(path).value_or(exec::Entry{.mode = 0644}).mode};
+}
+
 }  // namespace
 
-void Sandbox::write_file(const std::string& path, std::string_view contents, std::uint32_t mode) {
-  files_of(*backend_, options_).write({.path = path, .mode = mode}, contents);
+void Sandbox::write_file(const std::string& path, std::string_view contents, std::optional<std::uint32_t> mode) {
+  const auto files = files_of(*backend_, options_);
+  files.write(file_entry(files, path, mode), contents);
 }
 
 std::string Sandbox::read_file(const std::string& path, std::uint64_t limit) {
@@ -132,6 +141,12 @@ void Sandbox::make_folder(const std::string& path, std::uint32_t mode) {
   files_of(*backend_, options_).write({.path = path, .kind = exec::Entry::Kind::kFolder, .mode = mode});
 }
 
+void Sandbox::provide_folder(const std::string& path) {
+  files_of(*backend_, options_)
+      .making_any_folder()
+      .write({.path = path, .kind = exec::Entry::Kind::kFolder, .mode = 0755});
+}
+
 void Sandbox::make_link(const std::string& path, const std::string& target) {
   files_of(*backend_, options_).write({.path = path, .kind = exec::Entry::Kind::kLink, .target = target});
 }
@@ -139,7 +154,7 @@ void Sandbox::make_link(const std::string& path, const std::string& target) {
 bool Sandbox::is_folder(const std::string& path) { return files_of(*backend_, options_).is_folder(path); }
 
 void Sandbox::copy_in(const std::string& from, const std::string& to) {
-  thaw::copy_in(files_of(*backend_, options_), from, to);
+  thaw::copy_in(files_of(*backend_, options_).making_any_folder(), from, to);
 }
 
 void Sandbox::copy_out(const std::string& from, const std::string& to) {
@@ -149,8 +164,9 @@ void Sandbox::copy_out(const std::string& from, const std::string& to) {
   thaw::copy_out(files_of(*backend_, options_), from, to, room);
 }
 
-Upload Sandbox::upload(const std::string& path, std::uint32_t mode) {
-  return {files_of(*backend_, options_).create({.path = path, .mode = mode}), cannot("write", path)};
+Upload Sandbox::upload(const std::string& path, std::optional<std::uint32_t> mode) {
+  const auto files = files_of(*backend_, options_);
+  return {files.create(file_entry(files, path, mode)), cannot("write", path)};
 }
 
 void Sandbox::download(const std::string& path, const std::function<bool(std::string_view)>& take) {

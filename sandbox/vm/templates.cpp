@@ -95,7 +95,11 @@ void build_template(const VmSpec& spec, const Draft& draft) {
   {
     Vm original{spec, Clock::now(), Vm::Purpose::kTemplate};
     warm_up(original.init(), spec.shape.memory_bytes, images::read_settings(spec.image.file.get()));
-    with_context(failure, [&] { original.monitor().snapshot(state, changes, memory); });
+    // What a warm-up command has left running must not run in a clone before that is reseeded.
+    const bool is_in_use = !spec.image_settings.warm_up.command.empty();
+    with_context(failure, [&] {
+      is_in_use ? original.snapshot(state, changes, memory, {}) : original.monitor().snapshot(state, changes, memory);
+    });
   }
   for (const auto& [workload, file, python] : kProbes) {
     if (within_reach(workload, spec.shape.memory_bytes) != workload) continue;

@@ -31,22 +31,11 @@ void download(Call& call) {
   is_whole ? exchange.end() : exchange.cut();
 }
 
-// A script that is edited stays executable.
-std::uint32_t mode_for(const GuestUser& user, const std::string& path) {
-  constexpr std::uint32_t kUsual = 0644;
-  try {
-    const auto file = user.guest().file_info(path);
-    return file.kind == FileInfo::Kind::kFile ? file.mode & 0777 : kUsual;
-  } catch (const FileError&) {
-    return kUsual;
-  }
-}
-
 Json store(const GuestUser& user, const std::string& name, const http::Source& source) {
   if (name.empty()) throw http::Error{400, "the parameter path is missing"};
   const auto path = user.path(name);
   auto piece = source();  // A body that is wrong from its start then costs no file its contents.
-  auto file = user.guest().upload(path, mode_for(user, path));
+  auto file = user.guest().upload(path);
   for (; !piece.empty(); piece = source()) file.write(piece);
   file.finish();
   return {{"name", name_in(path)}, {"type", "file"}, {"path", path}};

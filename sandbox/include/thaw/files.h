@@ -31,7 +31,7 @@ struct FileEvent {
 
 class Operation;
 
-// A file that is being written. One that is not finished keeps what it has been given.
+// A file that is being written. It appears when it is finished, and until then the one that had its name stays.
 class Upload {
  public:
   Upload(std::unique_ptr<Operation> operation, std::string failure);

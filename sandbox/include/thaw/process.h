@@ -1,5 +1,6 @@
 #pragma once
 
+#include <csignal>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -42,8 +43,8 @@ class Process {
   void signal(int number);
 
   // Kills a command. Interrupts a cell, as its timeout would: the state is lost only if it runs 3 seconds more.
-  // Returns at once.
-  void stop();
+  // Returns at once. With another signal, a command gets that first, and has 10 seconds before it is killed.
+  void stop(int first_signal = SIGKILL);
 
   // In the guest. Waits until the command has started, and throws if it could not be.
   int pid();

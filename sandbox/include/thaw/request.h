@@ -65,6 +65,8 @@ struct RunOptions {
   std::function<void()> on_start;  // Called once the request has been accepted, before any output.
   std::function<std::string(const std::string& tool, const ToolCall&)> on_call;  // For the tools that have no function.
 
+  std::function<int()> stop_signal;  // Is asked at a request to stop, for the `first_signal` of `Process::stop`.
+
   bool provenance = true;  // Whether to fill in `Result::record`, which reads the input files once more.
 };
 

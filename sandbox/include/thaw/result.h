@@ -89,6 +89,9 @@ struct Outcome {
   std::optional<CodeError> error;
   std::vector<Artifact> artifacts;  // Sorted by path.
   bool artifacts_truncated = false;
+  std::string out_error;  // Why `Command::out` has not got all of the outputs, if so.
+  std::vector<std::string>
+      not_copied;  // The first 100 pipes, devices and links out of the folder. They are no outputs.
 
   std::optional<std::vector<Display>> results;  // Of a cell.
   bool results_truncated = false;
@@ -98,7 +101,8 @@ struct Outcome {
   std::optional<std::vector<Connection>> connections;
   bool connections_truncated = false;
 
-  // The exit code of `thaw run`: the command's own, 128 plus a signal, 124 for a timeout, or 125.
+  // The exit code of `thaw run`: the command's own, 128 plus a signal, 124 for a timeout, or 125, as after an
+  // `out_error`.
   int shell_code() const;
 };
 

@@ -115,13 +115,15 @@ class Sandbox {
   Result eval(std::string source, Language language = Language::kPython);  // A cell in the context "default".
 
   // These have the rights of the default user, and a relative guest path starts at the default working folder.
-  // Missing folders are made.
-  void write_file(const std::string& path, std::string_view contents, std::uint32_t mode = 0644);
+  // A leading `~` is the user's home. Missing folders are made. A file is replaced whole or not at all; without a
+  // `mode`, it keeps the one that it has, and a new one gets 0644.
+  void write_file(const std::string& path, std::string_view contents, std::optional<std::uint32_t> mode = {});
   std::string read_file(const std::string& path, std::uint64_t limit = 64 << 20);
   void make_folder(const std::string& path, std::uint32_t mode = 0755);
+  void provide_folder(const std::string& path);  // Makes it for the user, even where the user could not.
   void make_link(const std::string& path, const std::string& target);
   bool is_folder(const std::string& path);
-  Upload upload(const std::string& path, std::uint32_t mode = 0644);
+  Upload upload(const std::string& path, std::optional<std::uint32_t> mode = {});
   void download(const std::string& path, const std::function<bool(std::string_view)>& take);  // Until that is false.
   FileInfo file_info(const std::string& path);                                                // Of a link itself.
   std::vector<FileInfo> list(const std::string& folder, unsigned depth = 1);                  // Sorted; up to 100,000.
@@ -141,7 +143,8 @@ class Sandbox {
 
   // A file or a whole folder, streamed. If `to` is a folder or ends with a slash, the copy goes inside it under its own
   // name; of a `from` that ends with "/.", only the contents do. A link that `from` names is followed, and links
-  // within it stay links. Nothing that the guest says leads a write outside `to`.
+  // within it stay links. Nothing that the guest says leads a write outside `to`. A copy in makes missing folders as
+  // `provide_folder` does.
   void copy_in(const std::string& from, const std::string& to);
   void copy_out(const std::string& from, const std::string& to);
 
