@@ -62,6 +62,17 @@ function(thaw_program name)
   target_link_options(${name} PRIVATE -static-pie)
 endfunction()
 
+# Builds and runs the program that writes a target's seccomp filters, and adds those to the target.
+find_library(SECCOMP_LIBRARY seccomp REQUIRED)
+function(thaw_filters target source)
+  add_executable(${target}-filters ${source})
+  set_target_properties(${target}-filters PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(${target}-filters PRIVATE thaw_base ${SECCOMP_LIBRARY})
+  set(made ${CMAKE_CURRENT_BINARY_DIR}/${target}-filters.cpp)
+  add_custom_command(OUTPUT ${made} COMMAND ${target}-filters ${made} DEPENDS ${target}-filters VERBATIM)
+  target_sources(${target} PRIVATE ${made})
+endfunction()
+
 add_subdirectory(base)
 add_subdirectory(http)
 add_subdirectory(devices)

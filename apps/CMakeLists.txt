@@ -14,7 +14,7 @@ target_link_libraries(thaw PRIVATE libthaw thaw_command_line thaw_mcp)
 
 add_library(thaw_service STATIC
   serve/cells.cpp serve/fields.cpp serve/launcher.cpp serve/log.cpp serve/metrics.cpp serve/record_store.cpp
-  serve/registry.cpp serve/running_sandbox.cpp serve/service.cpp
+  serve/registry.cpp serve/routing.cpp serve/running_sandbox.cpp serve/service.cpp
   serve/routes/call.cpp serve/routes/connect.cpp serve/routes/filesystem.cpp serve/routes/interpreter.cpp
   serve/routes/listings.cpp serve/routes/ports.cpp serve/routes/processes.cpp serve/routes/runs.cpp
   serve/routes/sandbox_json.cpp serve/routes/sandboxes.cpp serve/routes/transfers.cpp)

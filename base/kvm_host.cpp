@@ -2,8 +2,11 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/io.h"
+#include "base/jail/cgroup.h"
 #include "base/units.h"
 
 namespace thaw {
@@ -35,6 +38,15 @@ bool HostCpu::has_flag(std::string_view number) const {
 bool HostCpu::has_vmx() const { return has_flag("0085"); }
 bool HostCpu::has_svm() const { return has_flag("00C2"); }
 
+// An unstable one leaves the list.
+bool host_has_stable_tsc() {
+  static const bool is_stable = [] {
+    const auto sources = jail::read_if_there("/sys/devices/system/clocksource/clocksource0/available_clocksource");
+    return std::ranges::count(split_at(sources, " \n"), "tsc") != 0;
+  }();
+  return is_stable;
+}
+
 UniqueFd open_kvm(const HostCpu& cpu, const std::string& device) {
   if (!cpu.has_vmx() && !cpu.has_svm()) {
     throw HostError{
@@ -44,11 +56,22 @@ UniqueFd open_kvm(const HostCpu& cpu, const std::string& device) {
   UniqueFd kvm{::open(device.c_str(), O_RDWR | O_CLOEXEC)};
   if (kvm) return kvm;
   if (errno == EACCES || errno == EPERM) {
-    throw HostError{"no permission on ", device, ": run `sudo usermod -aG kvm $USER` and log in again"};
+    throw HostError{"no permission on ",
+                    device,
+                    ": run `sudo usermod -aG kvm $USER` and log in again; or start this container with `--device ",
+                    device,
+                    " --group-add $(stat -c %g ",
+                    device,
+                    ")`"};
   }
   if (errno == ENOENT || errno == ENODEV || errno == ENXIO) {
-    throw HostError{"no usable KVM: ", device, " is missing; run `sudo modprobe ",
-                    cpu.has_vmx() ? "kvm_intel" : "kvm_amd", "`, or pass the device into this container"};
+    throw HostError{"no usable KVM: ",
+                    device,
+                    " is missing; run `sudo modprobe ",
+                    cpu.has_vmx() ? "kvm_intel" : "kvm_amd",
+                    "`, or start this container with `--device ",
+                    device,
+                    '`'};
   }
   throw_errno("cannot open ", device);
 }

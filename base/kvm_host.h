@@ -23,6 +23,9 @@ class HostCpu {
   std::string description_;
 };
 
+// Whether the host's kernel has found no fault with its time-stamp counter.
+bool host_has_stable_tsc();
+
 // Throws HostError, with the remedy. The CPU's flags are checked first: without them a /dev/kvm is a software
 // hypervisor, which cannot run Linux.
 UniqueFd open_kvm(const HostCpu& cpu, const std::string& device = "/dev/kvm");

@@ -20,10 +20,12 @@ constexpr std::uint64_t kMaxContents = 256 * kMiB;
 
 }  // namespace
 
+std::uint64_t checksum_of_bytes(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
 std::string sealed(const FileFormat& format, std::string_view contents) {
   if (contents.size() > kMaxContents) throw RequestError{"the ", format.name, " is too large to be read back"};
   auto bytes = std::string{format.magic};
-  Encoder{bytes}(format.version, std::uint64_t{contents.size()}, XXH3_64bits(contents.data(), contents.size()));
+  Encoder{bytes}(format.version, std::uint64_t{contents.size()}, checksum_of_bytes(contents));
   return bytes += contents;
 }
 

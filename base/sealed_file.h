@@ -23,6 +23,8 @@ class NewerFormat : public RequestError {
   using RequestError::RequestError;
 };
 
+std::uint64_t checksum_of_bytes(std::string_view bytes);
+
 std::string sealed(const FileFormat& format, std::string_view contents);
 void write_sealed(int file, const FileFormat& format, std::string_view contents);
 

@@ -1,6 +1,9 @@
 #include "devices/block.h"
 
+#include <poll.h>
+
 #include <array>
+#include <utility>
 
 #include "base/codec.h"
 
@@ -35,8 +38,11 @@ BlockStatus status_of(bool success) { return success ? BlockStatus::kOk : BlockS
 
 }  // namespace
 
-Block::Block(std::unique_ptr<Storage> storage, std::string serial)
-    : storage_{std::move(storage)}, shape_{storage_->shape()}, serial_{std::move(serial)} {
+Block::Block(std::unique_ptr<Storage> storage, std::string serial, std::function<void(std::string)> on_loss)
+    : storage_{std::move(storage)},
+      shape_{storage_->shape()},
+      serial_{std::move(serial)},
+      on_loss_{std::move(on_loss)} {
   serial_.resize(kSerialSize);
 }
 
@@ -54,19 +60,36 @@ bool Block::serve(std::span<Virtqueue> queues, std::uint64_t features) {
   spent_ = 0;
   for (std::uint32_t served = 0; served < Virtqueue::kMaxSize; ++served) {
     auto request = queue.peek();
-    if (!request) return false;
+    if (!request || has_lost_data_) return false;
     if (spent_ >= kBytesPerTurn) break;
     spent_ += request->reader.size() + request->writer.size();
     auto& status = request->writer.take_last_byte();
-    status = static_cast<std::byte>(execute(*request, features));
+    const auto outcome = execute(*request, features);
+    if (has_lost_data_) return false;
+    status = static_cast<std::byte>(outcome);
     queue.complete(*request, request->writer.consumed() + 1);
   }
   return true;
 }
 
-bool Block::flush() {
+void Block::note_loss() {
+  const auto reason = describe_errno(errno);
+  if (!std::exchange(has_lost_data_, true) && on_loss_) on_loss_("the host cannot store the guest's disk: " + reason);
+}
+
+// A disk may be full for only a moment, as while a save fails.
+void Block::write(std::uint64_t offset, Reader& data) {
+  constexpr int kMostWaits = 30, kWaitMs = 100;
+  const auto size = data.size();
+  for (int waits = 0; !storage_->write(offset + size - data.size(), data); ++waits) {
+    if (waits == kMostWaits || (errno != ENOSPC && errno != EDQUOT)) return note_loss();
+    ::poll(nullptr, 0, kWaitMs);
+  }
+}
+
+void Block::flush() {
   if (shape_.kind == DiskKind::kWritable) spent_ += kBytesPerTurn;  // Only that kind waits for the host's disk.
-  return storage_->flush();
+  if (!storage_->flush()) note_loss();
 }
 
 bool Block::holds(std::uint64_t sector, std::uint64_t size) const {
@@ -98,10 +121,11 @@ BlockStatus Block::execute(VirtioRequest& request, std::uint64_t features) {
       if (is_read_only(shape_.kind) || writer.size() > 0 || !holds(header.sector, reader.size())) {
         return BlockStatus::kIoError;
       }
-      if (!storage_->write(header.sector * kSectorSize, reader)) return BlockStatus::kIoError;
+      write(header.sector * kSectorSize, reader);
       // A driver that cannot ask for a flush counts on each write being stable.
-      return status_of((features & kFeatureFlush) != 0 || flush());
-    case BlockHeader::Type::kFlush: return status_of(flush());
+      if ((features & kFeatureFlush) == 0) flush();
+      return BlockStatus::kOk;
+    case BlockHeader::Type::kFlush: flush(); return BlockStatus::kOk;
     case BlockHeader::Type::kDiscard: return discard(request);
     case BlockHeader::Type::kGetId:
       if (writer.size() < kSerialSize) return BlockStatus::kIoError;

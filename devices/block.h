@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -36,7 +37,9 @@ class Block final : public VirtioDevice {
   static constexpr std::uint64_t kFeatureFlush = 1 << 9;
   static constexpr std::uint64_t kFeatureDiscard = 1 << 13;
 
-  Block(std::unique_ptr<Storage> storage, std::string serial);
+  // A guest hears of a failed write only after it has told its program that all was well, and then reads what was there
+  // before. So such a request stays unanswered, and `on_loss` has to end the machine.
+  Block(std::unique_ptr<Storage> storage, std::string serial, std::function<void(std::string)> on_loss = {});
 
   Storage::Shape shape() const { return shape_; }
 
@@ -47,12 +50,16 @@ class Block final : public VirtioDevice {
  private:
   BlockStatus execute(VirtioRequest& request, std::uint64_t features);
   BlockStatus discard(VirtioRequest& request);
-  bool flush();
+  void write(std::uint64_t offset, Reader& data);
+  void flush();
+  void note_loss();
   bool holds(std::uint64_t sector, std::uint64_t size) const;
 
   std::unique_ptr<Storage> storage_;
   Storage::Shape shape_;
   std::string serial_;
+  std::function<void(std::string)> on_loss_;
+  bool has_lost_data_ = false;
   std::uint64_t spent_ = 0;  // In this turn.
 };
 

@@ -111,10 +111,13 @@ bool ScratchStorage::read(std::uint64_t offset, Writer& data) const {
 }
 
 bool ScratchStorage::write(std::uint64_t offset, Reader& data) {
-  const auto blocks = blocks_at(offset, data.size());
-  if (!data.drain_to(file_.get(), offset)) return false;
-  written_.insert(blocks);
-  return true;
+  const auto size = data.size();
+  const bool is_whole = data.drain_to(file_.get(), offset);
+  const int error = errno;
+  // A write that goes on from within a block has that block's start in the file already.
+  if (const auto blocks = blocks_at(offset, size - data.size()); blocks.count != 0) written_.insert(blocks);
+  errno = error;
+  return is_whole;
 }
 
 void ScratchStorage::discard(std::uint64_t offset, std::uint64_t size) {

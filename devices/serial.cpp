@@ -15,7 +15,7 @@ constexpr std::uint16_t kData = 0, kInterruptEnable = 1, kInterruptCause = 2, kL
 constexpr std::uint8_t kEnableReceived = 0x01, kEnableTransmitted = 0x02, kEnableMask = 0x0f;
 constexpr std::uint8_t kCauseNone = 0x01, kCauseTransmitted = 0x02, kCauseReceived = 0x04;
 constexpr std::uint8_t kDivisorLatch = 0x80;
-constexpr std::uint8_t kLoopback = 0x10, kModemControlMask = 0x1f;
+constexpr std::uint8_t kRequestToSend = 0x02, kLoopback = 0x10, kModemControlMask = 0x1f;
 constexpr std::uint8_t kDataReady = 0x01, kTransmitterIdle = 0x60;
 constexpr std::uint8_t kModemConnected = 0xb0;  // Carrier, data set ready, clear to send.
 
@@ -32,6 +32,12 @@ Serial::Serial(std::function<void(char)> output, std::function<void()> interrupt
       state_{std::move(state)},
       line_high_{pending_cause() != kCauseNone} {
   if (state_.input.size() > kMaxInput) throw RequestError{"the saved serial port holds too much input"};
+}
+
+// A driver empties the port as it starts. So input waits until it asks for some, by its interrupt or by RTS.
+bool Serial::offers_input() const {
+  return !state_.input.empty() && ((state_.interrupt_enable & kEnableReceived) != 0 ||
+                                   (state_.modem_control & (kRequestToSend | kLoopback)) != 0);
 }
 
 std::uint8_t Serial::pending_cause() const {
@@ -56,7 +62,8 @@ std::uint8_t Serial::read_register(std::uint16_t offset) {
   switch (offset) {
     case kData: {
       if (latch) return state_.divisor_low;
-      const auto byte = static_cast<std::uint8_t>(state_.input[0]);  // The terminator, if there is no input.
+      if (!offers_input()) return 0;
+      const auto byte = static_cast<std::uint8_t>(state_.input.front());
       state_.input.erase(0, 1);
       return byte;
     }
@@ -68,7 +75,7 @@ std::uint8_t Serial::read_register(std::uint16_t offset) {
     }
     case kLineControl: return state_.line_control;
     case kModemControl: return state_.modem_control;
-    case kLineStatus: return state_.input.empty() ? kTransmitterIdle : kTransmitterIdle | kDataReady;
+    case kLineStatus: return offers_input() ? kTransmitterIdle | kDataReady : kTransmitterIdle;
     case kModemStatus:
       return (state_.modem_control & kLoopback) != 0 ? looped_modem_status(state_.modem_control) : kModemConnected;
     default: return state_.scratch;

@@ -39,6 +39,7 @@ class Serial {
   std::string tail() const;
 
  private:
+  bool offers_input() const;
   std::uint8_t pending_cause() const;
   std::uint8_t read_register(std::uint16_t offset);
   void transmit(char byte);

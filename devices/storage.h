@@ -13,7 +13,7 @@ enum class DiskKind : std::uint8_t { kWritable = 0, kReadOnly = 1, kScratch = 2,
 constexpr bool is_read_only(DiskKind kind) { return kind == DiskKind::kReadOnly || kind == DiskKind::kSpare; }
 
 // What holds a disk's contents. The block device has checked each range: it is whole blocks, within the disk.
-// A result of false is an I/O error for the guest.
+// A failure gives false, and leaves `errno`. A write that has failed can go on with what is left of its data.
 class Storage {
  public:
   static constexpr std::uint32_t kSectorSize = 512;

@@ -3,7 +3,6 @@ thaw_program(thaw-init
   init/process_slot.cpp init/system.cpp init/tunnels.cpp init/walker.cpp init/watcher.cpp)
 target_link_libraries(thaw-init PRIVATE thaw_base)
 
-find_library(SECCOMP_LIBRARY seccomp REQUIRED)
 add_executable(compile-filter compile_filter.cpp)
 set_target_properties(compile-filter PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(compile-filter PRIVATE ${SECCOMP_LIBRARY})

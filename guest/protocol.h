@@ -48,6 +48,11 @@ constexpr std::string_view kDraftPrefix = ".thaw-draft-";
 // Where an interpreter's driver finds its channel. It ends a command or a cell there with a NUL and the exit code.
 constexpr int kChannelFd = 60;
 
+// So that Bash runs code as a script whose name has no folder, and no command line shows it.
+constexpr const char* kScriptFolder = "/run/thaw/bash";
+constexpr const char* kScriptName = "bash";
+constexpr int kScriptFd = 61;
+
 // An interrupted cell has this long to end, before its interpreter is killed.
 constexpr std::chrono::seconds kInterruptGrace{3};
 
@@ -174,9 +179,16 @@ struct Exec {
   std::string context, message;
   // Contexts whose processes are warm interpreters. A copy of the first that is there stands in for `argv`.
   std::vector<std::string> warm;
+  // Where a cell's caller has given these, its interpreter has to be that user's, or Done has EUSERS; and it is sent to
+  // the working folder, unless the cell before had the same.
+  bool insists_on_user = false, insists_on_workdir = false;
+  // Unless empty, the process starts in kScriptFolder, where the file kScriptName has this text. The variable
+  // `__thaw_folder` has the working folder.
+  std::string script;
   void fields(auto& codec) {
     codec(argv, env, workdir, user, timeout_ms, cpu_ms, processes, has_input, has_channel, calls_tools, marks_time,
           terminal, context, message, warm);
+    codec.since(3, insists_on_user, insists_on_workdir, script);
   }
 };
 

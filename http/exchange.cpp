@@ -45,10 +45,20 @@ std::string Exchange::read_some(Clock::time_point deadline) {
   }
 }
 
+void Exchange::hold(std::uint64_t bytes) {
+  const auto wanted = bytes <= 64 * kKiB ? 0 : static_cast<std::int64_t>(bytes), more = wanted - held_;
+  if ((room_ -= more) < 0 && more > 0) {
+    room_ += more;
+    throw Error{503, "the server holds as many large bodies as its limit allows; try again"};
+  }
+  held_ = wanted;
+}
+
 std::string Exchange::read_all(std::size_t limit) {
   const auto deadline = Clock::now() + timeout_;
   std::string body;
   while (std::max<std::uint64_t>(head().length.value_or(0), body.size()) <= limit) {
+    hold(head().length.value_or(body.size()));
     const auto piece = read_some(deadline);
     if (piece.empty()) return body;
     body += piece;

@@ -23,12 +23,18 @@ struct Wire {
   Received receive();
 };
 
+// What is left of the bytes that all requests' bodies may take in memory together.
+using BodyRoom = std::atomic<std::int64_t>;
+
 // One request, whose head has been read, and its response. Its calls block.
 // One thread reads. Once the response has begun, any may write and wait.
 class Exchange {
  public:
   // `timeout` is how long the client may send or take nothing.
-  Exchange(Wire& wire, Clock::duration timeout) : wire_{wire}, timeout_{timeout} {}
+  Exchange(Wire& wire, Clock::duration timeout, BodyRoom& room) : wire_{wire}, timeout_{timeout}, room_{room} {}
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  ~Exchange() { room_ += held_; }
 
   const Head& head() const { return wire_.parser.head(); }
 
@@ -40,6 +46,10 @@ class Exchange {
   // These throw Error. An empty piece is the body's end.
   std::string read_some();
   std::string read_all(std::size_t limit);  // All of it has to come within the timeout.
+
+  // Before so much of the body is kept in memory, as `read_all` keeps it. It counts until the next call, or the end.
+  // A small body always has room, so that a full server can still be told to end things.
+  void hold(std::uint64_t bytes);
 
   // A write that fails cuts the connection, so that `await` tells of it.
   void reply(int status, std::string_view type = {}, std::string_view body = {}, Pairs headers = {});
@@ -71,6 +81,8 @@ class Exchange {
 
   Wire& wire_;
   Clock::duration timeout_;
+  BodyRoom& room_;
+  std::int64_t held_ = 0;
   std::shared_ptr<const Event> stop_;
   std::mutex writing_;
   std::atomic<int> status_ = 0;

@@ -150,13 +150,18 @@ class Listener::Loop {
     if (phase_ != Phase::kOpen && !responder_->is_awaited(client->wire.parser.head()))
       throw Error{503, "the server is stopping"};
     const bool started = workers_->try_run([this, held = client]() mutable {
-      Exchange exchange{held->wire, limits_.stall_timeout};
-      responder_->respond(exchange);
-      asio::post(context_,
-                 [this, served = std::move(held), again = exchange.is_reusable()] { take_back(served, again); });
+      const bool again = respond_to(held->wire);
+      asio::post(context_, [this, served = std::move(held), again] { take_back(served, again); });
     });
     if (!started) throw Error{503, "the server has ", limits_.requests, " requests under way, which is its limit"};
     client->state = kServed;
+  }
+
+  // On a worker. Returns whether the connection can be used again.
+  bool respond_to(Wire& wire) {
+    Exchange exchange{wire, limits_.stall_timeout, body_room_};
+    responder_->respond(exchange);
+    return exchange.is_reusable();
   }
 
   void take_back(const ClientPtr& client, bool is_reusable) {
@@ -222,6 +227,7 @@ class Listener::Loop {
   }
 
   const ListenerLimits limits_;
+  BodyRoom body_room_{limits_.body_bytes};
   tcp::endpoint endpoint_;
   asio::io_context context_{1};
   tcp::acceptor acceptor_{context_};

@@ -12,7 +12,8 @@ namespace thaw::http {
 
 struct ListenerLimits {
   std::size_t connections = 4096;
-  std::size_t requests = 1024;  // At once. Each has a thread.
+  std::size_t requests = 1024;          // At once. Each has a thread.
+  std::int64_t body_bytes = 256 << 20;  // Of all the large ones that are in memory.
   // For a request's head as a whole, and for any silence in a body or any stall of a response.
   std::chrono::milliseconds stall_timeout = std::chrono::seconds{30};
   std::chrono::milliseconds idle = std::chrono::minutes{10};   // Between requests. Longer than the clients' own.

@@ -35,6 +35,7 @@ block()
   install(PROGRAMS thaw-setup thaw-with-kvm DESTINATION bin)
   install(FILES ${PROJECT_BINARY_DIR}/share/thaw/initrd ${PROJECT_BINARY_DIR}/share/thaw/initrd.sha256
           DESTINATION share/thaw)
+  install(FILES apparmor DESTINATION share/thaw)
   install(FILES ${root}/LICENSE sources.md DESTINATION share/doc/thaw)
   # Laid out as in the checkout, so that both share one cache.
   install(DIRECTORY ${root}/kernel-config DESTINATION libexec/thaw USE_SOURCE_PERMISSIONS)

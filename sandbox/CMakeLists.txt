@@ -34,14 +34,17 @@ thaw_program(thaw-keeper live/keeper.cpp)
 target_link_libraries(thaw-keeper PRIVATE libthaw)
 
 # A program of its own, so that no parser of archives is in `thaw` or in an embedder.
-thaw_program(thaw-packer
-  images/packer/erofs.cpp images/packer/layers.cpp images/packer/main.cpp images/packer/oci.cpp
-  images/packer/root_defaults.cpp images/packer/skopeo.cpp images/packer/stream.cpp images/packer/tree.cpp)
-target_link_libraries(thaw-packer PRIVATE libthaw nlohmann_json::nlohmann_json)
+add_library(thaw_packing STATIC
+  images/packer/erofs.cpp images/packer/layers.cpp images/packer/oci.cpp images/packer/root_defaults.cpp
+  images/packer/stream.cpp images/packer/tree.cpp)
+target_link_libraries(thaw_packing PUBLIC libthaw nlohmann_json::nlohmann_json)
 foreach(name archive bz2 lzma z zstd)
   find_library(PACKER_${name}_LIBRARY lib${name}.a REQUIRED)
-  target_link_libraries(thaw-packer PRIVATE ${PACKER_${name}_LIBRARY})
+  target_link_libraries(thaw_packing PRIVATE ${PACKER_${name}_LIBRARY})
 endforeach()
+thaw_program(thaw-packer images/packer/main.cpp images/packer/skopeo.cpp)
+target_link_libraries(thaw-packer PRIVATE thaw_packing)
+thaw_filters(thaw-packer images/packer/compile_filter.cpp)
 
 # Unlike our other programs it is not static, since only the host's own C library looks names up as the host does.
 add_executable(thaw-proxy
@@ -49,3 +52,4 @@ add_executable(thaw-proxy
   network/proxy/request.cpp)
 target_link_libraries(thaw-proxy PRIVATE libthaw Boost::headers)
 target_link_options(thaw-proxy PRIVATE -static-libstdc++ -static-libgcc)
+thaw_filters(thaw-proxy network/proxy/compile_filter.cpp)

@@ -35,8 +35,8 @@ BoardState Board::power_on_state(const Attachments& attachments) {
   return state;
 }
 
-Board::Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Message)> deliver, Attachments attachments,
-             const BoardState& state)
+Board::Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Message)> deliver,
+             const std::function<void(std::string)>& end_machine, Attachments attachments, const BoardState& state)
     : ioapic_{std::move(deliver), state.ioapic},
       serial_{std::move(attachments.console), [this] { ioapic_.raise(layout::kSerialPin); }, state.serial},
       vsock_{loop, std::move(attachments.vsock), state.vsock} {
@@ -59,7 +59,7 @@ Board::Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Mes
   for (const auto& saved : state.disks) {
     const auto index = disks_.size();
     auto storage = open_storage(std::move(attachments.disks[index]), attachments);
-    auto& disk = *disks_.emplace_back(std::make_unique<Block>(std::move(storage), concat("disk", index)));
+    auto& disk = *disks_.emplace_back(std::make_unique<Block>(std::move(storage), concat("disk", index), end_machine));
     if (disk.shape() != saved.shape) {
       throw RequestError{concat("disk ", index + 1), " was ", describe_disk(saved.shape),
                          " at the snapshot, and is now ", describe_disk(disk.shape())};

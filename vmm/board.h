@@ -54,8 +54,8 @@ class Board {
   static BoardState power_on_state(const Attachments& attachments);
 
   // Throws RequestError unless the disks match the state.
-  Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Message)> deliver, Attachments attachments,
-        const BoardState& state);
+  Board(EventLoop& loop, GuestMemory memory, std::function<void(IoApic::Message)> deliver,
+        const std::function<void(std::string)>& end_machine, Attachments attachments, const BoardState& state);
   Board(const Board&) = delete;
   Board& operator=(const Board&) = delete;
 

@@ -1,6 +1,5 @@
 #include "vmm/console.h"
 
-#include <poll.h>
 #include <unistd.h>
 
 #include <array>
@@ -10,7 +9,7 @@
 namespace thaw {
 namespace {
 
-constexpr int kFullPortWaitMs = 10, kSlowReaderWaitMs = 1000;
+constexpr int kFullPortWaitMs = 10;
 
 }  // namespace
 
@@ -28,10 +27,8 @@ void ConsoleInput::pump(Machine& machine, bool readable) {
   waiting_.erase(0, machine.board().serial().type(waiting_));
 }
 
-void ConsoleOutput::operator()(char byte) {
-  pollfd wait{.fd = socket_, .events = POLLOUT, .revents = 0};
-  stalled_ = ::poll(&wait, 1, stalled_ ? 0 : kSlowReaderWaitMs) == 0;
-  if (!stalled_) retry_interrupted([&] { return ::write(socket_, &byte, 1); });
+void write_to_console(int socket, char byte) {
+  retry_interrupted([&] { return ::write(socket, &byte, 1); });
 }
 
 }  // namespace thaw

@@ -22,15 +22,7 @@ class ConsoleInput {
   std::string waiting_;
 };
 
-// It is written under the devices' lock, so what a stalled reader does not take is dropped.
-class ConsoleOutput {
- public:
-  explicit ConsoleOutput(int socket) : socket_{socket} {}
-  void operator()(char byte);
-
- private:
-  int socket_;
-  bool stalled_ = false;
-};
+// A slow reader holds the guest up, as it would any program.
+void write_to_console(int socket, char byte);
 
 }  // namespace thaw

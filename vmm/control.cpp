@@ -76,15 +76,15 @@ Jail::Needs needs_of(Machine& machine) {
 
 bool report_failure(int socket, const std::exception& error) {
   auto failed = rpc::Failed::of(error);
-  if (failed.kind != ErrorKind::kRequest) failed.kind = ErrorKind::kHost;
+  if (failed.kind != ErrorKind::kRequest && failed.kind != ErrorKind::kCapacity) failed.kind = ErrorKind::kHost;
   return rpc::send(socket, failed);
 }
 
 // Nothing here waits for the guest unless the owner asks, so that the owner's end is always noticed.
-void run_controlled(Machine& machine, Jail& jail, const Owner& owner) {
+void run_controlled(Machine& machine, const Jail& jail, const Owner& owner) {
   const int socket = owner.control;
   const auto seal = [&, needs = needs_of(machine)] {
-    jail.seal(needs);
+    Jail::seal(needs);
     if (owner.wants_jail_report) rpc::send(socket, monitor::Jailed{jail.gaps()});
   };
   machine.start(seal, [owner](monitor::Started started) {

@@ -15,7 +15,7 @@ struct Owner {
 };
 
 // Closes the jail, and runs the machine until it or its owner ends.
-void run_controlled(Machine& machine, Jail& jail, const Owner& owner);
+void run_controlled(Machine& machine, const Jail& jail, const Owner& owner);
 
 // Returns false if the owner has gone.
 bool report_failure(int socket, const std::exception& error);

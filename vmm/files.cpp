@@ -1,6 +1,7 @@
 #include "vmm/files.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 
 #include <limits>
@@ -11,6 +12,22 @@
 #include "base/socket.h"
 
 namespace thaw {
+
+namespace {
+
+// The lock goes with the descriptor, and so lasts as long as the monitor.
+void check_disk(const DiskFile& disk, const std::string& name, bool is_boot) {
+  const auto subject = concat(option_for(disk.kind), ": ", quote(name));
+  if (::flock(disk.file.get(), (disk.kind == DiskKind::kReadOnly ? LOCK_SH : LOCK_EX) | LOCK_NB) < 0 &&
+      errno == EWOULDBLOCK) {
+    throw RequestError{subject, " is in use, and only one monitor at a time can have a disk that is written; copy it"};
+  }
+  if (is_boot && file_size(disk.file.get()) % Storage::kSectorSize != 0) {
+    throw RequestError{subject, " does not end with a whole sector; pad it with truncate -s %512"};
+  }
+}
+
+}  // namespace
 
 MonitorFiles::MonitorFiles(const MonitorOptions& options)
     : kernel{open_named("--kernel", options.kernel, O_RDONLY)},
@@ -26,6 +43,7 @@ MonitorFiles::MonitorFiles(const MonitorOptions& options)
   for (const auto& [name, kind] : options.disks) {
     if (name.empty()) throw RequestError{option_for(kind), " needs a file"};
     disks.push_back({open_named(option_for(kind), name, kind == DiskKind::kReadOnly ? O_RDONLY : O_RDWR), kind});
+    if (!name.starts_with("fd:")) check_disk(disks.back(), name, static_cast<bool>(kernel));
   }
   for (const auto& name : options.spare_files) {
     if (name.empty()) throw RequestError{"--spare-file needs a file"};

@@ -33,17 +33,22 @@ Machine::Machine(const Kvm& kvm, Attachments& attachments, Ram ram, std::uint64_
       cpuid_{state.cpuid},
       tsc_khz_{state.tsc_khz},
       vcpus_{create_vcpus(kvm, vm_, static_cast<std::uint32_t>(cpus), state)},
-      board_{loop_, GuestMemory{ram_.bytes()}, [this](IoApic::Message message) { vm_.deliver(message); },
-             std::move(attachments), state.board},
+      board_{loop_,
+             GuestMemory{ram_.bytes()},
+             [this](IoApic::Message message) { vm_.deliver(message); },
+             [this](std::string reason) { end_held(std::move(reason)); },
+             std::move(attachments),
+             state.board},
       timeline_{.kvm_set_up = monotonic_ns()} {}
 
 Machine::Machine(const Kvm& kvm, Attachments attachments, BootSource source, std::uint32_t cpus,
-                 std::uint64_t memory_bytes, const Techniques& techniques)
-    : Machine{kvm,
-              attachments,
-              Ram{memory_bytes, techniques.huge_pages},
-              cpus,
-              {.cpuid = guest_cpuid(kvm.supported_cpuid()), .board = Board::power_on_state(attachments)}} {
+                 std::uint64_t memory_bytes, bool has_stable_tsc, const Techniques& techniques)
+    : Machine{
+          kvm,
+          attachments,
+          Ram{memory_bytes, techniques.huge_pages},
+          cpus,
+          {.cpuid = guest_cpuid(kvm.supported_cpuid(), has_stable_tsc), .board = Board::power_on_state(attachments)}} {
   source.command_line = board_.with_device_arguments(source.command_line);
   const auto registers = prepare_boot(source, GuestMemory{ram_.bytes()}, cpus);
   timeline_.memory_ready = monotonic_ns();

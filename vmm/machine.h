@@ -25,7 +25,7 @@ class Machine {
   // Boots a machine of a shape that `check_shape` has passed. Both constructors throw RequestError, and keep nothing of
   // `kvm`.
   Machine(const Kvm& kvm, Attachments attachments, BootSource source, std::uint32_t cpus, std::uint64_t memory_bytes,
-          const Techniques& techniques);
+          bool has_stable_tsc, const Techniques& techniques);
   // Restores.
   Machine(const Kvm& kvm, Attachments attachments, const MachineState& state, DataFiles files, const WorkingSet& pages,
           const Techniques& techniques);

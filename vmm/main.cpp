@@ -51,7 +51,7 @@ Attachments attach(const MonitorOptions& options, MonitorFiles& files, StoredBlo
   attachments.vsock.channel = std::move(files.channel);
   attachments.vsock.channel_port = options.channel_port;
   if (files.dialer) attachments.vsock.dial = std::bind_front(dial, files.dialer.get());
-  if (files.console) attachments.console = ConsoleOutput{files.console.get()};
+  if (files.console) attachments.console = std::bind_front(write_to_console, files.console.get());
   return attachments;
 }
 
@@ -68,11 +68,11 @@ void check_bounds(const MachineState& state, const MonitorOptions& options) {
 }
 
 // Both close every file that the machine does not keep.
-std::unique_ptr<Machine> boot(const MonitorOptions& options, MonitorFiles& files, KvmDevice& kvm) {
+std::unique_ptr<Machine> boot(const MonitorOptions& options, MonitorFiles& files, KvmDevice& kvm, bool has_stable_tsc) {
   BootSource source{std::move(files.kernel), std::move(files.initrd), options.command_line};
   auto blocks = files.scratch_image ? StoredBlocks::of_image(std::move(files.scratch_image)) : StoredBlocks{};
   return std::make_unique<Machine>(kvm.take(), attach(options, files, std::move(blocks)), std::move(source),
-                                   options.cpus, options.memory_bytes, options.techniques);
+                                   options.cpus, options.memory_bytes, has_stable_tsc, options.techniques);
 }
 
 std::unique_ptr<Machine> restore(const MonitorOptions& options, MonitorFiles& files, KvmDevice& kvm) {
@@ -92,9 +92,10 @@ std::unique_ptr<Machine> restore(const MonitorOptions& options, MonitorFiles& fi
   grow_descriptor_table(Jail::kMostDescriptors);
   MonitorFiles files{options};
   KvmDevice kvm{options.kvm};
-  Jail jail{options.gaps, options.require_jail};
+  const bool has_stable_tsc = files.kernel && host_has_stable_tsc();
+  const Jail jail{options.gaps, options.require_jail};
   if (options.ends_with_parent) ::prctl(PR_SET_PDEATHSIG, SIGKILL);  // A change of user would clear it.
-  const auto machine = files.kernel ? boot(options, files, kvm) : restore(options, files, kvm);
+  const auto machine = files.kernel ? boot(options, files, kvm, has_stable_tsc) : restore(options, files, kvm);
   owner.console = files.console.get();
   owner.wants_jail_report = options.report_jail;
   // No destructor waits for a vCPU, which a hostile guest could keep busy in a device.

@@ -82,6 +82,7 @@ void store_channel(Options& options, const std::string& value) {
 }
 
 void store_snapshot_files(Options& options, const std::string& folder) {
+  options.restored_folder = folder;
   options.state = folder + "/state";
   options.memory_file = folder + "/memory";
   if (const auto changes = folder + "/changes"; ::access(changes.c_str(), F_OK) == 0) options.changes = changes;

@@ -28,7 +28,7 @@ struct MonitorOptions {
   std::uint32_t cpus = 1;
   std::uint64_t memory_bytes = 512 * kMiB;
 
-  std::string state, memory_file, changes, working_set;
+  std::string restored_folder, state, memory_file, changes, working_set;
 
   // The most that a snapshot may ask for. Its owner knows better than the monitor that wrote it.
   std::optional<std::uint64_t> most_cpus, most_memory_bytes, most_scratch_bytes;

@@ -79,7 +79,7 @@ struct Jailed {
 
 using rpc::Done;
 using rpc::Empty;
-using rpc::Failed;  // Its kind is kRequest for a request or a file that cannot be used, and else kHost.
+using rpc::Failed;  // Its kind is kRequest for a request or a file that cannot be used, and else kHost or kCapacity.
 
 // The reason when the guest has shut down, rebooted or panicked, as opposed to failing in KVM.
 constexpr const char* kGuestReset = "the guest reset";

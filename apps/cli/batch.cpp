@@ -80,6 +80,7 @@ int batch(const CommandLine& line) {
   if (!line.subjects().empty() && line.subjects().front() != "-") file = open_file(line.subjects().front(), O_RDONLY);
   const int input = file ? file.get() : STDIN_FILENO;
 
+  raise_descriptor_limit();
   ProgressBar bar;
   options.on_result = [&bar](std::string_view json) {
     bar.hide();

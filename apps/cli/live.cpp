@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <utility>
 
 #include "apps/cli/options.h"
@@ -17,17 +18,14 @@ void add_create_options(AddOption& add) {
   add_mount_option(add);
   add_network_options(add);
   add_publish_option(add);
-  add("idle", takes("TIME"), "end it when nobody has used it for this long; default: 20m");
-  add("lifetime", takes("TIME"), "end it after this long in any case; default: 24h");
+  add("idle", takes("TIME"), "remove it when nobody has used it for this long; default: pause it after 20m");
+  add("lifetime", takes("TIME"), "remove it after this long in any case; default: pause it after 24h");
 }
 
 int create(const CommandLine& line) {
   auto request = read_request(line);
   request.sandbox.defaults = std::exchange(request.command, {});
-  Expiry expiry;
-  expiry.idle = read_time(line, "idle").value_or(expiry.idle);
-  expiry.lifetime = read_time(line, "lifetime").value_or(expiry.lifetime);
-  print_line(create_live(request, expiry));
+  print_line(create_live(request, {read_time(line, "idle"), read_time(line, "lifetime")}));
   return 0;
 }
 
@@ -69,7 +67,7 @@ std::string age_of(const Listing& listing) {
 
 std::vector<std::string> row_of(const Listing& listing) {
   constexpr std::array kStates{"running", "paused", "saved"};
-  const auto* state = kStates.at(static_cast<std::size_t>(listing.state));
+  const auto* state = listing.has_reverted ? "reverted" : kStates.at(static_cast<std::size_t>(listing.state));
   if (!listing.problem.empty()) return {listing.name, state, "-", "-", "-", "-", "-", listing.problem};
   const auto ports = joined(listing.ports, ",", &PublishedPort::text);
   return {listing.name,
@@ -114,13 +112,17 @@ int for_each(const CommandLine& line) {
   int code = 0;
   for (const auto& id : line.subjects()) {
     try {
-      (LiveSandboxes{}.*Action)(id);
+      std::invoke(Action, LiveSandboxes{}, id);
     } catch (const std::runtime_error& error) {
       say(error.what());
       code = kFailed;
     }
   }
   return code;
+}
+
+void resume(const LiveSandboxes& live, const std::string& id) {
+  if (!live.resume(id)) say(concat("the sandbox ", id, " had failed, and has lost what it did after its last pause"));
 }
 
 int fork(const CommandLine& line) {
@@ -201,7 +203,7 @@ constexpr Subcommand kResume{.name = "resume",
                              .subjects = "a sandbox's id",
                              .least = 1,
                              .most = Subcommand::kMany,
-                             .run = for_each<&LiveSandboxes::resume>};
+                             .run = for_each<resume>};
 
 constexpr Subcommand kFork{
     .name = "fork",

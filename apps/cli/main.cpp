@@ -116,7 +116,7 @@ int dispatch(Words words) {
 int main(int argc, char** argv) {
   try {
     thaw::fill_standard_streams();
-    return thaw::cli::dispatch(std::vector<std::string>{argv + std::min(argc, 1), argv + argc});
+    return thaw::cli::dispatch(thaw::cli::take_arguments(argc, argv));
   } catch (const std::exception& error) {
     thaw::cli::say(error.what());
     return thaw::cli::kFailed;

@@ -181,6 +181,18 @@ std::optional<std::chrono::milliseconds> read_time(const CommandLine& line, cons
   return read(line, option, parse_duration);
 }
 
+std::vector<std::string> take_arguments(int argc, char** argv) {
+  constexpr std::string_view kOption = "--secret", kJoined = "--secret=";
+  std::vector<std::string> words{argv + std::min(argc, 1), argv + argc};
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    const bool is_joined = words[i].starts_with(kJoined);
+    if (!is_joined && (i == 0 || words[i - 1] != kOption)) continue;
+    const auto equals = words[i].find('=', is_joined ? kJoined.size() : 0);
+    if (equals != std::string::npos) std::fill(argv[i + 1] + equals + 1, argv[i + 1] + words[i].size(), '\0');
+  }
+  return words;
+}
+
 Variables read_secrets(const CommandLine& line) {
   Variables secrets;
   for (const auto& word : line.values("secret")) {

@@ -33,6 +33,9 @@ std::optional<Network> read_network(const CommandLine& line);
 Variables read_variables(const CommandLine& line, const char* option);
 std::optional<Language> read_language(const CommandLine& line);
 std::optional<std::chrono::milliseconds> read_time(const CommandLine& line, const char* option);
+// The program's arguments. A secret's value is then overwritten where they were, which `ps` shows.
+std::vector<std::string> take_arguments(int argc, char** argv);
+
 Variables read_secrets(const CommandLine& line);
 Variables secrets_to_hide(const CommandLine& line);  // Those that have a value. Never throws.
 

@@ -79,7 +79,11 @@ int report(const Result& result, bool as_json) {
   for (const auto& path : result.not_copied)
     say(concat("--out: left out ", quote(path), ": a pipe, a device, or a link that leads outside"));
   if (!result.out_error.empty()) say("--out: some outputs are missing: " + result.out_error);
-  if (result.status == Status::kVmFailure) say("the virtual machine failed: " + result.failure);
+  if (result.status == Status::kVmFailure) {
+    const bool goes_on = result.failure.ends_with("paused");
+    say(goes_on ? result.failure + "; the command goes on in the background when it is resumed"
+                : "the virtual machine failed: " + result.failure);
+  }
   return result.shell_code();
 }
 

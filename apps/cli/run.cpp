@@ -181,7 +181,9 @@ int replay_record(const CommandLine& line) {
   if (line.has("json")) {
     print_line(replayed.json());
   } else {
-    if (same) print_line("The result is the same.");
+    if (same) print_line(replayed.not_compared.empty() ? "The result is the same." : "No difference was found.");
+    for (const auto& field : replayed.not_compared)
+      print_line(field + "\n  not compared in full: there is no digest of it");
     for (const auto& difference : replayed.differences) {
       print_line(
           concat(difference.field, "\n  recorded: ", difference.recorded, "\n  replayed: ", difference.replayed));

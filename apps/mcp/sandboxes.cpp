@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/io.h"
 
 namespace thaw::mcp {
 
@@ -94,6 +95,14 @@ void Lanes::cancel(const std::string& id) {
   const std::lock_guard held{mutex_};
   for (auto& task : tasks_) {
     if (task.id == id) task.stop.request_stop();
+  }
+}
+
+void Lanes::finish(int output) {
+  std::unique_lock held{mutex_};
+  while (!emptied_.wait_for(held, std::chrono::milliseconds{100}, [this] { return tasks_.empty(); })) {
+    if (!has_hung_up(output)) continue;
+    for (auto& task : tasks_) task.stop.request_stop();
   }
 }
 

@@ -71,6 +71,9 @@ class Lanes {
   // One that has not begun never does.
   void cancel(const std::string& id);
 
+  // Waits for all tasks, and cancels them once nobody reads `output` any more.
+  void finish(int output);
+
  private:
   struct Task {
     std::string lane, id;

@@ -109,6 +109,7 @@ class Server {
   Server(Policy policy, int output) : output_{output}, tools_{std::move(policy)} {}
 
   void take_line(std::string_view line);
+  void finish() { lanes_.finish(output_); }
   void refuse_line(ErrorCode code, std::string_view message) {
     Replies{output_, writing_, false}.add(failure(nullptr, code, message));
   }
@@ -225,6 +226,7 @@ void serve(Policy policy, int input, int output) {
     }
   }
   end_line();
+  server.finish();
 }
 
 }  // namespace thaw::mcp

@@ -78,7 +78,9 @@ Answer handle_edit_file(const Call& call) {
 }
 
 Answer handle_fork(const Call& call) {
-  return {.text = concat("Made ", call.sandboxes.fork(call.sandbox_name()), ". Give that as `sandbox` to use it.")};
+  const auto name = call.sandboxes.fork(call.sandbox_name());
+  if (call.stop.stop_requested()) call.sandboxes.discard(name);  // Nobody will learn its name.
+  return {.text = concat("Made ", name, ". Give that as `sandbox` to use it.")};
 }
 
 Answer handle_reset(const Call& call) {
@@ -219,7 +221,7 @@ std::string Tools::instructions() const {
 
 Json Tools::list() const {
   const auto& options = policy_.setup.sandbox;
-  const bool may_reach_out = options.network ? !options.network->allow.empty() : !options.from.empty();
+  const bool may_reach_out = options.network && !options.network->allow.empty();
   Json tools = Json::array();
   for (const auto& tool : kTools) {
     tools.push_back({{"name", tool.name},

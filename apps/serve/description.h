@@ -66,6 +66,8 @@ struct Description {
   std::uint32_t cpus = 0;
   std::uint64_t memory_bytes = 0, disk_bytes = 0;
   Contents contents;
+  std::chrono::seconds time_left{};  // Of its timeout, when it was paused.
+  bool has_reverted = false;  // From a failure that took it back to its last pause, until a client has connected.
 };
 
 }  // namespace thaw::serve

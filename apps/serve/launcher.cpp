@@ -6,7 +6,7 @@ namespace thaw::serve {
 namespace {
 
 SandboxOptions without_network(SandboxOptions options) {
-  options.network = options.from.empty() ? std::nullopt : std::optional{Network{}};
+  options.network.reset();
   return options;
 }
 

@@ -36,6 +36,7 @@ class Launcher {
   Network network_for(const NetworkRestriction& restriction) const;
 
   // These refuse at once if too many run.
+  void require_room() { take_slot(); }
   std::shared_ptr<RunningSandbox> create(const SandboxOptions& options, const NetworkRestriction& restriction);
   std::shared_ptr<RunningSandbox> resume(const std::string& id, const NetworkRestriction& restriction);
   std::vector<std::shared_ptr<RunningSandbox>> fork(const std::string& id, unsigned count);

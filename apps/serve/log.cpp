@@ -1,10 +1,12 @@
 #include "apps/serve/log.h"
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <ctime>
+#include <mutex>
 
 #include "base/text.h"
 
@@ -38,12 +40,19 @@ std::optional<Moment> parse_moment(const std::string& text) {
   return Moment{chrono::seconds{::timegm(&parts) - zone.tm_gmtoff}} + fraction;
 }
 
-// In one write, so that lines do not mix. A log that cannot be written stops nothing.
+// In one write, so that lines do not mix. A log that nobody reads stops nothing: its lines are counted instead.
 void log_event(std::string_view event, const Json& details) {
+  static std::mutex mutex;
+  static std::uint64_t dropped = 0;
   Json line{{"time", format_moment(wall_clock())}, {"event", event}};
   line.update(details);
+  const std::lock_guard lock{mutex};
+  if (dropped != 0) line["lines_dropped"] = dropped;
   const auto text = dump(line) + '\n';
-  retry_interrupted([&] { return ::write(STDERR_FILENO, text.data(), text.size()); });
+  pollfd room{.fd = STDERR_FILENO, .events = POLLOUT, .revents = 0};
+  const bool is_written = ::poll(&room, 1, 0) > 0 &&
+                          retry_interrupted([&] { return ::write(STDERR_FILENO, text.data(), text.size()); }) > 0;
+  dropped = is_written ? 0 : dropped + 1;
 }
 
 }  // namespace thaw::serve

@@ -120,7 +120,7 @@ int main(int argc, char** argv) {
   try {
     thaw::fill_standard_streams();
     std::signal(SIGPIPE, SIG_IGN);
-    thaw::serve::start(std::vector<std::string>{argv + std::min(argc, 1), argv + argc});
+    thaw::serve::start(thaw::cli::take_arguments(argc, argv));
     return 0;
   } catch (const std::exception& error) {
     thaw::cli::say(error.what());

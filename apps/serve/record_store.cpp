@@ -43,7 +43,8 @@ Json to_stored(const Description& sandbox) {
           {"memory_bytes", sandbox.memory_bytes},
           {"disk_bytes", sandbox.disk_bytes},
           {"contexts", std::move(contexts)},
-          {"jobs", std::move(commands)}};
+          {"jobs", std::move(commands)},
+          {"seconds_left", sandbox.time_left.count()}};
 }
 
 Description from_stored(const Json& json) {
@@ -73,7 +74,8 @@ Description from_stored(const Json& json) {
           .cpus = json.at("cpus"),
           .memory_bytes = json.at("memory_bytes"),
           .disk_bytes = json.at("disk_bytes"),
-          .contents = std::move(contents)};
+          .contents = std::move(contents),
+          .time_left = std::chrono::seconds{json.value("seconds_left", std::int64_t{0})}};
 }
 
 std::string private_folder(std::string path) {

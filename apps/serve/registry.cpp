@@ -1,10 +1,13 @@
 #include "apps/serve/registry.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <thread>
 
 #include "apps/serve/description.h"
 #include "apps/serve/log.h"
+#include "base/io.h"
 
 namespace thaw::serve {
 
@@ -15,6 +18,16 @@ http::Error no_such_sandbox(std::string_view id) {
   return {404, "the sandbox ", quote(id), " was not found: it may have been killed, or have timed out"};
 }
 
+namespace {
+
+void stop_its_clock(Description& sandbox) {
+  const auto now = wall_clock();
+  sandbox.time_left = std::max(std::chrono::ceil<std::chrono::seconds>(sandbox.ends - now), 0s);
+  sandbox.ends = now;
+}
+
+}  // namespace
+
 SandboxEntry::SandboxEntry(Launcher& launcher, RecordStore& records, Description description,
                            std::shared_ptr<RunningSandbox> instance)
     : launcher_{launcher},
@@ -22,7 +35,15 @@ SandboxEntry::SandboxEntry(Launcher& launcher, RecordStore& records, Description
       id_{description.id},
       description_{std::move(description)},
       instance_{std::move(instance)},
-      state_{instance_ ? kRunning : kPaused} {}
+      state_{instance_ ? kRunning : kPaused} {
+  if (!instance_) look_for_lost_work();
+}
+
+void SandboxEntry::look_for_lost_work() {
+  if (!launcher_.live().has_reverted(id_)) return;
+  with_description([](Description& own) { own.has_reverted = true; });
+  log_event("reverted", {{"sandbox", short_id(id_)}});
+}
 
 // `thaw rm` may have taken a paused one.
 SandboxEntry::State SandboxEntry::state() const {
@@ -47,6 +68,10 @@ std::shared_ptr<RunningSandbox> SandboxEntry::running() const {
 std::shared_ptr<RunningSandbox> SandboxEntry::instance() {
   const std::lock_guard turn{transition_};
   follow_keeper();
+  if (state() == kPaused && describe().has_reverted) {
+    throw http::Error{502,
+                      "The sandbox was not found running: it has failed, and is back at its last pause; connect to it"};
+  }
   if (state() == kPaused && describe().resumes_on_traffic) resume_locked(kUsualTimeout);
   if (state() != kRunning || !running()->is_running()) throw sandbox_gone();
   return running();
@@ -56,6 +81,12 @@ void SandboxEntry::set_timeout(std::chrono::seconds timeout) {
   const std::lock_guard turn{transition_};
   running();
   with_description([&](Description& own) { own.ends = wall_clock() + timeout; });
+}
+
+void SandboxEntry::extend(std::chrono::seconds timeout) {
+  const std::lock_guard turn{transition_};
+  running();
+  with_description([&](Description& own) { own.ends = std::max<Moment>(own.ends, wall_clock() + timeout); });
 }
 
 void SandboxEntry::set_network(const NetworkRestriction& restriction) {
@@ -85,13 +116,14 @@ void SandboxEntry::release(State next) {
 void SandboxEntry::pause() {
   const std::lock_guard turn{transition_};
   follow_keeper();
+  if (describe().has_reverted) throw http::Error{502, "the sandbox has failed, and is back at its last pause"};
   pause_locked();
 }
 
 void SandboxEntry::pause_locked() {
   const auto instance = running();
   auto paused = for_a_copy(*instance);
-  paused.ends = wall_clock();
+  stop_its_clock(paused);
   instance->is_pausing = true;
   try {
     records_.keep(RecordStore::paused_name(id_), paused, [&] {
@@ -111,6 +143,7 @@ void SandboxEntry::resume_locked(std::chrono::seconds timeout) {
   instance_ = std::move(instance);
   state_ = kRunning;
   description_.ends = wall_clock() + timeout;
+  description_.has_reverted = false;
 }
 
 // After a failure of its VM, or a `thaw pause` or `thaw rm`.
@@ -129,21 +162,24 @@ void SandboxEntry::follow_keeper() {
   for (const auto& earlier : stored.contents.inherited) {
     if (std::ranges::count(commands, earlier.pid, &CommandInfo::pid) == 0) commands.push_back(earlier);
   }
+  stop_its_clock(paused);
   with_description([&](Description& own) { own = paused; });
   release(kPaused);
+  look_for_lost_work();
   records_.keep(name, paused, [] {});
 }
 
-bool SandboxEntry::connect(std::chrono::seconds timeout) {
+SandboxEntry::Found SandboxEntry::connect(std::chrono::seconds timeout) {
   const std::lock_guard turn{transition_};
   follow_keeper();
   if (state() == kPaused) {
+    const bool has_reverted = describe().has_reverted;
     resume_locked(timeout);
-    return true;
+    return has_reverted ? Found::kReverted : Found::kPaused;
   }
   running();
   with_description([&](Description& own) { own.ends = std::max<Moment>(own.ends, wall_clock() + timeout); });
-  return false;
+  return Found::kRunning;
 }
 
 void SandboxEntry::remove_locked() {
@@ -214,7 +250,7 @@ void SandboxEntry::close() {
   const std::lock_guard turn{transition_};
   try {
     follow_keeper();
-    if (state() == kRunning && (describe().pauses_at_end || launcher_.live().has_pause(id_))) pause_locked();
+    if (state() == kRunning) pause_locked();
   } catch (const std::exception&) {
     release(kOver);
     throw;
@@ -232,6 +268,7 @@ void log_failed_pause(const SandboxEntry& sandbox, const std::exception& error) 
 }  // namespace
 
 Registry::Registry(Launcher& launcher, RecordStore& records) : launcher_{launcher}, records_{records} {
+  for (auto& spare : spare_descriptors_) spare = open_file("/", O_PATH);
   for (const auto& [name, description] : records.all()) {
     if (name != RecordStore::paused_name(description.id)) continue;
     sandboxes_.add(description.id, std::make_shared<SandboxEntry>(launcher, records, description, nullptr));
@@ -283,6 +320,7 @@ void Registry::expire(SandboxEntry& sandbox) {
 
 void Registry::close() {
   is_closed_ = true;
+  spare_descriptors_ = {};
   for (const auto& sandbox : all()) {
     try {
       sandbox->close();

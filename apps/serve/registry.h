@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <deque>
 #include <memory>
@@ -57,8 +58,11 @@ class SandboxEntry {
   void set_timeout(std::chrono::seconds timeout);
   void set_network(const NetworkRestriction& restriction);
   void pause();
-  bool connect(std::chrono::seconds timeout);  // Never shortens its life. Returns whether it was paused.
-  bool kill();                                 // Returns false if it was over already.
+  // These two never shorten its life.
+  void extend(std::chrono::seconds timeout);
+  enum class Found { kRunning, kPaused, kReverted };
+  Found connect(std::chrono::seconds timeout);
+  bool kill();  // Returns false if it was over already.
   void snapshot(const std::string& name);
   std::pair<std::vector<std::shared_ptr<RunningSandbox>>, Description> fork(unsigned count);
   std::vector<UsageSample> sample_usage();  // With those that were taken before.
@@ -66,14 +70,14 @@ class SandboxEntry {
   // Whether its time is up, its guest has failed, or its pause has been removed. `expire` then pauses or ends it.
   bool is_due();
   void expire();
-  // For the server's stop. It is paused if it has been before, or is to be at its timeout.
-  void close();
+  void close();  // Pauses it, for the server's stop.
 
   std::atomic<bool> is_expiring = false;
 
  private:
   std::shared_ptr<RunningSandbox> running() const;
   void follow_keeper();
+  void look_for_lost_work();
   void remove_locked();
   Description for_a_copy(const RunningSandbox& instance) const;
   void pause_locked();
@@ -120,6 +124,7 @@ class Registry {
   RecordStore& records_;
   Table<std::string, SandboxEntry> sandboxes_;
   std::atomic<bool> is_closed_ = false;
+  std::array<UniqueFd, 4> spare_descriptors_;  // So that `close` can pause when they have run out.
 };
 
 }  // namespace thaw::serve

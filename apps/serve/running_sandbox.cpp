@@ -17,10 +17,13 @@ BackgroundCommand::BackgroundCommand(Process process, CommandInfo info, bool has
   info_.pid = process_.pid();
 }
 
-void BackgroundCommand::write(std::string_view input) {
+void BackgroundCommand::write(std::string_view input, const std::function<bool()>& client_has_gone) {
   if (!has_input_) throw http::Error{412, "the command takes no input; start it with stdin enabled"};
-  const std::lock_guard lock{input_mutex_};
-  if (!process_.write(input)) throw http::Error{412, "the command's input is closed"};
+  while (!input_mutex_.try_lock_for(std::chrono::milliseconds{200})) {
+    if (client_has_gone()) throw http::Error{408, "the command has not read its input"};
+  }
+  const std::lock_guard lock{input_mutex_, std::adopt_lock};
+  if (!process_.write(input, client_has_gone)) throw http::Error{412, "the command's input is closed"};
 }
 
 void BackgroundCommand::pump(const std::function<void()>& then) {

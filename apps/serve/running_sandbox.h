@@ -38,7 +38,8 @@ class BackgroundCommand {
   const CommandInfo& info() const { return info_; }
   bool has_terminal() const { return has_terminal_; }
 
-  void write(std::string_view input);  // Throws http::Error if it takes none.
+  // Throws http::Error if it takes none, or if the client goes while the command is not reading.
+  void write(std::string_view input, const std::function<bool()>& client_has_gone);
   void close_input() { process_.close_input(); }
   void resize(TerminalSize size) { process_.resize(size); }
   void signal(int number) { process_.signal(number); }
@@ -54,7 +55,8 @@ class BackgroundCommand {
   Process process_;
   CommandInfo info_;
   const bool has_input_, has_terminal_;
-  std::mutex input_mutex_, output_mutex_;
+  std::timed_mutex input_mutex_;
+  std::mutex output_mutex_;
   std::list<OutputHandler> handlers_;
   Event ended_;
   Result result_;

@@ -8,12 +8,6 @@
 
 namespace thaw::serve {
 
-// A request for a guest.
-struct Service::Address {
-  std::string id;
-  std::uint16_t port = 0;
-};
-
 struct Service::RoutedCall {
   // Returns whether one of them is the request's.
   bool choose(std::initializer_list<Routes> tables);
@@ -23,26 +17,6 @@ struct Service::RoutedCall {
 };
 
 namespace {
-
-constexpr std::uint16_t kEnvdPort = 49983, kInterpreterPort = 49999;
-
-std::optional<std::string> match(std::string_view pattern, std::string_view path) {
-  const auto gap = pattern.find("{}");
-  if (gap == std::string_view::npos) return pattern == path ? std::optional<std::string>{""} : std::nullopt;
-  const auto before = pattern.substr(0, gap), after = pattern.substr(gap + 2);
-  if (path.size() <= before.size() + after.size() || !path.starts_with(before) || !path.ends_with(after))
-    return std::nullopt;
-  const auto subject = path.substr(before.size(), path.size() - before.size() - after.size());
-  return subject.find('/') == std::string_view::npos ? std::optional{percent_decoded(subject)} : std::nullopt;
-}
-
-std::string_view without_port(std::string_view host) { return host.substr(0, host.rfind(':')); }
-
-std::uint16_t read_port(std::string_view text) {
-  const auto port = parse_number(text).value_or(0);
-  if (port == 0 || port > UINT16_MAX) throw http::Error{400, quote(text), " is not a port"};
-  return static_cast<std::uint16_t>(port);
-}
 
 http::Error unsupported(const http::Head& head) {
   return {501, "thaw does not support ", head.method, ' ', printable(head.path())};
@@ -91,30 +65,11 @@ std::string for_the_log(std::string_view message) {
 }  // namespace
 
 bool Service::RoutedCall::choose(std::initializer_list<Routes> tables) {
-  for (const auto& table : tables) {
-    for (const auto& candidate : table) {
-      auto subject =
-          candidate.method == call.head().method ? match(candidate.pattern, call.head().path()) : std::nullopt;
-      if (!subject) continue;
-      route = candidate;
-      call.subject = std::move(*subject);
-      return true;
-    }
-  }
-  return false;
-}
-
-// The name in `Host` comes first, so that a guest's page cannot send a browser on to another sandbox.
-std::optional<Service::Address> Service::address_of(const http::Head& head) const {
-  const auto host = lower_case(without_port(head.header("Host")));
-  const auto dash = host.find('-'), dot = host.find('.');
-  if (dot != std::string::npos && dash < dot && parse_number(host.substr(0, dash)) &&
-      http::same_but_for_case(host.substr(dot + 1), without_port(services_.domain))) {
-    return Address{host.substr(dash + 1, dot - dash - 1), read_port(host.substr(0, dash))};
-  }
-  const auto id = head.header("E2b-Sandbox-Id"), port = head.header("E2b-Sandbox-Port");
-  if (id.empty()) return std::nullopt;
-  return Address{std::string{id}, port.empty() ? kEnvdPort : read_port(port)};
+  auto found = find_route(call.head(), tables);
+  if (!found) return false;
+  route = found->route;
+  call.subject = std::move(found->subject);
+  return true;
 }
 
 void Service::serve_api(RoutedCall& routed) {
@@ -144,7 +99,7 @@ void Service::serve_api(RoutedCall& routed) {
   routed.route.handle(call);
 }
 
-void Service::serve_guest(RoutedCall& routed, const Address& address) {
+void Service::serve_guest(RoutedCall& routed, const GuestAddress& address) {
   auto& call = routed.call;
   const auto& head = call.head();
   call.sandbox = services_.registry.find(address.id);
@@ -187,7 +142,7 @@ void Service::respond(http::Exchange& exchange) {
   std::optional<http::Error> failure;
   try {
     try {
-      const auto address = address_of(exchange.head());
+      const auto address = guest_address_of(exchange.head(), services_.domain);
       address ? serve_guest(routed, *address) : serve_api(routed);
     } catch (const std::exception& error) {
       tell(routed.call, routed.route.style, failure.emplace(failure_for(routed.call, error)));
@@ -213,7 +168,7 @@ std::string Service::refuse(const http::Error& error) {
   return dump(error_json(error));
 }
 
-bool Service::is_awaited(const http::Head& head) const { return match(kAnswerPattern, head.path()).has_value(); }
+bool Service::is_awaited(const http::Head& head) const { return match_path(kAnswerPattern, head.path()).has_value(); }
 
 std::string Service::metrics() const {
   const auto paused = std::ranges::count(services_.registry.all(), SandboxEntry::State::kPaused, &SandboxEntry::state);

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "apps/serve/metrics.h"
-#include "apps/serve/routes/call.h"
+#include "apps/serve/routing.h"
 #include "http/listener.h"
 
 namespace thaw::serve {
@@ -22,11 +22,9 @@ class Service final : public http::Responder {
 
  private:
   struct RoutedCall;
-  struct Address;
 
-  std::optional<Address> address_of(const http::Head& head) const;
   void serve_api(RoutedCall& routed);
-  void serve_guest(RoutedCall& routed, const Address& address);
+  void serve_guest(RoutedCall& routed, const GuestAddress& address);
   void serve_port(RoutedCall& routed, std::uint16_t port);
   std::string metrics() const;
 

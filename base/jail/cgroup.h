@@ -37,7 +37,7 @@ struct Bounds {
   std::uint64_t memory_bytes = 0;
 };
 
-// A cgroup for one monitor. Destroy it after the process. If we end first, `thaw-sweeper` ends and removes it.
+// A cgroup for one jailed program. Destroy it after the process. If we end first, `thaw-sweeper` ends and removes it.
 class Cgroup {
  public:
   // Throws RequestError if the host has none to give.
@@ -49,7 +49,8 @@ class Cgroup {
   UniqueFd open() const;
   bool ran_out_of_memory() const;
 
-  // A file in memory stays on the account of the cgroup that wrote it. This allows for those that are left, and more.
+  // A file in memory stays on the account of the cgroup that wrote it, and one on disk until it is flushed; Linux 6.8
+  // may kill the writer rather than wait for that. This allows for the files in memory that are left, and more.
   void make_room_for_files(std::uint64_t bytes);
 
  private:

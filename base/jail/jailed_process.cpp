@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <sys/vfs.h>
 
+#include "base/error.h"
 #include "base/jail/gaps.h"
 #include "base/units.h"
 
@@ -20,9 +21,23 @@ std::string why_no_namespaces(const std::error_code& error) {
   const auto refusal = concat("this host refuses them (", error.message(), "); ");
   if (::geteuid() == 0) return refusal + "give this container CAP_SYS_ADMIN";
   if (read_if_there("/proc/sys/kernel/apparmor_restrict_unprivileged_userns").starts_with('1')) {
-    return refusal + "set the sysctl kernel.apparmor_restrict_unprivileged_userns to 0, or allow `userns` in a profile";
+    return refusal +
+           "load the AppArmor profile share/thaw/apparmor, or set kernel.apparmor_restrict_unprivileged_userns to 0";
   }
-  return refusal + "allow user namespaces, by the sysctl user.max_user_namespaces or the container's seccomp profile";
+  return refusal + "allow user namespaces in the container's seccomp profile";
+}
+
+// A limit of zero gives the same error as one that has been reached for the moment.
+const std::string& limit_of_zero() {
+  static const auto found = [] {
+    for (const std::string_view kind : {"user", "pid", "mnt", "net", "uts"}) {
+      if (kind == "user" && ::geteuid() == 0) continue;
+      const auto name = concat("max_", kind, "_namespaces");
+      if (read_if_there("/proc/sys/user/" + name) == "0\n") return "user." + name;
+    }
+    return std::string{};
+  }();
+  return found;
 }
 
 std::vector<Argument> as_launched(std::vector<Argument> words, const Gaps& gaps) {
@@ -46,8 +61,17 @@ bool lies_in_memory(int file) {
          (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC || system.f_type == OVERLAYFS_SUPER_MAGIC);
 }
 
-JailedProcess::JailedProcess(const std::string& program, const std::vector<Argument>& arguments, const Bounds& bounds) {
+void throw_out_of_namespaces() {
+  throw CapacityError{EAGAIN,
+                      "the host is out of namespaces; end some sandboxes, or raise the limits in /proc/sys/user"};
+}
+
+JailedProcess::JailedProcess(const std::string& program, const std::vector<Argument>& arguments, const Bounds& bounds,
+                             Walls walls) {
+  const bool is_monitor = walls == Walls::kMonitors;
   Gaps gaps;
+  if (is_monitor && !limit_of_zero().empty()) gaps.emplace(kNamespaces, "raise the sysctl " + limit_of_zero());
+  const bool tries_namespaces = is_monitor && gaps.empty();
   try {
     cgroup_.emplace(program.substr(0, program.rfind('/') + 1) + "thaw-sweeper", bounds);
   } catch (const RequestError& refusal) {
@@ -59,18 +83,19 @@ JailedProcess::JailedProcess(const std::string& program, const std::vector<Argum
   // A refusal does not say which of the two it is for, so each is left out in turn.
   std::error_code refusal;
   for (const auto& [in_namespaces, in_cgroup] : {std::pair{true, true}, {true, false}, {false, true}, {false, false}}) {
-    if (in_cgroup && !folder) continue;
+    if ((in_cgroup && !folder) || (in_namespaces && !tries_namespaces)) continue;
     auto lacking = gaps;
-    if (!in_namespaces) lacking.emplace(kNamespaces, why_no_namespaces(refusal));
+    if (!in_namespaces && tries_namespaces) lacking.emplace(kNamespaces, why_no_namespaces(refusal));
     if (!in_cgroup) lacking.emplace(kCgroup, "this host lets no process start in one; allow clone3");
     try {
       process_.emplace(
-          program, as_launched(arguments, lacking),
+          program, is_monitor ? as_launched(arguments, lacking) : arguments,
           Placement{.namespaces = in_namespaces ? namespaces : 0, .cgroup = in_cgroup ? folder.get() : -1});
       if (!in_cgroup) cgroup_.reset();
       return;
     } catch (const PlacementRefused& error) {
       if (!in_namespaces && !in_cgroup) throw;
+      if (in_namespaces && error.code().value() == ENOSPC) throw_out_of_namespaces();
       if (in_namespaces) refusal = error.code();
     }
   }

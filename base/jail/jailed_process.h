@@ -13,11 +13,17 @@ Bounds bounds_for(std::uint32_t cpus, std::uint64_t guest_bytes);
 // Whether what a process writes to the file is charged to its cgroup for good.
 bool lies_in_memory(int file);
 
-// Starts `thaw-vmm` in the parts of its jail that only a parent can give: a cgroup, a PID namespace and, unless we are
-// root, a user namespace. The monitor is told which of them the host forbids, and builds the rest.
+// For ENOSPC from making a namespace, on a host that allows them.
+[[noreturn]] void throw_out_of_namespaces();
+
+// Starts a program in the parts of its jail that only a parent can give, as far as the host allows. It builds the rest.
 class JailedProcess {
  public:
-  JailedProcess(const std::string& program, const std::vector<Argument>& arguments, const Bounds& bounds);
+  // The monitor also gets a PID namespace and, unless we are root, a user namespace, and is told what is missing.
+  enum class Walls { kOnlyCgroup, kMonitors };
+
+  JailedProcess(const std::string& program, const std::vector<Argument>& arguments, const Bounds& bounds,
+                Walls walls = Walls::kMonitors);
 
   const ChildProcess& process() const { return *process_; }  // NOLINT(bugprone-unchecked-optional-access)
 

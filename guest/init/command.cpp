@@ -59,6 +59,9 @@ void Command::begin() {
     on_output(exec::Type::kStderr, "thaw: the interpreter has ended since the last cell, and its state is lost\n");
   }
   if (!request_.message.empty() && std::exchange(job_->was_copied, false)) job_->tell({"copied\0\0\0", 9});
+  if (request_.insists_on_workdir && std::exchange(job_->workdir, request_.workdir) != request_.workdir) {
+    job_->tell(concat("cd", '\0', '\0', request_.workdir, '\0'));
+  }
   job_->tell(std::exchange(request_.message, {}));
   feed();
   if (detaching_) on_detach();

@@ -44,7 +44,7 @@ void make_parents_for(exec::User user, const std::string& path) {
     const bool is_made = ::mkdirat(folder.get(), name.c_str(), 0755) == 0;
     folder.reset(::openat(folder.get(), name.c_str(), O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
     if (!folder) return;
-    if (is_made) ::fchownat(folder.get(), "", user.uid, user.gid, AT_EMPTY_PATH);
+    if (is_made) check(::fchownat(folder.get(), "", user.uid, user.gid, AT_EMPTY_PATH), "fchownat");
   }
 }
 
@@ -131,7 +131,7 @@ void FileWriter::create(const exec::Entry& entry) {
   const auto draft = concat(exec::kDraftPrefix, random_name());
   file_.reset(check(::openat(folder_.get(), draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), "open"));
   draft_ = draft;
-  if (may_write) ::fchown(file_.get(), status.st_uid, status.st_gid);
+  if (may_write && ::fchown(file_.get(), status.st_uid, status.st_gid) < 0 && errno != EPERM) throw_errno("fchown");
   ::fchmod(file_.get(), mode & 0777);
 }
 

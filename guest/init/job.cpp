@@ -215,8 +215,13 @@ void Job::sweep() {
 
 std::shared_ptr<Job> Jobs::find_or_start(const exec::Exec& request) {
   if (request.context.empty()) return start(request);
-  if (auto job = find_running(contexts_, request.context)) return job;
+  if (auto job = find_running(contexts_, request.context)) {
+    if (request.insists_on_user && job->slot().owner != request.user)
+      throw std::system_error{EUSERS, std::generic_category()};
+    return job;
+  }
   auto job = start(request);
+  job->workdir = request.workdir;
   const auto before = std::exchange(contexts_[request.context], job);
   job->hides_a_loss = before && before->hides_a_loss;
   return job;

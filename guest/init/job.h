@@ -59,6 +59,7 @@ class Job {
   void become_interpreter();
   // Whether it has ended without anybody being told; or takes the place of one that has.
   bool hides_a_loss = false;
+  std::string workdir;      // Of its last cell.
   bool was_copied = false;  // Since its last cell. It then has to draw new seeds.
 
   void on_child_exit(pid_t pid, int status);

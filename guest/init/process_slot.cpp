@@ -28,6 +28,8 @@ std::string shown(std::string_view name) { return printable(name.substr(0, 1024)
 struct Plan {
   const exec::Exec& request;
   const Streams& streams;
+  UniqueFd script;
+  std::string folder_variable = "__thaw_folder=" + request.workdir;
   std::vector<char*> argv = pointers_to(request.argv), env = pointers_to(request.env);
   std::string shown_program = shown(request.argv.front()), shown_workdir = shown(request.workdir);
 };
@@ -52,6 +54,10 @@ void require(long result, std::string_view subject) {
     require(::dup2(channel, exec::kChannelFd), "dup2");
     require(::fcntl(exec::kChannelFd, F_SETFD, 0), "fcntl");  // It may have had that number already.
   }
+  if (plan->script) {
+    require(::dup2(plan->script.get(), exec::kScriptFd), "dup2");
+    require(::fcntl(exec::kScriptFd, F_SETFD, 0), "fcntl");
+  }
   require(::setsid(), "setsid");
   if (plan->request.terminal) require(::ioctl(STDIN_FILENO, TIOCSCTTY, 0), "taking the terminal");
   // Leaving uid 0 drops every capability, and no set-uid program may bring one back. It also makes the borrowed
@@ -61,6 +67,7 @@ void require(long result, std::string_view subject) {
   require(::setresuid(uid, uid, uid), "setresuid");
   require(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no_new_privs");
   require(::chdir(plan->request.workdir.c_str()), plan->shown_workdir);
+  if (plan->script) require(::chdir(exec::kScriptFolder), "chdir");
   sigset_t none;
   ::sigemptyset(&none);
   ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
@@ -92,7 +99,13 @@ void join(UniqueFd& reader, UniqueFd& writer) {
 pid_t spawn(const exec::Exec& request, const Cgroup& cgroup, const Streams& streams, bool alone) {
   if (request.argv.empty()) throw std::system_error{EINVAL, std::generic_category()};
   char** const own_environment = environ;
-  const auto result = fork_into(cgroup, Plan{.request = request, .streams = streams}, alone);
+  Plan plan{.request = request, .streams = streams};
+  if (!request.script.empty()) {
+    plan.script = memory_file(request.script);
+    check(::fchmod(plan.script.get(), 0444), "fchmod");
+    plan.env.insert(plan.env.begin(), plan.folder_variable.data());
+  }
+  const auto result = fork_into(cgroup, plan, alone);
   environ = own_environment;
   if (result < 0) throw std::system_error{static_cast<int>(-result), std::generic_category()};
   return static_cast<pid_t>(result);

@@ -94,6 +94,9 @@ void make_standard_files() {
   check(::symlink("fd/0", "/dev/stdin"), "linking /dev/stdin");
   check(::symlink("fd/1", "/dev/stdout"), "linking /dev/stdout");
   check(::symlink("fd/2", "/dev/stderr"), "linking /dev/stderr");
+  check(::symlink(concat("/proc/self/fd/", exec::kScriptFd).c_str(),
+                  concat(exec::kScriptFolder, '/', exec::kScriptName).c_str()),
+        "linking the script");
   make_folder("/tmp");
   check(::chmod("/tmp", 01777), "opening /tmp to all");
   make_folder("/etc");

@@ -13,6 +13,7 @@ from ._errors import (
     HostError,
     NotFoundError,
     RequestError,
+    RevertedWarning,
     ThawError,
     UnreachableError,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "Pool",
     "RequestError",
     "Result",
+    "RevertedWarning",
     "RunError",
     "RunOptions",
     "Sandbox",

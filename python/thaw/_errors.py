@@ -50,3 +50,10 @@ class UnreachableError(ThawError):
     """The server or the node cannot be reached, or has gone in the middle of a request."""
 
     __module__ = "thaw"
+
+
+class RevertedWarning(RuntimeWarning):
+    """From `connect`: the sandbox had failed, and has lost what it did after its last pause."""
+
+    def __init__(self, sandbox_id: str) -> None:
+        super().__init__(f"the sandbox {sandbox_id[:8]} had failed, and has lost what it did after its last pause")

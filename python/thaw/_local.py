@@ -4,11 +4,12 @@ import contextlib
 import ctypes
 import json
 import os
+import warnings
 from pathlib import Path
 
 from . import _threads
 from ._call import Call, Job, Source, as_bytes, encode
-from ._errors import RequestError, ThawError
+from ._errors import RequestError, RevertedWarning, ThawError
 from ._host import FreshSandboxes, Machine
 from ._library import Handle, library
 from ._options import Fields
@@ -181,7 +182,8 @@ class LocalHost:
         if lifetime is not None:
             raise RequestError("lifetime: only a server can give a sandbox a new one")
         live = _open_live(fields)
-        _threads.interruptibly(lambda: live.call("resume", _c_text(sandbox_id)))
+        if _threads.interruptibly(lambda: live.call("resume", _c_text(sandbox_id))):
+            warnings.warn(RevertedWarning(sandbox_id), stacklevel=3)
         return LiveMachine(live, sandbox_id)
 
     def pool(self, fields: Fields, size: int) -> FreshSandboxes:

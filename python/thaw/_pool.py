@@ -1,8 +1,9 @@
 """Many runs, each in a sandbox that was restored ahead."""
 
 import collections
+import contextlib
 import contextvars
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeAlias, Unpack
 
 from ._call import Call, execute, files_of, tools_of
@@ -30,6 +31,22 @@ def each_of(requests: Iterable[Request]) -> Iterable[Request]:
     if isinstance(requests, str | Mapping):
         raise RequestError("map takes a list of requests; give a single one to run")
     return requests
+
+
+@contextlib.contextmanager
+def reading_to_failure(requests: Iterable[Request]) -> Iterator[Iterator[Request]]:
+    """What the input raises only ends it, and is raised after the block: so no earlier request loses its result."""
+    failures: list[Exception] = []
+
+    def read() -> Iterator[Request]:
+        try:
+            yield from each_of(requests)
+        except Exception as error:
+            failures.append(error)
+
+    yield read()
+    if failures:
+        raise failures[0]
 
 
 class Pool:
@@ -62,12 +79,13 @@ class Pool:
         scope, threads = Scope(), ThreadPoolExecutor(jobs, "thaw")
         waiting: collections.deque[Future[Result]] = collections.deque()
         try:
-            for request in each_of(requests):
-                waiting.append(threads.submit(contextvars.copy_context().run, scope.run, self._answer, request))
-                while waiting and (waiting[0].done() or len(waiting) >= jobs * LOOK_AHEAD):
+            with reading_to_failure(requests) as readable:
+                for request in readable:
+                    waiting.append(threads.submit(contextvars.copy_context().run, scope.run, self._answer, request))
+                    while waiting and (waiting[0].done() or len(waiting) >= jobs * LOOK_AHEAD):
+                        yield waiting.popleft().result()
+                while waiting:
                     yield waiting.popleft().result()
-            while waiting:
-                yield waiting.popleft().result()
         finally:
             scope.cancel()
             threads.shutdown(wait=False, cancel_futures=True)

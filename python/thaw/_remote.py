@@ -11,12 +11,13 @@ import posixpath
 import threading
 import time
 import urllib.parse
+import warnings
 from collections.abc import Callable, Iterator
 from typing import IO, TypeVar
 
 from . import _threads
 from ._call import Call, Job, Source, as_bytes, encode, flatten, read_all, reading
-from ._errors import BusyError, RequestError, ThawError, UnreachableError
+from ._errors import BusyError, RequestError, RevertedWarning, ThawError, UnreachableError
 from ._host import FreshSandboxes, Machine
 from ._http import Client, Exchange, Refusal, sorted_refusals
 from ._options import Fields, Shape
@@ -89,10 +90,10 @@ class RemoteJob:
 
 
 class RemoteMachine:
-    def __init__(self, client: Client, description: Fields, lifetime: float | None) -> None:
+    def __init__(self, client: Client, description: Fields, lifetime: float | None, renewed: bool = False) -> None:
         self.id: str | None = description["sandboxID"]
         self.lasts = lifetime is not None
-        self._client, self._lifetime = client, lifetime
+        self._client, self._lifetime, self._renewed = client, lifetime, renewed
         self._path = f"/sandboxes/{_segment(description['sandboxID'])}"
         self._file_headers = {
             "E2b-Sandbox-Id": description["sandboxID"],
@@ -101,7 +102,7 @@ class RemoteMachine:
             "Content-Type": "application/octet-stream",
         }
         self._closed = threading.Event()
-        if not self.lasts:
+        if renewed or not self.lasts:
             _threads.start(functools.partial(_renew, client, self._path, self._closed))
 
     def start(self, call: Call) -> RemoteJob:
@@ -109,14 +110,16 @@ class RemoteMachine:
         folder = posixpath.join("/home/user", call.fields["workdir"]) if "workdir" in call.fields else ""
         try:
             for name, source in call.files.items():
-                self.write(name if name.startswith("~/") else posixpath.join(folder, name), source, call.fields.get("user"))
+                self.write(
+                    name if name.startswith("~/") else posixpath.join(folder, name), source, call.fields.get("user")
+                )
         except OSError as error:
             raise RequestError(f"cannot write {error.filename!r} in the sandbox: {error.strerror}") from None
         return RemoteJob(self._client, f"/v1{self._path}/run", call.request({}))
 
     @contextlib.contextmanager
-    def _transfer(self, path: str, user: str | None, body: IO[bytes] | None = None) -> Iterator[Exchange]:
-        query = urllib.parse.urlencode({"path": as_bytes("path", path), "username": _account(user or "")})
+    def _transfer(self, path: str, user: str | None, body: IO[bytes] | None = None, **more: str) -> Iterator[Exchange]:
+        query = urllib.parse.urlencode({"path": as_bytes("path", path), "username": _account(user or ""), **more})
         exchange = self._client.open("GET" if body is None else "POST", f"/files?{query}", body, self._file_headers)
         try:
             with contextlib.closing(exchange), _threads.on_cancel(exchange.cancel), exchange.network():
@@ -137,12 +140,14 @@ class RemoteMachine:
 
     def write(self, path: str, source: Source, user: str | None) -> None:
         for name, each in list(flatten({path: source})):
+            mode: dict[str, str] = {}
             if isinstance(each, bytes):
                 body: IO[bytes] = io.BytesIO(each)
             else:
                 with reading(each):
                     body = each.open("rb")
-            with body, self._transfer(name, user, body) as exchange:
+                mode["mode"] = f"{os.fstat(body.fileno()).st_mode & 0o777:o}"
+            with body, self._transfer(name, user, body, **mode) as exchange:
                 exchange.response()
 
     def ports(self) -> dict[int, int]:
@@ -151,7 +156,9 @@ class RemoteMachine:
     def fork(self, count: int) -> list[Machine]:
         outcomes = self._client.ask("POST", f"{self._path}/fork", {"count": count, **_timeout(self._lifetime)})
         copies: list[Machine] = [
-            RemoteMachine(self._client, each["sandbox"], self._lifetime) for each in outcomes if each.get("sandbox")
+            RemoteMachine(self._client, each["sandbox"], self._lifetime, self._renewed)
+            for each in outcomes
+            if each.get("sandbox")
         ]
         if errors := [each["error"] for each in outcomes if each.get("error")]:
             for copy in copies:
@@ -170,6 +177,7 @@ class RemoteMachine:
         self._client.ask("DELETE", self._path, unless=404)
 
     def close(self) -> None:
+        self._closed.set()
         if not self.lasts:
             self.kill()
 
@@ -181,7 +189,7 @@ def _timeout(lifetime: float | None) -> Fields:
 def _renew(client: Client, path: str, closed: threading.Event) -> None:
     while not closed.wait(_LEASE_SECONDS / 5):
         try:
-            client.ask("POST", f"{path}/timeout", _timeout(None))
+            client.ask("POST", f"{path}/refreshes", {"duration": _LEASE_SECONDS})
         except RequestError:  # It has gone.
             return
         except ThawError:  # There are more chances before it expires.
@@ -223,9 +231,10 @@ class RemoteHost:
         self._client = Client(url, key)
 
     def start(self, call: Call) -> Job:
-        if "saved" not in call.fields:
+        has_programs = any(not isinstance(each, bytes) and os.access(each, os.X_OK) for _, each in flatten(call.files))
+        if "saved" not in call.fields and not has_programs:
             return RemoteJob(self._client, "/v1/run", _for_a_server(call.request(read_all(call.files))))
-        # Only E2B's route takes a saved sandbox.
+        # Only E2B's routes take a saved sandbox, or a file's mode.
         machine = self.create({name: call.fields[name] for name in call.fields.keys() & Shape.__annotations__}, None)
         try:
             rest = {name: call.fields[name] for name in call.fields.keys() - Shape.__annotations__}
@@ -248,8 +257,13 @@ class RemoteHost:
 
     def connect(self, sandbox_id: str, fields: Fields, lifetime: float | None) -> Machine:
         _for_a_server(fields)
-        description = self._client.ask("POST", f"/sandboxes/{_segment(sandbox_id)}/connect", _timeout(lifetime))
-        return RemoteMachine(self._client, description, lifetime or _LEASE_SECONDS)
+        path = f"/sandboxes/{_segment(sandbox_id)}"
+        left = self._client.ask("GET", path).get("thaw", {}).get("seconds_left", 0)
+        seconds = max(left, lifetime or _LEASE_SECONDS)
+        description = self._client.ask("POST", f"{path}/connect", _timeout(seconds))
+        if description.get("thaw", {}).get("reverted"):
+            warnings.warn(RevertedWarning(sandbox_id), stacklevel=3)
+        return RemoteMachine(self._client, description, seconds, renewed=lifetime is None)
 
     def pool(self, fields: Fields, size: int) -> FreshSandboxes:
         return RemotePool(self, _for_a_server(fields))

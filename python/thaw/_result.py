@@ -10,6 +10,7 @@ from typing import Any, Self
 from ._display import html_of_picture, html_of_text, html_of_value, picture_in, picture_type, printable
 from ._errors import ThawError
 
+_USUAL_LIMIT = 10 << 20
 _MOST_ITEMS = 50  # In a notebook.
 _LIMITS = {
     "timeout": "it ran out of time",
@@ -120,7 +121,11 @@ class Result:
         return f"it exited with {self.exit_code}"
 
     def check(self) -> Self:
-        """Raises RunError unless it is `ok`."""
+        """Raises RunError unless it is `ok`, and if its output was cut at a limit that the caller has not set."""
+        has_limit = self.json.get("record", {}).get("limits", {}).get("output_bytes") is not None
+        for stream in ("stdout", "stderr"):
+            if self.json.get(f"{stream}_truncated") and not has_limit and len(self._exact(stream)) == _USUAL_LIMIT:
+                raise RunError(f"its {stream} was cut at 10 MiB; give an output_limit", self)
         if self.problem is not None:
             raise RunError(printable(self.problem[:1000] + ("\n" + self.stderr[-2000:]).rstrip()), self)
         return self

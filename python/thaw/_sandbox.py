@@ -81,7 +81,8 @@ class Sandbox:
     ) -> Self:
         """Attaches to a sandbox that has a lifetime, and resumes it if it is paused.
 
-        On a server, the sandbox then has at least `lifetime` left.
+        On a server, the sandbox keeps the time that it had, or gets `lifetime` if that is more. Without one, it is
+        also renewed while this object lives.
         """
         chosen = given({"url": url, "key": key, "home": home}, SandboxOptions)
         seconds = None if lifetime is None else _options.seconds("lifetime", lifetime)

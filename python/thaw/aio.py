@@ -169,12 +169,13 @@ class Pool(_Wrapper[_pool.Pool]):
                 return await to_thread(self.blocking._answer, request)
 
         try:
-            for request in _pool.each_of(requests):
-                waiting.append(asyncio.create_task(answer(request)))
-                if len(waiting) >= jobs * _pool.LOOK_AHEAD:
+            with _pool.reading_to_failure(requests) as readable:
+                for request in readable:
+                    waiting.append(asyncio.create_task(answer(request)))
+                    if len(waiting) >= jobs * _pool.LOOK_AHEAD:
+                        yield await waiting.popleft()
+                while waiting:
                     yield await waiting.popleft()
-            while waiting:
-                yield await waiting.popleft()
         finally:
             for task in waiting:
                 task.cancel()

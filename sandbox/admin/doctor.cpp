@@ -1,9 +1,13 @@
 #include "thaw/doctor.h"
 
+#include <sys/utsname.h>
+
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "base/environment.h"
+#include "base/jail/cgroup.h"
 #include "base/jail/gaps.h"
 #include "base/kvm_host.h"
 #include "sandbox/store/installation.h"
@@ -23,6 +27,15 @@ std::string look_at_kvm() {
   const HostCpu cpu;
   open_kvm(cpu);
   return cpu.has_vmx() ? "usable, with Intel VT-x" : "usable, with AMD-V";
+}
+
+// Until 6.13, and the updates of 6.12, KVM moves a thread of its own into each VM's cgroup, which waits for all CPUs.
+bool makes_vms_slowly() {
+  utsname host{};
+  ::uname(&host);
+  return ::strverscmp(static_cast<const char*>(host.release), "6.12.5") < 0 &&
+         !jail::read_if_there("/sys/module/kvm/parameters/nx_huge_pages").starts_with("never") &&
+         jail::read_if_there("/proc/self/mounts").find("favordynmods") == std::string::npos;
 }
 
 std::string try_a_sandbox(const SandboxOptions& options, std::optional<jail::Gaps>& gaps) {
@@ -68,6 +81,13 @@ std::vector<Finding> examine_host(const SandboxOptions& options) {
   std::optional<jail::Gaps> gaps;
   if (std::ranges::count(findings, Finding::Verdict::kBlocking, &Finding::verdict) == 0) {
     findings.push_back(examine("sandbox", [&] { return try_a_sandbox(options, gaps); }));
+  }
+  if (makes_vms_slowly()) {
+    findings.push_back(
+        {Finding::Verdict::kWarning, "speed",
+         "this kernel can take tens of milliseconds to make a VM; use Linux 6.13 or later, or run "
+         "`sudo mount -o remount,favordynmods /sys/fs/cgroup`, or on a CPU without the iTLB multihit flaw "
+         "boot with kvm.nx_huge_pages=never"});
   }
   if (find_variable("THAW_EMULATED_CLOCK")) {
     findings.push_back({Finding::Verdict::kWarning, "host",

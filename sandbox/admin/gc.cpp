@@ -43,7 +43,8 @@ std::uint64_t remove_templates(const Installation& installation, bool all) {
 void remove_markers_of_killed_keepers(const Installation& installation) {
   const auto folder = keeper::running_folder(installation);
   for (const auto& id : list_folder(folder)) {
-    if (const auto held = listen_abstract(keeper::socket_name(installation.home(), id)))
+    const auto held = listen_abstract(keeper::socket_name(installation.home(), id));
+    if (held && !SnapshotStore{installation.locations()}.has(SnapshotKind::kPaused, id))
       remove_tree(concat(folder, '/', id));
   }
 }

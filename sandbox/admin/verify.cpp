@@ -13,6 +13,7 @@
 #include "base/io.h"
 #include "base/json.h"
 #include "base/sealed_file.h"
+#include "sandbox/images/mounts.h"
 #include "sandbox/store/image_store.h"
 #include "sandbox/store/snapshot.h"
 #include "sandbox/store/sums.h"
@@ -165,7 +166,7 @@ Inspection FolderCheck::inspection(Inspection::Kind kind, std::string name) cons
 
 using Kind = Inspection::Kind;
 
-constexpr std::array kKinds{"installed", "template", "paused", "saved", "image"};
+constexpr std::array kKinds{"installed", "template", "paused", "saved", "image", "mount"};
 constexpr std::array kVerdicts{"intact", "unchecked", "damaged"};
 
 constexpr const char* kUseNewer = "verify it with the release that stored it";
@@ -212,6 +213,19 @@ std::optional<Inspection> inspect_image(const images::ImageStore& store, const s
   }
   found.verdict = Inspection::Verdict::kDamaged;
   found.remedy = "import it again, then run thaw gc --all";
+  return found;
+}
+
+std::optional<Inspection> inspect_pack(const CacheDir& cache, const std::string& name, ChecksumCache& checksums) {
+  const auto digest = digest_of_pack(name);
+  const auto file = digest.empty() ? UniqueFd{} : open_within(AT_FDCWD, cache.path(name));
+  if (!file) return std::nullopt;
+  Inspection found{.kind = Kind::kMount, .name = digest};
+  if (checksums.matches(file.get(), digest) == true) return found;
+  ::unlink(cache.path(name).c_str());
+  found.verdict = Inspection::Verdict::kDamaged;
+  found.problem = "it does not match its digest";
+  found.remedy = "none; it has been removed, and its next use packs the folder again";
   return found;
 }
 
@@ -334,6 +348,8 @@ std::vector<Inspection> verify(const Locations& locations, const std::function<v
   for (const auto& name : list_folder(templates.path())) {
     if (is_template(name)) add(inspect_template(templates, name, checksums));
   }
+  const CacheDir packs{installation, "mounts"};
+  for (const auto& name : list_folder(packs.path())) add(inspect_pack(packs, name, checksums));
   for (const auto kind : {SnapshotKind::kPaused, SnapshotKind::kSaved}) {
     for (const auto& name : store.names(kind)) add(inspect_sandbox(store, kind, name, checksums));
   }

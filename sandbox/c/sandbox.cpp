@@ -28,6 +28,10 @@ std::string_view bytes(const void* data, size_t size) {
 
 JsonRequest request_for(thaw_sandbox* sandbox, const char* json) {
   auto parsed = parse(json);
+  const auto shape = shape_of(parsed.request.sandbox);
+  if (shape != shape_of({}) && shape != shape_of(open(sandbox).options())) {
+    throw RequestError{"a sandbox keeps its image, `memory_bytes`, `disk_bytes` and `cpus`; leave them out"};
+  }
   parsed.request.command.tools.merge(required(sandbox, "the sandbox")->tools());
   return parsed;
 }
@@ -242,7 +246,7 @@ int thaw_live_pause(thaw_live* live, const char* id) {
 }
 
 int thaw_live_resume(thaw_live* live, const char* id) {
-  return guarded([&] { open(live).resume(required(id, "the id")); });
+  return guarded([&] { return open(live).resume(required(id, "the id")) ? 0 : 1; });
 }
 
 char* thaw_live_fork(thaw_live* live, const char* id, unsigned count) {

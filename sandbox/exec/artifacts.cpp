@@ -51,7 +51,7 @@ constexpr auto kMimeTypes = std::to_array<Mime>({
 
 // For all of one command's artifacts together, since a guest could make each of them take its time.
 constexpr std::chrono::minutes kTimeAllowed{10};
-constexpr std::size_t kMaxListedBytes = 256 * kMiB, kMaxNamed = 100;
+constexpr std::size_t kMaxPathBytes = 256 * kMiB, kMaxNamed = 100;
 
 using Kind = exec::Entry::Kind;
 
@@ -104,7 +104,7 @@ class Collection {
     try {
       return guest_.walk(request, [&](exec::Entry entry) {
         const auto size = entry.path.size() + entry.target.size();
-        const bool is_sound = stays_within(entry.path) && size <= 2 * PATH_MAX && (bytes += size) <= kMaxListedBytes;
+        const bool is_sound = stays_within(entry.path) && size <= 2 * PATH_MAX && (bytes += size) <= kMaxPathBytes;
         if (!is_sound || entries_.size() == most || Clock::now() >= deadline_) return false;
         if (!rules_.out || !is_of_git(entry.path)) entries_.push_back(std::move(entry));
         return true;
@@ -147,7 +147,8 @@ class Collection {
       return Clock::now() < deadline_ && guest_.read(
                                              "./" + entry.path,
                                              [&](std::string_view data) {
-                                               if ((size += data.size()) > limit) return false;
+                                               size += data.size();
+                                               if (size > limit) return false;
                                                out_room_ -= std::min<std::uint64_t>(out_room_, data.size());
                                                if (file >= 0) write_out(file, entry, data);
                                                if (is_read) contents += data;

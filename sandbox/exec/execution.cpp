@@ -28,7 +28,8 @@ ExecContext with_secrets(ExecContext context, const Variables& secrets) {
 }  // namespace
 
 Execution::Execution(InitClient& init, Command command, ExecContext context)
-    : has_artifact_limit_{command.artifact_limit.has_value()},
+    : init_revision_{init.revision()},
+      has_artifact_limit_{command.artifact_limit.has_value()},
       command_{with_defaults(std::move(command), {.env = init.image_env()})},
       context_{with_secrets(std::move(context), command_.secrets)},
       files_{init, command_},
@@ -42,10 +43,21 @@ Execution::Execution(InitClient& init, Command command, ExecContext context)
       reports_{command_.tools, context_.masked},
       operation_{init, prepare(), init.take_start_up() + (Clock::now() - requested_)} {}
 
+void Execution::add_cells_own_settings(exec::Exec& request) const {
+  const auto& given = context_.given;
+  request.insists_on_user = given.user.has_value();
+  request.insists_on_workdir = given.workdir.has_value();
+  std::string variables;
+  for (const auto& [name, value] : given.env) variables += concat("env", '\0', name, '\0', value, '\0');
+  request.message.insert(0, variables);
+}
+
 exec::Exec Execution::prepare() {
   std::optional<Script> script;
-  if (command_.code) script = command_.context ? cell_for(*command_.code) : script_for(*command_.code);
+  if (command_.code)
+    script = command_.context ? cell_for(*command_.code) : script_for(*command_.code, "./", init_revision_ >= 3);
   auto request = request_for(command_, script);
+  if (command_.context) add_cells_own_settings(request);
   if (!command_.out.empty()) artifact_rules_.out.emplace(command_.out);
   if (request.workdir != files_.where().home() && request.workdir != UserAndDir{Command{}}.workdir) {
     try {
@@ -151,7 +163,9 @@ Outcome Execution::wait() {
   outcome.failure = describe_failure(outcome);
   reports_.move_into(outcome, command_.context.has_value());
   if (const auto since = operation_.state().begun_unix_ns; since != 0 && wants_artifacts(command_)) {
+    const auto begun = Clock::now();
     collect_artifacts(files_, since, artifact_rules_, outcome);
+    if (!outcome.phases.empty()) outcome.phases.push_back({"files out", begun, Clock::now()});
     for (auto& artifact : outcome.artifacts) artifact.path = mask(std::move(artifact.path), context_.masked);
     for (auto& path : outcome.not_copied) path = mask(std::move(path), context_.masked);
     outcome.out_error = mask(std::move(outcome.out_error), context_.masked);
@@ -189,7 +203,9 @@ Process::Process(Process&&) noexcept = default;
 Process& Process::operator=(Process&&) noexcept = default;
 Process::~Process() = default;
 
-bool Process::write(std::string_view input) { return execution_->operation().write(input); }
+bool Process::write(std::string_view input, const std::function<bool()>& gives_up) {
+  return execution_->operation().write(input, gives_up);
+}
 void Process::close_input() { execution_->operation().close_input(); }
 void Process::resize(TerminalSize size) { execution_->operation().send(exec::Resize{size.rows, size.columns}); }
 

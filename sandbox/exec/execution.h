@@ -19,6 +19,7 @@ struct ExecContext {
   Variables masked;                                 // Secrets, whether or not the command has them as variables.
   std::uint64_t disk_bytes = exec::kBootDiskBytes;  // No more than this is copied out.
   std::function<net::Traffic(Clock::time_point since)> traffic;  // If it has a proxy.
+  Command given;  // A cell's own variables, user and working folder, which hold even if its interpreter runs already.
 };
 
 // What stands behind a Process: a command from its request to its artifacts. One thread reads, and any may stop it.
@@ -47,12 +48,14 @@ class Execution {
   };
 
   exec::Exec prepare();
+  void add_cells_own_settings(exec::Exec& request) const;
   Script write_script(const Code& code) const;
   void escalate(int first_signal);
   void add_connections(Outcome& outcome) const;
   std::optional<Output> pass(Output::Stream which, std::optional<std::string> data);
 
   Clock::time_point requested_ = Clock::now();
+  std::uint32_t init_revision_;
   bool has_artifact_limit_;
   Command command_;
   ExecContext context_;

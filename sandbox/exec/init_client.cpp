@@ -10,6 +10,19 @@
 #include "base/quiet_thread.h"
 
 namespace thaw {
+namespace {
+
+exec::Wake new_wake(std::uint64_t disk_bytes = 0) {
+  exec::Wake request{.disk_bytes = disk_bytes};
+  check(::getentropy(request.seed.data(), request.seed.size()), "getting entropy");
+  return request;
+}
+
+Clock::duration wall_clock_offset() {
+  return std::chrono::system_clock::now().time_since_epoch() - Clock::now().time_since_epoch();
+}
+
+}  // namespace
 
 FileError too_old_an_init() {
   return {ENOSYS, "an earlier release saved this sandbox, and it cannot do that; start a new one"};
@@ -58,10 +71,8 @@ void InitClient::await_greeting() {
 
 // Frames are handled in order, so no answer is needed.
 void InitClient::wake(Clock::time_point requested, std::uint64_t new_disk_bytes) {
-  exec::Wake request{.disk_bytes = new_disk_bytes};
-  check(::getentropy(request.seed.data(), request.seed.size()), "getting entropy");
   const std::lock_guard held{sending_};
-  unsent_wake_ = request;
+  unsent_wake_ = new_wake(new_disk_bytes);
   start_up_ = Clock::now() - requested;
 }
 
@@ -72,7 +83,12 @@ void InitClient::require(exec::Type request) const {
 // The init takes in all that it is sent, so a guest that does not is broken, whether or not any deadline is left.
 void InitClient::send(std::string_view frames) {
   const std::lock_guard held{sending_};
+  // A frozen guest would take a Wake for the start of a copy.
+  const bool has_jumped =
+      clock_offset_ && std::chrono::abs(wall_clock_offset() - *clock_offset_) > std::chrono::seconds{1};
+  if (has_jumped && (!peer_.was_held || !peer_.was_held())) unsent_wake_ = new_wake();
   if (auto wake = std::exchange(unsent_wake_, std::nullopt)) {
+    clock_offset_ = wall_clock_offset();
     wake->unix_ns = std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count();
     return send(exec::pack({exec::Type::kWake, 0, encode_version(revision(), *wake)}).append(frames));
   }

@@ -56,7 +56,9 @@ class InitClient : public std::enable_shared_from_this<InitClient> {
   void await_greeting();
 
   // Gives the guest its own entropy and the right time. Call it before any command, once the guest runs.
-  // It travels with the next request, or with `flush`. The first command's `start_ms` counts from `requested`.
+  // It travels with the next request, or with `flush`, and again after the host's clock has been set or the host has
+  // been suspended.
+  // The first command's `start_ms` counts from `requested`.
   void wake(Clock::time_point requested, std::uint64_t new_disk_bytes = 0);
   void flush() { send({}); }
   Clock::duration take_start_up() { return start_up_.exchange({}); }
@@ -91,6 +93,7 @@ class InitClient : public std::enable_shared_from_this<InitClient> {
   std::recursive_mutex sending_;  // Keeps frames whole.
   bool can_send_ = true;
   std::optional<exec::Wake> unsent_wake_;
+  std::optional<Clock::duration> clock_offset_;  // Of the wall clock from the steady one, at the last Wake.
 
   std::mutex mutex_;
   std::map<std::uint32_t, std::shared_ptr<OperationState>> operations_;

@@ -111,7 +111,11 @@ void OperationState::accept(const exec::Frame& frame, const GuestClock& guest_cl
       if (request != Type::kExec || started) break;
       // As a shell reports a failed fork.
       outcome->exit_code = 126;
-      output.push_back({Type::kStderr, concat("thaw: cannot start the command: ", describe_errno(error), '\n')});
+      output.push_back(
+          {Type::kStderr, concat("thaw: cannot start the command: ",
+                                 error == EUSERS ? "this context's interpreter is another user's; name a new context"
+                                                 : describe_errno(error),
+                                 '\n')});
       break;
     default: throw RequestError{"an unknown frame"};
   }
@@ -185,12 +189,18 @@ void Operation::set_transfer_deadline(bool awaits_guest) {
   init_->set_deadline(*state_, awaits_guest ? Clock::now() + kReplyTimeout : Clock::time_point::max());
 }
 
-bool Operation::write(std::string_view input) {
+bool Operation::write(std::string_view input, const std::function<bool()>& gives_up) {
   while (!input.empty()) {
     set_transfer_deadline(true);
     auto held = init_->lock();
     const auto refused = [this] { return state_->outcome || state_->input_closed; };
-    state_->changed.wait(held, [&] { return refused() || state_->input_credit > 0; });
+    const auto can_go_on = [&] { return refused() || state_->input_credit > 0; };
+    while (gives_up && !state_->changed.wait_for(held, std::chrono::milliseconds{200}, can_go_on)) {
+      held.unlock();
+      if (gives_up()) return false;
+      held.lock();
+    }
+    state_->changed.wait(held, can_go_on);
     if (refused()) return false;
     const auto part = input.substr(0, std::min(state_->input_credit, exec::kMaxData));
     state_->input_credit -= part.size();

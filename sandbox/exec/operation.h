@@ -85,7 +85,7 @@ class Operation {
   Operation& operator=(const Operation&) = delete;
   ~Operation();
 
-  bool write(std::string_view input);
+  bool write(std::string_view input, const std::function<bool()>& gives_up = {});
   void close_input();
   void detach();
   void expect_end();  // Once it has been told to stop. A guest that goes on regardless is killed.

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <array>
 
-#include "base/child_process.h"
 #include "base/codec.h"
 #include "base/error.h"
+#include "base/jail/jailed_process.h"
 #include "base/json.h"
 #include "base/timeline.h"
 #include "sandbox/store/image_settings.h"
@@ -66,10 +66,21 @@ std::string run_packer(const Installation& installation, PackRequest request, st
   SocketPair reports{SOCK_SEQPACKET};
   std::vector<Argument> arguments{{"", encoded.get()}, {"", image}, {"", reports.theirs.get()}};
   for (const int source : sources) arguments.push_back({"", source});
-  const ChildProcess packer{installation.packer(), std::move(arguments)};
+  // A download, two trees and the image count too if they lie in memory. The tasks are for skopeo's threads.
+  const bool is_in_memory =
+      jail::lies_in_memory(image) || jail::lies_in_memory(hold_folder(request.scratch_folder).get());
+  const auto files = is_in_memory ? 4 * std::min(request.size_limit, monitor::kSpareSlotBytes) : 0;
+  const jail::JailedProcess packer{installation.packer(),
+                                   arguments,
+                                   {.cpus = 4, .tasks = 1024, .memory_bytes = kPackerMemory + files},
+                                   jail::JailedProcess::Walls::kOnlyCgroup};
   reports.theirs.reset();
   while (const auto report = rpc::receive(reports.ours.get(), rpc::Size::kDatagram)) {
-    if (!report->is<rpc::Progress>()) return report->as_reply<Packed>().digest;
+    if (!report->is<rpc::Progress>()) {
+      becomes_readable(packer.process().ended_fd(),
+                       Clock::now() + std::chrono::seconds{10});  // Its cgroup can then go.
+      return report->as_reply<Packed>().digest;
+    }
     if (progress) progress(printable(report->as<rpc::Progress>().step));
   }
   throw HostError{"the packer ", packer.describe_end()};

@@ -39,7 +39,7 @@ void check_folder(const std::string& path) {
     throw RequestError{"`mounts`: ", quote(path), " is no folder; `files` copies a file in"};
 }
 
-constexpr std::string_view kPackVersion = "v1";
+constexpr std::string_view kPackVersion = "v2";
 constexpr std::chrono::hours kPackLifetime{24};
 
 // What tells whether a folder has changed, without reading its files: each one's name, identity, size and times.
@@ -86,15 +86,25 @@ class Fingerprint {
   std::string digits_;
 };
 
+std::string pack_name(const std::string& start, int file, const std::string& digest) {
+  return concat(start, file_size(file), '=', digest);
+}
+
 std::optional<Asset> find_packed(const CacheDir& cache, const std::string& start) {
   for (const auto& name : list_folder(cache.path())) {
     auto file = name.starts_with(start) ? cache.open(name) : UniqueFd{};
-    if (file) return Asset{.file = std::move(file), .digest = name.substr(start.size())};
+    const auto digest = digest_of_pack(name);
+    if (file && name == pack_name(start, file.get(), digest)) return Asset{.file = std::move(file), .digest = digest};
   }
   return std::nullopt;
 }
 
 }  // namespace
+
+std::string digest_of_pack(const std::string& name) {
+  const auto mark = name.find('=');
+  return mark == std::string::npos ? "" : name.substr(mark + 1);
+}
 
 Asset packed_folder(const Installation& installation, const std::string& folder, const images::ShowProgress& progress) {
   const CacheDir cache{installation, "mounts"};
@@ -117,7 +127,8 @@ Asset packed_folder(const Installation& installation, const std::string& folder,
   // No fingerprint stands for one that has changed meanwhile. It still needs a name, for a save to link to,
   // and for a shared folder of the emulated host to open it again.
   const bool has_changed = Fingerprint{folder, home}.digits() != fingerprint.digits();
-  draft.commit_file("mount", packed.file.get(), cache.path(has_changed ? stem + "changed" : start + packed.digest));
+  draft.commit_file("mount", packed.file.get(),
+                    cache.path(has_changed ? stem + "changed" : pack_name(start, packed.file.get(), packed.digest)));
   return packed;
 }
 

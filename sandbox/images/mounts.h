@@ -10,11 +10,13 @@
 // file of the host's, and sees no later change.
 //
 // Packed folders are a cache, in `mounts`. Each file's name has a hash of the folder's path, the format's version, the
-// folder's fingerprint and the file's digest. A folder has one at most, which goes after a day without use.
+// folder's fingerprint and the file's size and digest. A folder has one at most, which goes after a day without use.
 namespace thaw {
 
 // Throws RequestError. The first few may be a saved sandbox's, whose folders need not be there any more.
 void check_mounts(const std::vector<Mount>& mounts, const UserAndDir& where, std::size_t packed = 0);
+
+std::string digest_of_pack(const std::string& name);  // Empty if the name has none.
 
 // Takes an absolute path without links.
 Asset packed_folder(const Installation& installation, const std::string& folder,

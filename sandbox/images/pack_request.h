@@ -12,6 +12,9 @@
 // encoded request, of an empty file for the image, of a socket, and of the sources that are files, folders or streams.
 namespace thaw::images {
 
+// For the names of the most files that an image may have, twice, and for decompressing.
+constexpr std::uint64_t kPackerMemory = 4ULL << 30;
+
 struct PackRequest {
   enum class Kind : std::uint8_t {
     kImport = 0,

@@ -1,5 +1,6 @@
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/timerfd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -19,6 +20,15 @@ namespace {
 
 constexpr int kFailedToStart = 125;
 
+// Becomes readable when the host's clock is set, as it is after a suspend.
+UniqueFd watch_for_clock_changes() {
+  UniqueFd timer{check(::timerfd_create(CLOCK_REALTIME, TFD_CLOEXEC), "making a timer")};
+  const itimerspec never{.it_interval = {}, .it_value = {.tv_sec = std::time_t{1} << 32, .tv_nsec = 0}};
+  check(::timerfd_settime(timer.get(), TFD_TIMER_ABSTIME | TFD_TIMER_CANCEL_ON_SET, &never, nullptr),
+        "setting a timer");
+  return timer;
+}
+
 // Owns one live sandbox, and ends it when it expires.
 class Keeper {
  public:
@@ -34,6 +44,7 @@ class Keeper {
     if (start.from == Start::From::kOptions) {
       manifest_ = {manifest_.options, manifest_.image_digest, unix_time(), start.expiry, {}, manifest_.init_revision};
     }
+    manifest_.resumes_on_use = false;
     write_file(marker_, "");
   }
 
@@ -42,7 +53,7 @@ class Keeper {
     connections_.push_back({.socket = std::move(starter), .is_owner = is_owner});
     while (!ended_) wait();
     backend_.reset();
-    ::unlink(marker_.c_str());
+    if (ended_->reason == kPaused || !store_.has(SnapshotKind::kPaused, id_)) ::unlink(marker_.c_str());
     listener_.reset();
     const auto& secrets = manifest_.options.defaults.secrets;
     const Ended last{{mask(ended_->reason, secrets), mask(ended_->console, secrets)}};
@@ -74,17 +85,50 @@ class Keeper {
     return manifest;
   }
 
+  static bool is_given(std::chrono::milliseconds time) { return time.count() != 0; }
+
+  Clock::time_point end_of_life() const {
+    const auto lifetime = manifest_.expiry.lifetime;
+    return started_ + (is_given(lifetime) ? lifetime : StoredExpiry::kLifetime) - manifest_.lived;
+  }
+
   Clock::time_point expires() const {
     if (has_owner()) return Clock::now() + kForever;
-    const auto end_of_life = started_ + manifest_.expiry.lifetime - manifest_.lived;
+    const auto idle = is_given(manifest_.expiry.idle) ? manifest_.expiry.idle : StoredExpiry::kIdle;
     const bool in_use = std::ranges::any_of(connections_, &Connection::is_attached);
-    return in_use ? end_of_life : std::min(end_of_life, last_used_ + manifest_.expiry.idle);
+    return std::max(next_pause_, in_use ? end_of_life() : std::min(end_of_life(), last_used_ + idle));
+  }
+
+  bool runs_detached_command() const {
+    const auto init = backend_->init();
+    if (init->revision() < exec::first_revision_with(exec::Type::kAskIfIdle)) return false;
+    Operation question{*init, exec::AskIfIdle{}};
+    question.wait();
+    return question.state().error == EBUSY;
+  }
+
+  // If a pause fails, as on a full disk, the sandbox goes on, and that is tried again later.
+  void expire() {
+    last_used_ = runs_detached_command() ? Clock::now()
+                                         : std::max(last_used_, backend_->traffic_since(Clock::now()).last_incoming);
+    if (expires() > Clock::now()) return;
+    const bool is_old = end_of_life() <= Clock::now();
+    if (is_given(is_old ? manifest_.expiry.lifetime : manifest_.expiry.idle)) return remove("the sandbox has expired");
+    auto manifest = current_manifest();
+    manifest.resumes_on_use = true;
+    if (is_old) manifest.lived = {};
+    try {
+      pause(manifest);
+    } catch (const std::runtime_error&) {
+      next_pause_ = Clock::now() + std::chrono::minutes{1};
+    }
   }
 
   // The oldest connection comes first, so a pool's Claim is heard before whoever its taker has told of the sandbox.
   void wait() {
     const auto vm = backend_->vm();
-    std::vector<pollfd> waits{{listener_.get(), POLLIN, 0}, {vm->monitor().ended_fd(), POLLIN, 0}};
+    std::vector<pollfd> waits{
+        {listener_.get(), POLLIN, 0}, {vm->monitor().ended_fd(), POLLIN, 0}, {clock_changes_.get(), POLLIN, 0}};
     for (const auto& connection : connections_) waits.push_back({connection.socket.get(), POLLIN, 0});
     const auto timeout = to_timespec(std::max(expires() - Clock::now(), Clock::duration{}).count());
     ::ppoll(waits.data(), waits.size(), &timeout, nullptr);
@@ -94,11 +138,12 @@ class Keeper {
       ended_ = {describe_failure({.failure = stopped.reason, .console = stopped.console}), stopped.console};
       return;
     }
-    if (expires() <= Clock::now())
-      last_used_ = std::max(last_used_, backend_->traffic_since(Clock::now()).last_incoming);
-    if (expires() <= Clock::now()) return remove("the sandbox has expired");
-
-    auto ready = waits.begin() + 2;
+    if (expires() <= Clock::now()) return expire();
+    if (waits[2].revents != 0) {
+      clock_changes_ = watch_for_clock_changes();
+      vm->init().flush();
+    }
+    auto ready = waits.begin() + 3;
     for (auto& connection : connections_) {
       if (ready++->revents != 0 && !ended_) serve(connection);
     }
@@ -142,7 +187,7 @@ class Keeper {
         return reply(rpc::Done{});
       }
       case Type::kAskIfHeld: return reply(Answer{backend_->vm()->was_held()});
-      case Type::kPause: return pause();
+      case Type::kPause: return pause(current_manifest());
       case Type::kKill:
         backend_->vm()->monitor().stop();
         ended_ = {"the guest broke its protocol, or stopped answering",
@@ -161,10 +206,9 @@ class Keeper {
     rpc::send(connection.socket.get(), description, fds);
   }
 
-  void pause() {
+  void pause(const Manifest& manifest) {
     SnapshotStore::Writer writer{store_, SnapshotKind::kPaused, id_};
-    const auto snapshot =
-        backend_->new_snapshot(current_manifest(), [&](const char* part) { return writer.make(part); });
+    const auto snapshot = backend_->new_snapshot(manifest, [&](const char* part) { return writer.make(part); });
     backend_->capture(snapshot, [&] {
       writer.commit(snapshot);
       backend_->vm()->monitor().kill();
@@ -179,12 +223,12 @@ class Keeper {
 
   std::string id_;
   SnapshotStore store_;
-  UniqueFd listener_;
+  UniqueFd listener_, clock_changes_ = watch_for_clock_changes();
   std::string marker_;
   std::unique_ptr<LocalBackend> backend_;
   Manifest manifest_;
   bool is_listed_;
-  Clock::time_point started_ = Clock::now(), last_used_ = started_;
+  Clock::time_point started_ = Clock::now(), last_used_ = started_, next_pause_;
   std::list<Connection> connections_;
   std::optional<monitor::Stopped> ended_;
 };

@@ -32,13 +32,21 @@ std::set<std::string> known_ids(const Installation& installation) {
   return ids;
 }
 
+std::string marker_of(const Installation& installation, const std::string& id) {
+  return concat(installation.home(), "/running/", id);
+}
+
+bool has_marker(const Installation& installation, const std::string& id) {
+  return ::access(marker_of(installation, id).c_str(), F_OK) == 0;
+}
+
 NotFoundError no_such(const std::string& id) {
   return NotFoundError{"there is no sandbox ", quote(id), "; it may have expired, see thaw ls"};
 }
 
 std::string whole_id(const Installation& installation, const std::string& start) {
   const bool is_id = (start.size() == kRandomNameSize || start.size() == kLongIdSize) && is_hex(start);
-  if (is_id && ::access(concat(installation.home(), "/running/", start).c_str(), F_OK) == 0) return start;
+  if (is_id && has_marker(installation, start)) return start;
   const SnapshotStore store{installation.locations()};
   if (is_id && store.has(SnapshotKind::kPaused, start)) return start;
   auto ids = known_ids(installation);
@@ -56,6 +64,14 @@ Snapshot open_paused(const Installation& installation, const std::string& id) {
   const SnapshotStore store{installation.locations()};
   if (!store.has(SnapshotKind::kPaused, id)) throw no_such(id);
   return store.open(SnapshotKind::kPaused, id);
+}
+
+// As the sandbox's present state.
+Snapshot open_whole_pause(const Installation& installation, const std::string& id) {
+  if (LiveSandboxes{installation.locations()}.has_reverted(id)) {
+    throw GuestError{"the sandbox ", id, " has failed, and is back at its last pause; thaw resume goes on from there"};
+  }
+  return open_paused(installation, id);
 }
 
 std::unique_ptr<Client> start_new(const Installation& installation, const Start& start, std::span<const int> fds = {}) {
@@ -85,7 +101,7 @@ std::unique_ptr<Client> start_from_pause(const Installation& installation, Start
 void start_copies(const Installation& installation, const std::string& id, unsigned count, bool is_owned,
                   const auto& take) {
   const auto original = KeeperBackend::attach(installation, id, {});
-  auto snapshot = original ? original->snapshot_for_fork(original->manifest()) : open_paused(installation, id);
+  auto snapshot = original ? original->snapshot_for_fork(original->manifest()) : open_whole_pause(installation, id);
   snapshot.manifest = for_a_copy(snapshot.manifest);
   std::vector<int> fds;
   Start start{.from = Start::From::kSnapshot, .snapshot = keeper::SnapshotRef::to(snapshot, fds), .is_owned = is_owned};
@@ -112,6 +128,7 @@ void fill_in(Listing& listing, const auto& find_manifest) {
 std::string Listing::json() const {
   constexpr std::array kStates{"running", "paused", "saved"};
   Json object{{"name", name}, {"state", kStates.at(static_cast<std::size_t>(state))}};
+  if (has_reverted) object["reverted"] = true;
   if (problem.empty()) {
     const auto seconds = std::chrono::system_clock::to_time_t(created);
     std::tm utc{};
@@ -146,10 +163,13 @@ Sandbox keeper::start_for_pool(const SandboxOptions& options) {
 
 std::string LiveSandboxes::create(SandboxOptions options, const Expiry& expiry) const {
   for (const auto time : {expiry.idle, expiry.lifetime}) {
-    if (time.count() <= 0 || time > kForever)
+    if (time && (time->count() <= 0 || time > kForever))
       throw RequestError{"`idle`, `lifetime`: give a time from 1ms to 50 years"};
   }
-  const Start start{.id = random_name(), .options = for_a_keeper(std::move(options)), .expiry = expiry};
+  constexpr std::chrono::milliseconds kUnset{};
+  const Start start{.id = random_name(),
+                    .options = for_a_keeper(std::move(options)),
+                    .expiry = {expiry.idle.value_or(kUnset), expiry.lifetime.value_or(kUnset)}};
   start_new(Installation{locations_}, start);
   return start.id;
 }
@@ -157,8 +177,12 @@ std::string LiveSandboxes::create(SandboxOptions options, const Expiry& expiry) 
 Sandbox LiveSandboxes::attach(const std::string& id) const {
   const Installation installation{locations_};
   const auto whole = whole_id(installation, id);
-  if (auto backend = KeeperBackend::attach(installation, whole, {})) return Sandbox{std::move(backend)};
-  if (!has_pause(whole)) throw no_such(id);
+  auto backend = KeeperBackend::attach(installation, whole, {});
+  if (!backend && open_whole_pause(installation, whole).manifest.resumes_on_use) {
+    start_from_pause(installation, {.id = whole});
+    backend = KeeperBackend::attach(installation, whole, {});
+  }
+  if (backend) return Sandbox{std::move(backend)};
   throw RequestError{"the sandbox ", whole, " is paused; run thaw resume ", whole};
 }
 
@@ -172,12 +196,16 @@ bool LiveSandboxes::pause(const std::string& id) const {
     if (end != keeper::kPaused && end != keeper::kNotRunning) throw GuestError{end};
   });
   if (!has_pause(whole)) throw no_such(id);
+  if (end != keeper::kPaused) open_whole_pause(installation, whole);
   return end == keeper::kPaused;
 }
 
-void LiveSandboxes::resume(const std::string& id) const {
+bool LiveSandboxes::resume(const std::string& id) const {
   const Installation installation{locations_};
-  start_from_pause(installation, {.id = whole_id(installation, id)});
+  const auto whole = whole_id(installation, id);
+  const bool is_whole = !has_reverted(whole);
+  start_from_pause(installation, {.id = whole});
+  return is_whole;
 }
 
 Sandbox LiveSandboxes::resume_owned(const std::string& id, SandboxOptions options) const {
@@ -211,7 +239,7 @@ void LiveSandboxes::save(const std::string& id, const std::string& name) const {
   const Installation installation{locations_};
   const auto whole = whole_id(installation, id);
   if (auto backend = KeeperBackend::attach(installation, whole, {})) return Sandbox{std::move(backend)}.save(name);
-  auto snapshot = open_paused(installation, whole);
+  auto snapshot = open_whole_pause(installation, whole);
   snapshot.manifest = for_saving(snapshot.manifest);
   const SnapshotStore store{locations_};
   with_context("cannot save " + quote(name),
@@ -228,6 +256,14 @@ void LiveSandboxes::turn_into_paused(const std::string& name, const std::string&
 bool LiveSandboxes::has_pause(const std::string& id) const {
   return SnapshotStore{locations_}.has(SnapshotKind::kPaused, id);
 }
+
+// A keeper that is pausing removes its marker before it stops answering.
+bool LiveSandboxes::has_reverted(const std::string& id) const {
+  const Installation installation{locations_};
+  return has_marker(installation, id) && has_pause(id) && !Client{installation, id}.call(keeper::Describe{}) &&
+         has_marker(installation, id);
+}
+
 bool LiveSandboxes::has_saved(const std::string& name) const {
   return SnapshotStore{locations_}.has(SnapshotKind::kSaved, name);
 }
@@ -241,6 +277,7 @@ std::vector<Listing> LiveSandboxes::list() const {
     fill_in(listing, [&] {
       if (auto manifest = Client{installation, id}.describe()) return std::move(*manifest);
       listing.state = Listing::State::kPaused;
+      listing.has_reverted = has_marker(installation, id);
       return store.open(SnapshotKind::kPaused, id).manifest;
     });
     if (listing.state == Listing::State::kRunning || has_pause(id)) found.push_back(std::move(listing));
@@ -257,10 +294,17 @@ void LiveSandboxes::remove(const std::string& name) const {
   const Installation installation{locations_};
   const SnapshotStore store{locations_};
   if (store.remove(SnapshotKind::kSaved, name)) return;
+  // A saved sandbox's short name may well begin some id.
+  constexpr std::size_t kShortestId = 6;
+  if (name.size() < kShortestId) {
+    throw NotFoundError{"there is no saved sandbox ", quote(name), "; of an id, give at least ", kShortestId,
+                        " digits"};
+  }
   const auto id = whole_id(installation, name);
   while (Client{installation, id}.end(keeper::Remove{}) != keeper::kRemoved) {
     // Holding the name keeps a resume away.
     if (const auto held = listen_abstract(keeper::socket_name(installation.home(), id))) {
+      ::unlink(marker_of(installation, id).c_str());
       if (!store.remove(SnapshotKind::kPaused, id)) throw no_such(name);
       return;
     }

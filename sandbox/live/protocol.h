@@ -11,9 +11,9 @@
 // A live sandbox, and what libthaw and its `thaw-keeper` say to each other. The command line, the libraries and the
 // server all go through here.
 //
-//   (waiting in a pool) --Claim--> running --Pause--> paused --Start--> running
+//   (waiting in a pool) --Claim--> running --Pause, expiry--> paused --Start--> running
 //                                    |  \--Kill, a failure, its owner's end--> paused as it last was, or else gone
-//                                    \--Remove, expiry--> gone
+//                                    \--Remove, an expiry that was asked for--> gone
 //
 // A running sandbox is a keeper that holds its socket's name, so no two keepers have one id. A paused one is a stored
 // snapshot, and has no process. A pause commits the snapshot and kills the VM while the guest is still frozen, so
@@ -63,7 +63,7 @@ struct Start {
   std::string id;
   From from = From::kOptions;
   SandboxOptions options;
-  Expiry expiry;                            // With kOptions.
+  StoredExpiry expiry;                      // With kOptions.
   SnapshotRef snapshot;                     // With kSnapshot.
   bool is_owned = false, is_listed = true;  // An owned one ends with this socket.
   std::string memory_reserve;               // THAW_MEMORY_RESERVE, since a keeper has no environment.
@@ -140,7 +140,8 @@ constexpr const char* kNotRunning = "the sandbox is not running";
 
 std::string socket_name(const std::string& home, const std::string& id);
 
-// Holds an empty file for each keeper, and for some that have been killed.
+// Holds an empty file for each keeper, and for some that have been killed. One that is left beside a pause says that
+// the sandbox has run since, and has lost that work.
 inline std::string running_folder(const Installation& installation) {
   return installation.make_state_folder("running");
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "base/units.h"
 #include "sandbox/model/options.h"
@@ -84,6 +85,8 @@ exec::Exec settings_of(const Command& command) {
 
 void add_script(exec::Exec& request, const Command& command, const Script& script) {
   request.argv = script.argv;
+  if (script.is_for_the_init)
+    request.script = ". ./enter; " + script.source;  // On its first line, to keep their numbers.
   const auto language = script.language.value_or(Language::kBash);
   request.has_channel = command.context || language != Language::kBash;
   if (!command.terminal && script.workload == Workload::kPythonData) request.warm.emplace_back(kWarmData);
@@ -121,6 +124,13 @@ Command replace_defaults(const Command& newer, const Command& older) {
   for (const auto& value : std::views::values(older.secrets)) {
     if (std::ranges::count(std::views::values(defaults.secrets), value) != 0) continue;
     for (int number = 0; !defaults.secrets.try_emplace(concat(kReplaced, number), value).second;) ++number;
+  }
+  return defaults;
+}
+
+Command without_secrets(Command defaults) {
+  for (auto& [name, value] : std::exchange(defaults.secrets, {})) {
+    defaults.secrets[concat(kReplaced, defaults.secrets.size())] = std::move(value);
   }
   return defaults;
 }

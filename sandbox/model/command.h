@@ -15,6 +15,9 @@ Command merge_defaults(Command command, const Command& defaults);
 // The same for a guest's defaults. A secret that gives way stays masked, since the guest may still hold it.
 Command replace_defaults(const Command& newer, const Command& older);
 
+// The secrets stay masked, but are no longer given to commands.
+Command without_secrets(Command defaults);
+
 // Who acts, and where.
 struct UserAndDir {
   explicit UserAndDir(const Command& command);

@@ -30,10 +30,15 @@ Manifest for_saving(Manifest manifest) {
 
 void write_manifest(int file, const Manifest& manifest) { write_sealed(file, kManifestFormat, encode(manifest)); }
 
-// Versions 1 and 2 came with the init's revisions of the same numbers.
+// Versions 1 and 2 came with the init's revisions of the same numbers, and spelled the default times out.
 Manifest read_manifest(int file) {
   auto manifest = read_encoded<Manifest>(file, kManifestFormat);
-  if (const auto version = sealed_version(file); version < 3) manifest.init_revision = version;
+  if (const auto version = sealed_version(file); version < 3) {
+    manifest.init_revision = version;
+    auto& [idle, lifetime] = manifest.expiry;
+    if (idle == StoredExpiry::kIdle) idle = {};
+    if (lifetime == StoredExpiry::kLifetime) lifetime = {};
+  }
   return manifest;
 }
 

@@ -9,6 +9,13 @@
 
 namespace thaw {
 
+// As `Expiry`, with zero for a time that was not given.
+struct StoredExpiry {
+  static constexpr std::chrono::milliseconds kIdle = std::chrono::minutes{20}, kLifetime = std::chrono::hours{24};
+
+  std::chrono::milliseconds idle{}, lifetime{};
+};
+
 // What a sandbox is, apart from its machine's state.
 struct Manifest {
   static constexpr std::uint32_t kVersion = 3;
@@ -19,15 +26,16 @@ struct Manifest {
     auto& [defaults, require_jail, mounts, network] = groups.stored;
     codec(image, image_digest, memory_bytes, disk_bytes, cpus, defaults, created, expiry.idle, expiry.lifetime, lived);
     codec.since(2, require_jail, mounts, network);
-    codec.since(3, init_revision);
+    codec.since(3, init_revision, resumes_on_use);
   }
 
   SandboxOptions options;
   std::string image_digest;
   std::chrono::milliseconds created{};  // Unix time.
-  Expiry expiry;
+  StoredExpiry expiry;
   std::chrono::milliseconds lived{};  // Before its last pause.
   std::uint32_t init_revision = exec::kRevision;
+  bool resumes_on_use = false;  // Whether it is thaw that has paused it.
 };
 
 // A copy is new, and cannot have the same ports of the host's, so it gets free ones on loopback.

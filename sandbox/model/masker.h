@@ -9,10 +9,15 @@
 
 namespace thaw {
 
-// Puts `***` in place of the secrets' values in a stream, however they are split between its pieces.
+// Puts `***` in place of the secrets' values in a stream, however they are split between its pieces. It also
+// knows the forms that a value is commonly printed in: stripped, line by line, escaped as in Python or JSON, and in a
+// URL.
 class Masker {
  public:
-  explicit Masker(const Variables& secrets);
+  // A record keeps digests of masked streams, so what `kExact` masks must never change.
+  enum class Forms { kAll, kExact };
+
+  explicit Masker(const Variables& secrets, Forms forms = Forms::kAll);
 
   // Holds back an end that could be the start of a secret.
   std::string push(std::string data);
@@ -33,7 +38,7 @@ std::string mask(std::string text, const Variables& secrets);
 // The SHA-256 of a stream with its secrets masked, so that no digest lets anyone test a guess at one.
 class Digest {
  public:
-  explicit Digest(const Variables& secrets = {}) : masker_{secrets} {}
+  explicit Digest(const Variables& secrets = {}) : masker_{secrets, Masker::Forms::kExact} {}
 
   void add(std::string_view bytes) { hash_.add(masker_.push(std::string{bytes})); }
   // Each has its size in front, so that no two lists of fields give the same stream.

@@ -202,7 +202,10 @@ std::optional<std::string> Policy::refuse_address(const Target& target, const st
   const auto real = address ? std::optional{untranslated(*address)} : std::nullopt;
   if (any_matches(deny_, target, address) || any_matches(deny_, target, real)) return "a rule denies it";
   if (only_ && !any_matches(*only_, target, real)) return "the sandbox's own rules do not allow it";
-  return real ? refuse_special(target, *real) : std::nullopt;
+  if (real) return refuse_special(target, *real);
+  const auto names_it = [&](const Rule& rule) { return !rule.is_any() && rule.matches(target, std::nullopt); };
+  if (std::ranges::any_of(allow_, names_it)) return std::nullopt;
+  return concat("the host cannot look up its name, so a rule has to name it; add ", target.text(), " to `allow`");
 }
 
 std::optional<std::string> Policy::refuse_special(const Target& target, const Address& address) const {

@@ -70,6 +70,7 @@ class Rule {
   bool singles_out(const Target& target, const Address& address, const Range& block) const;
   // Whether it is about this host and not much else, at whichever port.
   bool mentions(const std::string& host) const;
+  bool is_any() const { return name_ == "*"; }
   bool is_range() const { return range_.has_value(); }
 
  private:

@@ -193,6 +193,7 @@ Json result_to_json(const Result& result) {
     json["record"] = {
         {"image", record->image}, {"request", record->request}, {"limits", limits_to_json(record->limits)}};
     if (!record->jail.empty()) json["record"]["jail"] = record->jail;
+    if (record->is_emulated) json["record"]["emulated"] = true;
   }
   if (result.cached) json["cached"] = true;
   return json;
@@ -239,7 +240,8 @@ Result result_from_json(const Json& json) {
     result.record = {.image = record->at("image"),
                      .request = record->at("request"),
                      .limits = limits_from_json(record->at("limits")),
-                     .jail = record->value("jail", std::map<std::string, bool>{})};
+                     .jail = record->value("jail", std::map<std::string, bool>{}),
+                     .is_emulated = record->value("emulated", false)};
   }
   result.cached = json.value("cached", false);
   return result;

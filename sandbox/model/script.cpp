@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "guest/protocol.h"
 
 namespace thaw {
 namespace {
@@ -125,6 +126,8 @@ std::vector<std::string> argv_for(const Script& script, Language language, const
     is_file ? add(path) : add("-e", source.empty() || source.starts_with('-') ? ' ' + source : source, "--");
   } else if (is_file) {
     add(name.starts_with('-') || name.starts_with('+') ? path : name);
+  } else if (script.is_for_the_init) {
+    add(exec::kScriptName);
   } else {
     add("-c", "--", source, "bash");
   }
@@ -159,13 +162,13 @@ Language parse_language(std::string_view option, std::string_view name) {
 
 std::string_view language_name(Language language) { return std::ranges::find(kNames, language, &Named::second)->first; }
 
-Script script_for(const Code& code, const std::string& folder) {
+Script script_for(const Code& code, const std::string& folder, bool init_takes_scripts) {
   if (code.file_name.find('/') != std::string::npos)
     throw RequestError{quote(code.file_name), " is a path, not a name"};
   if (code.source.starts_with("#!") && code.source.find('\n') == std::string::npos) {
     auto mended = code;
     std::ranges::replace(mended.source, '\r', '\n');  // Its lines end with CR alone.
-    if (mended.source != code.source) return script_for(mended, folder);
+    if (mended.source != code.source) return script_for(mended, folder, init_takes_scripts);
   }
   Script script{.language = language_of(code), .file_name = code.file_name, .folder = folder};
   script.source = with_usable_line_ends(without_mark(code.source), script.language);
@@ -178,6 +181,7 @@ Script script_for(const Code& code, const std::string& folder) {
   }
   auto line = read_first_line(script.source);
   if (line.language != script.language) line.options.clear();
+  script.is_for_the_init = init_takes_scripts && script.language == Language::kBash && script.file_name.empty();
   script.argv = argv_for(script, *script.language, line.options);
   if (script.language == Language::kPython && line.options.empty()) script.workload = python_workload(script.source);
   return script;

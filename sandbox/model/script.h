@@ -21,12 +21,13 @@ struct Script {
   std::string folder;                // With a slash at its end.
   std::vector<std::string> argv;
   Workload workload = Workload::kCommand;
+  bool is_for_the_init = false;  // Which is to offer the source as a file; see `exec::Exec::script`.
 };
 
 std::string with_usable_line_ends(std::string_view source, std::optional<Language> language);
 
 // Both throw RequestError.
-Script script_for(const Code& code, const std::string& folder = "./");
+Script script_for(const Code& code, const std::string& folder = "./", bool init_takes_scripts = false);
 Script cell_for(const Code& code);
 
 std::vector<std::string> warm_interpreter(Workload workload);

@@ -13,6 +13,9 @@ namespace {
 
 constexpr std::chrono::seconds kAnswerTimeout{30};
 
+// Each connection has a thread, and buffers in the kernel.
+constexpr jail::Bounds kProxyBounds{.cpus = 2, .tasks = 512, .memory_bytes = 1ULL << 30};
+
 // Fills in a port that was left to the kernel.
 UniqueFd listen_on(PublishedPort& port) {
   SocketAddress address{Address::parse(port.address).value_or(Address{}), port.host_port};
@@ -51,7 +54,7 @@ Gateway::Gateway(const std::string& program, ProxyConfig config, JoinToInit join
   const auto file = memory_file(encode(config));
   std::vector<Argument> arguments{{"", file.get()}, {"", dials_.theirs.get()}, {"", queries_.theirs.get()}};
   for (const auto& listener : listeners) arguments.push_back({"", listener.get()});
-  auto& proxy = proxy_.emplace(program, std::move(arguments));
+  auto& proxy = proxy_.emplace(program, arguments, kProxyBounds, jail::JailedProcess::Walls::kOnlyCgroup);
   dials_.theirs.reset();
   queries_.theirs.reset();
   if (traffic_since(Clock::now()).truncated) throw HostError{"the proxy ", proxy.describe_end()};
@@ -71,7 +74,7 @@ Traffic Gateway::traffic_since(Clock::time_point time) {
   rpc::send(socket, AskTraffic{time});
   const auto answer = rpc::receive(socket, rpc::Size::kAny, Clock::now() + kAnswerTimeout);
   if (answer) return answer->as_reply<Traffic>();
-  if (proxy_) proxy_->kill();
+  if (proxy_) proxy_->process().kill();
   return {.truncated = true};
 }
 

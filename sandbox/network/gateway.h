@@ -3,7 +3,7 @@
 #include <mutex>
 #include <thread>
 
-#include "base/child_process.h"
+#include "base/jail/jailed_process.h"
 #include "base/socket.h"
 #include "sandbox/model/proxy_messages.h"
 #include "sandbox/network/tunnel.h"
@@ -30,7 +30,7 @@ class Gateway {
  private:
   Network network_;
   SocketPair dials_, queries_;
-  std::optional<ChildProcess> proxy_;
+  std::optional<jail::JailedProcess> proxy_;
   std::mutex asking_;
   std::thread dialer_;
 };

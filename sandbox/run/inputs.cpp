@@ -5,6 +5,7 @@
 
 #include <filesystem>
 
+#include "base/codec.h"
 #include "base/error.h"
 #include "base/io.h"
 #include "base/units.h"
@@ -32,6 +33,7 @@ class Walk {
   void visit(const fs::path& host, const std::string& path) {
     const auto status = path.empty() ? fs::status(host) : fs::symlink_status(host);
     const auto mode = static_cast<std::uint32_t>(status.permissions()) & kPermissions;
+    if (!fs::is_symlink(status)) times_.add(encode(fs::last_write_time(host).time_since_epoch().count()));
     if (fs::is_regular_file(status)) {
       visit_file(host, {.path = path, .mode = mode});
     } else if (fs::is_symlink(status)) {
@@ -57,6 +59,7 @@ class Walk {
   // Returns the room that is left.
   std::uint64_t finish(Input& input) {
     input.digest = digest_.finish();
+    input.times = times_.finish();
     if (keeps_) input.entries = std::move(entries_);
     return keeps_ ? room_ - spent_ : room_;
   }
@@ -81,7 +84,7 @@ class Walk {
   bool has_secret(const std::string& text) const { return !secrets_.empty() && mask(text, secrets_) != text; }
 
   const Variables& secrets_;
-  Digest digest_;
+  Digest digest_, times_;
   std::uint64_t room_, spent_ = 0;
   bool keeps_ = true;
   std::vector<Entry> entries_;

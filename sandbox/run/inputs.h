@@ -23,6 +23,7 @@ struct Input {
   std::string name;       // What it is called if it goes inside a folder: "." if only its contents do.
   std::string guest_path;
   std::string digest;                         // Of its entries, wherever it is and whatever its name.
+  std::string times;                          // A digest of their times, which only the cache heeds.
   std::optional<std::vector<Entry>> entries;  // If they were kept.
 };
 

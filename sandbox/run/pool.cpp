@@ -1,5 +1,7 @@
 #include "thaw/pool.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <condition_variable>
 #include <deque>
@@ -31,6 +33,14 @@ std::uint64_t guest_memory(const SandboxOptions& options) {
   return SnapshotStore{options.locations}.open(SnapshotKind::kSaved, options.from).manifest.options.memory_bytes;
 }
 
+// How many this process has descriptors for, with some to spare.
+std::uint64_t most_sandboxes() {
+  constexpr std::uint64_t kEach = 12, kSpare = 32;
+  rlimit limit{};
+  check(::getrlimit(RLIMIT_NOFILE, &limit), "getrlimit");
+  return (std::max<std::uint64_t>(limit.rlim_cur, kSpare + kEach) - kSpare) / kEach;
+}
+
 Sandbox start_locally(const SandboxOptions& options) { return Sandbox{options}; }
 
 }  // namespace
@@ -40,7 +50,8 @@ Sandbox start_locally(const SandboxOptions& options) { return Sandbox{options}; 
 //   started --> idle --> taken --> spent --> torn down
 //
 // One thread of the pool's starts idle sandboxes and tears spent ones down. A taker that finds none starts its own.
-// `used_` counts all of them, and never passes `bound_`. Sandboxes are made and destroyed outside the one lock.
+// `used_` counts all of them, and never passes `bound_`. Each counts at least `idle_bytes_`, which also bounds
+// their number by the limit on descriptors. Sandboxes are made and destroyed outside the one lock.
 class PoolState : public std::enable_shared_from_this<PoolState> {
  public:
   using StartSandbox = Sandbox (*)(const SandboxOptions&);
@@ -51,6 +62,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
         size_{sandbox.mounts.empty() ? options.size : 0},
         guest_bytes_{guest_memory(sandbox)},
         bound_{options.memory_bytes != 0 ? options.memory_bytes : std::max(host_memory().usable / 4 * 3, guest_bytes_)},
+        idle_bytes_{std::max(kIdleSandboxBytes, bound_ / most_sandboxes())},
         workload_{sandbox.workload} {
     image_digest(sandbox);
     check_fit(guest_bytes_);
@@ -66,7 +78,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
   Lease take(const SandboxOptions& wanted) {
     const bool has_our_shape = start_alike(wanted, sandbox_);
     const bool is_ours = has_our_shape && wanted.mounts.empty();  // A mount's file comes with the restore.
-    const auto bytes = has_our_shape ? guest_bytes_ : guest_memory(wanted);
+    const auto bytes = std::max(has_our_shape ? guest_bytes_ : guest_memory(wanted), idle_bytes_);
     check_fit(bytes);
     auto found = admit(bytes, is_ours ? std::optional{wanted.workload} : std::nullopt);
     try {
@@ -152,7 +164,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
       if (!idle_.empty()) {
         found = std::move(idle_.front());
         idle_.pop_front();
-        used_ -= kIdleSandboxBytes;
+        used_ -= idle_bytes_;
       }
     }
     room_.notify_all();
@@ -164,14 +176,14 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
   bool make_room(std::uint64_t bytes, bool takes_idle) {
     while (!idle_.empty() && !idle_.front().is_running()) retire_idle();
     const std::size_t reused = takes_idle && !idle_.empty() ? 1 : 0;
-    if (used_ - reused * kIdleSandboxBytes + bytes <= bound_) return true;
-    if (idle_.size() > reused && used_ - idle_.size() * kIdleSandboxBytes + bytes <= bound_) retire_idle();
+    if (used_ - reused * idle_bytes_ + bytes <= bound_) return true;
+    if (idle_.size() > reused && used_ - idle_.size() * idle_bytes_ + bytes <= bound_) retire_idle();
     work_.notify_one();
     return false;
   }
 
   void retire_idle() {
-    spent_.push_back({std::move(idle_.front()), kIdleSandboxBytes});
+    spent_.push_back({std::move(idle_.front()), idle_bytes_});
     idle_.pop_front();
   }
 
@@ -185,7 +197,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
 
   bool wants_refill() const {
     // With one idle already, more must leave room to lease it, or the next taker would have to evict them.
-    const auto needed = idle_.empty() ? kIdleSandboxBytes : guest_bytes_;
+    const auto needed = idle_.empty() ? idle_bytes_ : std::max(guest_bytes_, idle_bytes_);
     return idle_.size() < size_ && !refill_failed_ && !has_waiters() && used_ + needed <= bound_;
   }
 
@@ -199,7 +211,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
     options.defaults = {};  // Each taker brings its own, and its network.
     if (options.network) options.network = Network{};
     options.workload = workload_;
-    used_ += kIdleSandboxBytes;
+    used_ += idle_bytes_;
     lock.unlock();
     try {
       auto sandbox = start_(options);
@@ -209,7 +221,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
     } catch (const std::exception&) {
       if (!lock) lock.lock();
       refill_failed_ = true;
-      release(kIdleSandboxBytes);
+      release(idle_bytes_);
     }
   }
 
@@ -227,7 +239,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
   const StartSandbox start_;
   const SandboxOptions sandbox_;
   const std::size_t size_;
-  const std::uint64_t guest_bytes_, bound_;
+  const std::uint64_t guest_bytes_, bound_, idle_bytes_;
 
   mutable std::mutex mutex_;
   std::condition_variable work_, room_;  // For the pool's thread, and for takers.

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "base/draft.h"
+#include "base/environment.h"
 #include "base/io.h"
 #include "base/jail/gaps.h"
 #include "base/text.h"
@@ -13,6 +14,7 @@
 #include "sandbox/model/masker.h"
 #include "sandbox/model/options.h"
 #include "sandbox/model/result_json.h"
+#include "sandbox/store/installation.h"
 #include "thaw/record.h"
 
 namespace thaw {
@@ -82,7 +84,23 @@ Provenance provenance_of(const Recipe& recipe) {
   for (const auto& mount : mounts) digest.add_field(concat("mount ", mount.digest, ' ', mount.guest_path));
   const auto rules = network.value_or(Network{}).allow;
   for (const auto& rule : rules) digest.add_field("allow " + rule);
-  return {.image = recipe.image, .request = digest.finish(), .limits = limits, .jail = recipe.jail};
+  return {.image = recipe.image,
+          .request = digest.finish(),
+          .limits = limits,
+          .jail = recipe.jail,
+          .is_emulated = find_variable("THAW_EMULATED_CLOCK").has_value()};
+}
+
+std::string cache_key(const Recipe& recipe) {
+  const Installation installation{recipe.sandbox.locations};
+  Digest digest;
+  for (const auto& field :
+       {provenance_of(recipe).request, installation.kernel().digest, installation.initrd().digest}) {
+    digest.add_field(field);
+  }
+  digest.add_field(recipe.sandbox.require_jail ? "jailed" : "");
+  for (const auto& input : recipe.inputs) digest.add_field(input.times);
+  return digest.finish();
 }
 
 std::map<std::string, bool> jail_of(const Sandbox& sandbox) {
@@ -216,9 +234,10 @@ Record read_fields(const Json& json) {
   const auto& input = json.at("stdin");
   Record record{.input = read_optional_bytes(input.at("data")),
                 .input_size = input.at("size"),
-                .result = result_from_json(json.at("result"))};
+                .result = result_from_json(json.at("result")),
+                .digests = json.value("digests", Digests{})};
   if (!record.result.record) throw RequestError{"it has no limits"};
-  const auto& [image, request, limits, jail] = *record.result.record;
+  const auto& [image, request, limits, jail, is_emulated] = *record.result.record;
   record.recipe = {.sandbox = {.image = json.at("image"),
                                .memory_bytes = limits.memory_bytes,
                                .disk_bytes = limits.disk_bytes,
@@ -282,6 +301,7 @@ void write_record(const std::string& path, const Record& record) {
       {"allow", recipe.sandbox.network.value_or(Network{}).allow},
       {"stdin",
        {{"size", record.input_size}, {"digest", recipe.input_digest}, {"data", writer.bytes_or_null(record.input)}}},
+      {"digests", record.digests},
       {"result", result_to_json(as_recorded(record.result, recipe.command.secrets))}};
   replace_file(resolved(path), dump_indented(json));
 }
@@ -314,7 +334,9 @@ std::string Replay::json() const {
   for (const auto& [field, recorded, replayed] : differences) {
     list.push_back({{"field", field}, {"recorded", recorded}, {"replayed", replayed}});
   }
-  return dump({{"same", differences.empty()}, {"differences", list}, {"result", result_to_json(result)}});
+  Json json{{"same", differences.empty()}, {"differences", list}, {"result", result_to_json(result)}};
+  if (!not_compared.empty()) json["not_compared"] = not_compared;
+  return dump(json);
 }
 
 }  // namespace thaw

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "sandbox/run/inputs.h"
+#include "sandbox/run/output_digests.h"
 
 namespace thaw {
 
@@ -20,13 +21,15 @@ struct Recipe {
 };
 
 Provenance provenance_of(const Recipe& recipe);
+std::string cache_key(const Recipe& recipe);  // The request's digest, with all else that can decide its result.
 std::map<std::string, bool> jail_of(const Sandbox& sandbox);
 
 struct Record {
   Recipe recipe;                     // Once it has been read back, its secrets have no values.
   std::optional<std::string> input;  // Standard input, unless it was too large.
   std::uint64_t input_size = 0;
-  Result result;  // With its provenance, which has the limits.
+  Result result;    // With its provenance, which has the limits.
+  Digests digests;  // None in the records of the first releases.
 };
 
 // Throws RequestError if no record can be written there.

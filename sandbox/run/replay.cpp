@@ -58,8 +58,7 @@ class Comparison {
     for (const auto& file : recorded) both[file.path].first = facts(file);
     for (const auto& file : replayed) both[file.path].second = facts(file);
     for (const auto& [path, sides] : both) {
-      values(concat("artifacts, '", path, '\''), sides.first.value_or(concat(kNone)),
-             sides.second.value_or(concat(kNone)));
+      values(artifact_field({.path = path}), sides.first.value_or(concat(kNone)), sides.second.value_or(concat(kNone)));
     }
   }
 
@@ -149,6 +148,25 @@ void check_standard_input(const Record& record, int fd) {
   check(::lseek(fd, 0, SEEK_SET), "rewinding standard input");
 }
 
+// For what has not been found to differ already.
+void compare_digests(const Record& record, const Digests& replayed, Replay& replay) {
+  const auto compare = [&](const std::string& field, bool record_has_all) {
+    const auto is_known = [&](const Difference& one) {
+      return one.field == field || one.field.starts_with(field + ", line");
+    };
+    if (record_has_all || std::ranges::any_of(replay.differences, is_known)) return;
+    const auto then = record.digests.find(field), now = replayed.find(field);
+    if (then == record.digests.end() || now == replayed.end()) {
+      replay.not_compared.push_back(field);
+    } else if (then->second != now->second) {
+      replay.differences.push_back({field, printable(then->second.substr(0, 80)), now->second});
+    }
+  };
+  compare("stdout", !record.result.out.truncated);
+  compare("stderr", !record.result.err.truncated);
+  for (const auto& artifact : replay.result.artifacts) compare(printable(artifact_field(artifact)), artifact.size == 0);
+}
+
 }  // namespace
 
 std::vector<Difference> differences(const Result& recorded, const Result& replayed) {
@@ -184,15 +202,19 @@ Replay replay(const std::string& record, const ReplayOptions& options) {
   auto owner = sandbox.with({.user = recipe.command.user, .workdir = recipe.command.workdir});
   for (const auto& input : recipe.inputs) restore_input(owner, input);
 
+  OutputDigests outputs{recipe.command.secrets};
   auto result = run(sandbox, {.command = recipe.command, .input = kept.input.value_or("")},
-                    {.input_fd = kept.input ? -1 : options.input_fd});
+                    {.input_fd = kept.input ? -1 : options.input_fd,
+                     .on_output = [&](const Output& output) { outputs.add(output); }});
   // That run knew nothing of the input files.
   recipe.image = sandbox.image_digest();
   recipe.sandbox.mounts = sandbox.options().mounts;
   recipe.jail = jail_of(sandbox);
   result.record = provenance_of(recipe);
   auto found = differences(kept.result, as_recorded(result, recipe.command.secrets));
-  return {.result = std::move(result), .differences = std::move(found)};
+  Replay replayed{.result = std::move(result), .differences = std::move(found)};
+  compare_digests(kept, outputs.finish(sandbox, recipe.command, replayed.result), replayed);
+  return replayed;
 }
 
 }  // namespace thaw

@@ -211,15 +211,38 @@ bool read_host_setting(const Field& field, JsonRequest& target) {
   return false;
 }
 
+// As it is written, but on one line. A parser would round a long number.
+std::string id_in(std::string_view object) {
+  constexpr std::string_view kKey = R"("id":)";
+  Nesting nesting;
+  std::string member, id;
+  for (const char next : object) {
+    const bool is_boundary = !nesting.in_string() && nesting.depth() == 1 && (next == ',' || next == '}');
+    const bool is_inside =
+        nesting.depth() > 0 && (nesting.in_string() || std::isspace(static_cast<unsigned char>(next)) == 0);
+    nesting.step(next);
+    if (is_boundary && member.starts_with(kKey)) id = member.substr(kKey.size());
+    if (is_boundary) member.clear();
+    if (is_inside && !is_boundary && (member.size() < kKey.size() || member.starts_with(kKey))) member += next;
+  }
+  return id;
+}
+
 }  // namespace
 
 void read_request(std::string_view json, Author author, JsonRequest& target) {
   const auto object = parse_json(json);
   if (!object.is_object()) throw RequestError{"found a JSON ", object.type_name(), "; a request is an object"};
-  if (object.contains("id")) target.id = dump(object["id"]);
+  if (object.contains("id")) target.id = id_in(json);
+  if (target.id.empty()) target.id = dump(object["id"]);  // Its key is spelled with escapes.
   const auto has = [&](const char* name) { return object.contains(name) && !object[name].is_null(); };
   if (has("stdin") && has("stdin_base64"))
     throw RequestError{"there are both stdin and stdin_base64; give one of them"};
+  for (const char* name : {"image", "memory", "disk", "cpus"}) {
+    if (author == Author::kEmbedder && has(name) && (has("from") || !target.request.sandbox.from.empty())) {
+      throw RequestError{name, ": a saved sandbox keeps its own; leave this out"};
+    }
+  }
   Program program;
   for (const auto& [key, value] : object.items()) {
     // Tables that are exported as JSON have null for an empty cell.

@@ -43,6 +43,7 @@ class Run {
 
     auto& recipe = recipe_.emplace(Recipe{.sandbox = sandbox, .command = with_defaults(command_, sandbox.defaults)});
     if (is_recorded()) check_recordable(recipe);
+    if (is_recorded()) outputs_.emplace(recipe.command.secrets);
     recipe.inputs = examine_inputs(request.files, recipe.command.secrets, is_recorded() ? kMaxEmbeddedBytes : 0);
   }
 
@@ -57,12 +58,12 @@ class Run {
     const ResultCache cache{recipe.sandbox.locations, *options_.cache};
     if (!read_all_input()) return std::nullopt;
     cache_ = cache;
-    if (!command_.out.empty()) return std::nullopt;
+    if (!command_.out.empty() || is_recorded()) return std::nullopt;  // Both need the artifacts' contents.
 
     auto transcript = start_transcript(recipe);
     transcript.add(input_);
     recipe.input_digest = Transcript{transcript}.finish();
-    auto result = cache.find(provenance_of(recipe).request);
+    auto result = cache.find(cache_key(recipe));
     if (!result || needs_contents(*result)) return std::nullopt;
     pass_on({Output::Stream::kStdout, result->out.data});
     pass_on({Output::Stream::kStderr, result->err.data});
@@ -84,6 +85,8 @@ class Run {
       transcript = start_transcript(*recipe_);
     }
     auto result = run_command(sandbox, transcript ? &*transcript : nullptr);
+    if (outputs_ && recipe_) digests_ = outputs_->finish(sandbox, recipe_->command, result);
+    if (copying_in_ && !result.phases.empty()) result.phases.insert(result.phases.begin(), *copying_in_);
     result.phases.insert(result.phases.begin(), restore.begin(), restore.end());
     if (recipe_ && transcript) account_for(result, *recipe_, *transcript);
     return hand_over(std::move(result));
@@ -131,12 +134,15 @@ class Run {
            std::ranges::equal(examine_inputs(request_.files, {}), recipe_->inputs, {}, &Input::digest, &Input::digest);
   }
 
-  void pass_on(const Output& output) const {
+  void pass_on(const Output& output) {
+    if (outputs_) outputs_->add(output);
     if (options_.on_output && !output.data.empty()) options_.on_output(output);
   }
 
   Process start(Sandbox& sandbox) {
+    const auto begun = Clock::now();
     copy_inputs(sandbox, request_);
+    if (!request_.files.empty()) copying_in_ = {"files in", begun, Clock::now()};
     if (cache_ && !inputs_are_unchanged()) cache_.reset();
     command_.has_input = !input_.empty() || input_fd_ >= 0;
     return sandbox.start(command_);
@@ -165,17 +171,19 @@ class Run {
 
   void account_for(Result& result, Recipe& recipe, Transcript& transcript) const {
     recipe.input_digest = transcript.finish();
-    auto& provenance = result.record.emplace(provenance_of(recipe));
+    result.record = provenance_of(recipe);
     // Without a limit, `on_output` has had more than the result holds, and a hit could not give that again.
     const bool has_limit = recipe.command.output_limit.has_value();
     const bool is_partial = !has_limit && (result.out.truncated || result.err.truncated);
     if (cache_ && !result.cached && !is_partial && !needs_contents(result) && command_.out.empty() &&
         !options_.stop.stop_requested())
-      cache_->keep(provenance.request, result);
+      cache_->keep(cache_key(recipe), result);
     if (is_recorded()) {
-      write_record(
-          options_.record,
-          {.recipe = std::move(recipe), .input = transcript.text(), .input_size = transcript.size(), .result = result});
+      write_record(options_.record, {.recipe = std::move(recipe),
+                                     .input = transcript.text(),
+                                     .input_size = transcript.size(),
+                                     .result = result,
+                                     .digests = digests_});
     }
     if (options_.keep_output) return;
     result.out = {.truncated = has_limit && result.out.truncated};
@@ -195,6 +203,9 @@ class Run {
   Command command_;
   std::optional<Recipe> recipe_;  // Only if the result is kept, recorded or cached.
   std::optional<ResultCache> cache_;
+  std::optional<OutputDigests> outputs_;  // For a record.
+  Digests digests_;
+  std::optional<Phase> copying_in_;
 };
 
 }  // namespace

@@ -34,6 +34,7 @@ void Splitter::take(char next) {
       return take_in_line(next);
     case Mode::kBracket: return take_after_bracket(next);
     case Mode::kLines: return take_in_line(next);
+    case Mode::kIndented: return take_in_indented(next);
     case Mode::kArray: return take_in_array(next);
   }
 }
@@ -47,10 +48,30 @@ void Splitter::take_after_bracket(char next) {
 }
 
 void Splitter::take_in_line(char next) {
+  if (ends_line(next) && piece_.text.starts_with('{') && piece_.text.find_first_not_of(" \t", 1) == std::string::npos) {
+    mode_ = Mode::kIndented;
+    (nesting_ = {}).step('{');
+    return;
+  }
   if (ends_line(next)) return cut();
   append(next);
   // At any line's start, since files are joined with `cat`.
   if (piece_.text == kByteOrderMark) piece_ = {};
+}
+
+// No string goes past its line, and no member begins with a brace. So a broken request costs only itself.
+void Splitter::take_in_indented(char next) {
+  if (next == '{' && ends_line(last_) && nesting_.depth() == 1) {
+    mode_ = Mode::kLines;
+    cut();
+    return take_in_line(next);
+  }
+  if (ends_line(next) && nesting_.in_string()) nesting_.step('"');
+  nesting_.step(next);
+  append(next);
+  if (!nesting_.at_top()) return;
+  mode_ = Mode::kLines;
+  cut();
 }
 
 void Splitter::take_in_array(char next) {

@@ -10,7 +10,8 @@
 
 namespace thaw {
 
-// Cuts a stream into requests: its lines, or the elements of an array of objects. Each is given out as soon as it ends.
+// Cuts a stream into requests: its lines, indented objects, or the elements of an array of objects.
+// Each is given out as soon as it ends.
 class Splitter {
  public:
   static constexpr std::size_t kMaxBytes = 64 << 20;
@@ -27,11 +28,12 @@ class Splitter {
   std::optional<Piece> next();
 
  private:
-  enum class Mode { kStart, kBracket, kLines, kArray };
+  enum class Mode { kStart, kBracket, kLines, kIndented, kArray };
 
   void take(char next);
   void take_after_bracket(char next);
   void take_in_line(char next);
+  void take_in_indented(char next);
   void take_in_array(char next);
   void append(char next);
   void cut();

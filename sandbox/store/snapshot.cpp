@@ -1,6 +1,7 @@
 #include "sandbox/store/snapshot.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 
 #include <algorithm>
 #include <array>
@@ -36,6 +37,13 @@ bool is_name(std::string_view name) {
 std::string target_of(const std::string& link) {
   auto target = name_linked_to(link);
   return is_name(target) ? target : "";
+}
+
+// Whoever changes a link removes the folder that it led to, so they take turns.
+UniqueFd lock_links_beside(const std::string& link) {
+  auto folder = open_file(fs::path{link}.parent_path(), O_RDONLY | O_DIRECTORY);
+  check(retry_interrupted([&] { return ::flock(folder.get(), LOCK_EX); }), "cannot lock ", quote(link));
+  return folder;
 }
 
 bool try_link(int file, const std::string& path) {
@@ -146,8 +154,10 @@ void SnapshotStore::Writer::commit(const Snapshot& snapshot) {
   }
   write_sums(draft_, sums);
 
-  const auto own = fs::path{draft_.path()}.filename().string(), replaced = target_of(link_), stored = store_.folder();
+  const auto own = fs::path{draft_.path()}.filename().string(), stored = store_.folder();
   for (const auto& path : {draft_.path(), stored, home}) flush_folder(path);
+  const auto turn = lock_links_beside(link_);
+  const auto replaced = target_of(link_);
   try {
     draft_.commit_link("../stored/" + own, link_);
   } catch (const std::system_error&) {
@@ -205,7 +215,9 @@ Snapshot SnapshotStore::open(SnapshotKind kind, const std::string& name) const {
 
 bool SnapshotStore::remove(SnapshotKind kind, const std::string& name) const {
   if (!has(kind, name)) return false;
-  const auto link = link_of(kind, name), target = target_of(link);
+  const auto link = link_of(kind, name);
+  const auto turn = lock_links_beside(link);
+  const auto target = target_of(link);
   remove_tree(link);
   flush_folder(fs::path{link}.parent_path());
   if (!target.empty()) remove_tree(concat(folder(), '/', target));

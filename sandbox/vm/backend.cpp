@@ -97,8 +97,13 @@ LocalBackend::LocalBackend(const SandboxOptions& options) {
   const auto requested = Clock::now();
   check_options(options);
   if (!options.from.empty()) {
-    const auto saved = SnapshotStore{options.locations}.open(SnapshotKind::kSaved, options.from);
-    with_context(cannot_resume(options.from), [&] { resume_from(options, saved, requested); });
+    // What its set-up was granted is not for whatever runs in the copy.
+    auto saved = SnapshotStore{options.locations}.open(SnapshotKind::kSaved, options.from);
+    auto& stored = saved.manifest.options;
+    stored.defaults = without_secrets(std::move(stored.defaults));
+    auto given = options;
+    if (stored.network && !given.network) given.network.emplace();
+    with_context(cannot_resume(options.from), [&] { resume_from(given, saved, requested); });
     return;
   }
   VmSpec spec{options};

@@ -60,6 +60,7 @@ Process Sandbox::start(const Command& command) {
   }
   auto whole = merge_defaults(command, options_.defaults);
   ExecContext context{.masked = options_.defaults.secrets, .disk_bytes = options_.disk_bytes};
+  if (command.context) context.given = {.env = command.env, .user = command.user, .workdir = command.workdir};
   if (const auto now = network(); now.has_proxy()) {
     whole.env.merge(net::proxy_variables(now));
     context.traffic = [weak = std::weak_ptr{backend_}](Clock::time_point since) {

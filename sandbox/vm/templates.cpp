@@ -149,8 +149,9 @@ std::unique_ptr<Vm> try_clone(const VmSpec& spec, const std::string& path, Workl
 std::string template_generation(const Asset& kernel, const Asset& initrd, const Asset& image, const HostCpu& cpu) {
   utsname host{};
   check(::uname(&host), "uname");
-  const auto facts = encode(kTemplateRecipe, exec::kRevision, std::string{kKernelArguments}, kernel.digest,
-                            initrd.digest, image.digest, cpu.description(), std::string{host.release});
+  const auto facts =
+      encode(kTemplateRecipe, exec::kRevision, std::string{kKernelArguments}, kernel.digest, initrd.digest,
+             image.digest, cpu.description(), host_has_stable_tsc(), std::string{host.release});
   const auto hash = XXH3_128bits(facts.data(), facts.size());
   return concat(hex(hash.high64), hex(hash.low64), '-');
 }

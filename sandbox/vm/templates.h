@@ -16,7 +16,7 @@
 namespace thaw {
 
 // Part of each template's name. Raise it when a change to the builder or the monitor should retire those on disk.
-constexpr std::uint32_t kTemplateRecipe = 6;
+constexpr std::uint32_t kTemplateRecipe = 7;
 
 // Long enough for a guest to finish what its kernel has put off, which every clone would otherwise do.
 constexpr std::chrono::milliseconds kSettleTime{300};

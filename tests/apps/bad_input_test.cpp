@@ -177,23 +177,28 @@ TEST(BadUsage, ToTheMonitor) {
   const auto file = folder.add("state", "no snapshot, though long enough for one");
   folder.add("memory", "");
   ::mkfifo((folder / "pipe").c_str(), 0600);
-  expect_refusals({built("bin/thaw-vmm")}, {
-                                               {{}, "--kernel"},
-                                               {{"--frob"}, "--frob"},
-                                               {{"--kern", file}, "--kern"},
-                                               {{"vmlinux"}, "vmlinux"},
-                                               {{"--kernel"}, "needs a value"},
-                                               {{"--kernel", "nowhere"}, "nowhere"},
-                                               {{"--kernel", "fd:99"}, "fd:99"},
-                                               {{"--kernel", folder.path()}, "not a file"},
-                                               {{"--kernel", folder / "pipe"}, "not a file"},
-                                               {{"--kernel", file, "--disk", "nowhere"}, "--disk"},
-                                               {{"--kernel", file, "--memory", "4K"}, "--memory"},
-                                               {{"--kernel", file, "--cpus", "33"}, "--cpus"},
-                                               {{"--restore", "nowhere"}, "nowhere/state"},
-                                               {{"--restore", folder.path()}, "no snapshot state"},
-                                               {{"--restore", folder.path(), "--cpus", "2"}, "--cpus"},
-                                           });
+  const auto taken = lock_file(folder / "taken", Lock::kShared);
+  expect_refusals({built("bin/thaw-vmm")},
+                  {
+                      {{"--kernel", file, "--disk", folder / "taken"}, "is in use"},
+                      {{"--kernel", file, "--ro-disk", file}, "whole sector"},
+                      {{"--kernel", file, "--snapshot", folder / "absent/new"}, "--snapshot: cannot make"},
+                      {{}, "--kernel"},
+                      {{"--frob"}, "--frob"},
+                      {{"--kern", file}, "--kern"},
+                      {{"vmlinux"}, "vmlinux"},
+                      {{"--kernel"}, "needs a value"},
+                      {{"--kernel", "nowhere"}, "nowhere"},
+                      {{"--kernel", "fd:99"}, "fd:99"},
+                      {{"--kernel", folder.path()}, "not a file"},
+                      {{"--kernel", folder / "pipe"}, "not a file"},
+                      {{"--kernel", file, "--disk", "nowhere"}, "--disk"},
+                      {{"--kernel", file, "--memory", "4K"}, "--memory"},
+                      {{"--kernel", file, "--cpus", "33"}, "--cpus"},
+                      {{"--restore", "nowhere"}, "nowhere/state"},
+                      {{"--restore", folder.path()}, "no snapshot state"},
+                      {{"--restore", folder.path(), "--cpus", "2"}, "--cpus"},
+                  });
 }
 
 TEST(BadUsage, ToTheBenchmark) {

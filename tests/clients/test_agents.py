@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import subprocess
 import sys
 import time
@@ -186,3 +187,23 @@ def test_the_example_cleans_a_messy_csv(served, endpoint, tmp_path):
     assert (naive["version"], naive["code"], naive["feedback"]["error"]["line"]) == (1, NAIVE + "\n", 2)
     assert "needs the columns" in wrong["feedback"]["problem"]
     assert (right["attempt"], right["feedback"], right["result"]["exit_code"]) == (3, None, 0)
+
+
+def test_no_wrong_answer_passes_and_no_preview_shows_a_secret():
+    from thaw.agents._solve import _feedback, _preview
+
+    def asserts(result):
+        assert result.stdout == "7"
+
+    def objects(result):
+        if result.stdout != "7":
+            return f"not {result.stdout}"
+
+    def declares(result) -> str | None:
+        return {"7": None}.get(result.stdout, result.stdout)
+
+    matches, either = lambda result: re.fullmatch("7", result.stdout), lambda result: result.stdout == "7" or "no"
+    for verify in asserts, objects, declares, matches, either:
+        results = [thaw.Result({"status": "exited", "exit_code": 0, "stdout": text}) for text in ("7", "8")]
+        assert [_feedback(result, verify) is None for result in results] == [True, False]
+    assert _preview("keys", b"a=hunter2", 5, ["hunter2\n"]) == "keys begins:\na=***"

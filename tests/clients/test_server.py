@@ -4,6 +4,9 @@ import base64
 import contextlib
 import json
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import e2b
 import httpx
@@ -205,3 +208,14 @@ def test_the_operators_limits_hold_and_paused_sandboxes_outlast_the_server(kvm_h
                 assert resumed.commands.run("echo ${http_proxy-no proxy}").stdout == "no proxy\n"
         assert gauge(api, "paused") == 0
         assert any(api.get("/snapshots").status_code == 429 for _ in range(1000))
+
+
+def test_pythons_connect_keeps_the_time_that_a_paused_sandbox_had(api, server):
+    sandbox_id = api.post("/sandboxes", json={"timeout": 7200}).json()["sandboxID"]
+    api.post(f"/sandboxes/{sandbox_id}/pause")
+    code = f"import thaw; thaw.Sandbox.connect({sandbox_id!r}, url={server.url!r}, key={server.key!r}).close()"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2] / "python", check=True)
+    assert api.post(f"/sandboxes/{sandbox_id}/refreshes", json={"duration": 1}).status_code == 204
+    api.post(f"/sandboxes/{sandbox_id}/pause")
+    assert api.get(f"/sandboxes/{sandbox_id}").json()["thaw"]["seconds_left"] > 7000
+    api.delete(f"/sandboxes/{sandbox_id}")

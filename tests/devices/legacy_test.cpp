@@ -40,6 +40,15 @@ TEST_F(SerialTest, InputInterruptsAndIsBounded) {
   EXPECT_EQ(serial_.read(kData), 'a');
 }
 
+TEST_F(SerialTest, InputOutlastsADriverThatEmptiesThePortAsItStarts) {
+  constexpr std::uint16_t kModemControl = 4;
+  serial_.type("a");
+  EXPECT_EQ(serial_.read(kLineStatus) & 1, 0);
+  serial_.read(kData);
+  serial_.write(kModemControl, 3);
+  EXPECT_EQ(serial_.read(kData), 'a');
+}
+
 TEST_F(SerialTest, AFloodKeepsOnlyItsEnd) {
   for (int i = 0; i < 1'000'000; ++i) serial_.write(kData, 'x');
   serial_.write(kData, '!');

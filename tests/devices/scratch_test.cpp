@@ -157,12 +157,18 @@ TEST(Scratch, MalformedAndEmptyRequestsChangeNothing) {
   EXPECT_EQ(disk.save().runs(), (PageRuns{{2, 2}}));
 }
 
-TEST(Scratch, AFileThatCannotGrowGivesAnErrorAndKeepsTheOldBlocks) {
+TEST(Scratch, AWriteThatCannotBeStoredEndsTheMachineUnanswered) {
   UniqueFd full{::memfd_create("full", MFD_ALLOW_SEALING)};
   ASSERT_EQ(::fcntl(full.get(), F_ADD_SEALS, F_SEAL_GROW), 0);
-  ScratchDisk disk{StoredBlocks::of_image(image()), std::move(full)};
-  EXPECT_EQ(disk.write(2, blocks_of('w')), BlockStatus::kIoError);
-  EXPECT_EQ(disk.read(2, 1), blocks_of('i'));
+  std::vector<std::string> reasons;
+  Block block{std::make_unique<ScratchStorage>(std::move(full), StoredBlocks::of_image(image())), "",
+              [&](std::string reason) { reasons.push_back(std::move(reason)); }};
+  EventLoop loop;
+  FakeDriver driver{loop, block};
+  driver.start();
+  for (int i = 0; i < 2; ++i) driver.submit(0, {header(Type::kWrite, 0), blocks_of('w')}, {1});
+  EXPECT_EQ(driver.completed_count(0), 0U);
+  EXPECT_THAT(reasons, ElementsAre(HasSubstr("the host cannot store")));
 }
 
 TEST(Scratch, RefusesAUsedFileAndAnImageOfTheWrongSize) {

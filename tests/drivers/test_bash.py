@@ -53,6 +53,32 @@ class Cells(DriverTest):
                 outcome = self.bash.cell(code, "shout")
                 self.assertEqual((outcome.marked, outcome.status, outcome.stdout), (True, *expected))
 
+    def test_a_cells_own_err_trap_runs_once_and_keeps_the_shell(self) -> None:
+        self.assertEqual(
+            self.bash.cell("trap 'echo failed $? at $LINENO' ERR\n(exit 3)").visible, (3, "failed 3 at 2\n", "")
+        )
+        self.assertEqual(self.bash.cell("x=1; set -e; false; echo no").visible, (1, "failed 1 at 1\n", ""))
+        self.assertEqual(self.bash.cell("trap - ERR; false; echo no").visible, (1, "", ""))
+        self.assertEqual(
+            self.bash.cell("f() { trap 'echo left' RETURN; echo $x; }; f; trap - RETURN").stdout, "1\nleft\n"
+        )
+
+    def test_a_main_guard_holds(self) -> None:
+        self.assertEqual(self.bash.cell('[[ ${BASH_SOURCE[0]} == "$0" ]] && echo main').stdout, "main\n")
+
+    def test_a_copy_draws_apart_unless_the_code_has_seeded(self) -> None:
+        def next_is_foreseen() -> bool:
+            self.bash.cell(seed)
+            first = self.bash.cell("echo $RANDOM $RANDOM").stdout
+            self.bash.cell(seed)
+            self.bash.send("copied", "", "")
+            return self.bash.cell("echo $RANDOM $RANDOM").stdout == first
+
+        seed = "printf -v RANDOM 7"  # In a way that the driver does not see.
+        self.assertFalse(next_is_foreseen())
+        seed = "RANDOM=7"
+        self.assertTrue(next_is_foreseen())
+
     def test_trace_shows_only_the_cell(self) -> None:
         self.assertEqual(self.bash.cell("set -x").stderr, "")
         self.assertEqual(self.bash.cell("false").stderr.lstrip("+"), " false\n")

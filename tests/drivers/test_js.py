@@ -95,6 +95,25 @@ class Cells(DriverTest):
             self.assertEqual((outcome.visible, outcome.results), ((0, "hi\n", ""), []))
             self.assertEqual(self.node.cell("[a, b, C]").texts, [f"[ {n}, {n}, [class C] ]"])
 
+    def test_a_copy_leaves_the_generator_that_it_shares(self) -> None:
+        self.node.cell("const shared = Math.random")
+        self.node.send("copied", "", "")
+        code = "Math.random !== shared && new Set(Array.from({length: 999}, Math.random).filter((n) => n < 1)).size"
+        self.assertEqual(self.node.cell(code).texts, ["999"])
+
+    def test_a_copy_takes_its_crypto_from_the_kernel(self) -> None:
+        self.node.cell("const secret = require('crypto'), before = secret.randomBytes")
+        self.node.send("copied", "", "")
+        for code in (
+            "secret.randomBytes !== before && secret.randomBytes(5000).length === 5000",
+            "/^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$/.test(secret.randomUUID())",
+            "[...new Set(Array.from({length: 99}, () => secret.randomInt(3, 5)))].sort().join() === '3,4'",
+            "secret.randomFillSync(new Uint32Array(4), 1, 2).map(Boolean).join() === '0,1,1,0'",
+            "secret.webcrypto.getRandomValues(new Uint32Array(2)).some(Boolean)",
+            "(await require('util').promisify(secret.randomBytes)(3)).length === 3",
+        ):
+            self.assertEqual(self.node.cell(code).texts, ["true"], code)
+
     def test_values(self) -> None:
         for code in ("null", "1n", "NaN", "'é'", "false", "Symbol()"):
             self.assertEqual(self.node.cell(code).texts, [code])

@@ -29,6 +29,27 @@ class Cells(DriverTest):
             outcome = self.python.cell(code)
             self.assertEqual((outcome.stdout, outcome.place), ("", ("SyntaxError", *place)))
 
+    def test_showing_a_value_does_not_change_it(self) -> None:
+        self.python.cell("class Eager(dict):\n    def __getattr__(self, key): return self.setdefault(key, Eager())")
+        self.assertEqual(self.python.cell("value = Eager(); value").texts, ["{}"])
+        self.assertEqual(self.python.cell("len(value)").texts, ["0"])
+
+    def test_a_copy_draws_apart_unless_the_code_has_seeded(self) -> None:
+        self.python.cell("import copy, random, numpy as np\nchosen = [random.Random(1), np.random.default_rng(1)]")
+        self.python.cell("left = [random._inst, np.random.mtrand._rand, random.Random(), np.random.default_rng()]")
+        for seeding, same in ("", [False] * 4), ("random.seed(1); np.random.seed(1)", [True, True, False, False]):
+            self.python.cell(f"{seeding}\nforeseen = [copy.deepcopy(each).random() for each in left + chosen]")
+            self.python.send("copied", "", "")
+            outcome = self.python.cell("[each.random() == it for each, it in zip(left + chosen, foreseen)]")
+            self.assertEqual(outcome.texts, [str([*same, True, True])])
+
+    def test_what_pip_installs_meanwhile_can_be_imported(self) -> None:
+        python = self.start(PYTHON_CELLS, PYTHONUSERBASE=str(self.folder / "base"))
+        self.assertEqual(python.cell("import greeting").error["type"], "ModuleNotFoundError")
+        python.cell("import os, site; place = site.getusersitepackages(); os.makedirs(place)")
+        python.cell("open(place + '/greeting.py', 'w').write('word = 1')")
+        self.assertEqual(python.cell("import greeting; greeting.word").texts, ["1"])
+
     def test_exit_ends_only_the_cell(self) -> None:
         self.assertEqual(self.python.cell("import sys; x = 1; sys.exit()").status, 0)
         self.assertEqual(self.python.cell("exit(3)").error["type"], "SystemExit")

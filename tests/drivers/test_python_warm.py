@@ -54,6 +54,25 @@ class Spares(DriverTest):
         self.write("random/__init__.py", "")
         self.assertEqual(self.code(IS_WARM).stdout, "False\n")
 
+    def test_code_that_prepares_its_imports_means_a_real_python(self) -> None:
+        self.write("paths.py", "import sys; sys.path[:0] = ['vendor']")
+        for code, expected in (
+            ("import sys; sys.path.insert(0, 'vendor')", "False\n"),
+            ("import os; os.environ['OMP_NUM_THREADS'] = '1'", "False\n"),
+            ("import os, paths", "False\n"),
+            ("import os, sys; sys.path.append('vendor'); os.environ['WORD'] = '1'", "True\n"),
+        ):
+            self.assertEqual(self.code(f"{code}; {IS_WARM}").stdout, expected, code)
+
+    def test_a_later_cell_imports_what_it_has_put_on_the_path(self) -> None:
+        for name in ("csv", "queue"):
+            self.write(f"vendor/{name}.py", "origin = 'vendor'")
+        spare = self.spare()
+        spare.send_run(PYTHON_CELLS, self.folder, {}, "cell", "", f"import queue; {IS_WARM}")
+        self.assertEqual(spare.finish().stdout, "True\n")
+        code = "sys.path.insert(0, 'vendor'); import csv, queue; print(csv.origin, hasattr(queue, 'origin'))"
+        self.assertEqual(spare.cell(code).stdout, "vendor False\n")
+
     def test_installed_package_means_a_real_python(self) -> None:
         warm_server()
         site = HOME / f".local/lib/python3.{sys.version_info.minor}/site-packages"

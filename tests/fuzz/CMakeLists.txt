@@ -17,6 +17,10 @@ fuzz_target(vsock thaw_devices)
 fuzz_target(kernel thaw_monitor)
 fuzz_target(snapshot thaw_monitor)
 fuzz_target(protocol libthaw reports.cpp session.cpp)
+fuzz_target(request thaw_service)
+fuzz_target(oci thaw_packing)
+fuzz_target(erofs thaw_packing)
+fuzz_target(dockerfile libthaw)
 
 # So that the compiler and clang-tidy see this file in every build.
 add_library(fuzz_entry OBJECT entry.cpp)

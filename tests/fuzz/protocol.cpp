@@ -12,6 +12,7 @@ class Filler {
  public:
   explicit Filler(Input& in) : in_{in} {}
   void operator()(auto&... values) { (fill(values), ...); }
+  void since(std::uint32_t /*version*/, auto&... values) { (fill(values), ...); }
 
  private:
   template <HasFields T>

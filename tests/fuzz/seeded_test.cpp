@@ -28,6 +28,10 @@ TEST(Seeded, Vsock) { EXPECT_GT(fruitful_rounds(fuzz::vsock), kRounds / 5); }
 TEST(Seeded, Kernel) { EXPECT_GT(fruitful_rounds(fuzz::kernel), kRounds / 5); }
 TEST(Seeded, Snapshot) { EXPECT_GT(fruitful_rounds(fuzz::snapshot), kRounds / 5); }
 TEST(Seeded, Protocol) { EXPECT_GT(fruitful_rounds(fuzz::protocol), kRounds / 5); }
+TEST(Seeded, Request) { EXPECT_GT(fruitful_rounds(fuzz::request), kRounds / 5); }
+TEST(Seeded, Oci) { EXPECT_GT(fruitful_rounds(fuzz::oci), kRounds / 5); }
+TEST(Seeded, Erofs) { EXPECT_GT(fruitful_rounds(fuzz::erofs), kRounds / 5); }
+TEST(Seeded, Dockerfile) { EXPECT_GT(fruitful_rounds(fuzz::dockerfile), kRounds / 5); }
 
 }  // namespace
 }  // namespace thaw::test

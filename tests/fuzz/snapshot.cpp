@@ -139,7 +139,10 @@ void run_devices(Input& in, const MachineState& state, const Ram& ram, int chang
   EventLoop loop;
   const auto deliver = [](IoApic::Message message) { require(message.address >> 20 == 0xfee, "it goes to an APIC"); };
   Board board{
-      loop, memory, deliver,
+      loop,
+      memory,
+      deliver,
+      {},
       attach(state.board, saved_scratch_blocks(state, changes), in.flag() ? std::move(channel.theirs) : UniqueFd{}),
       state.board};
   board.kick_all();
@@ -147,8 +150,9 @@ void run_devices(Input& in, const MachineState& state, const Ram& ram, int chang
 
   const auto saved = decode<BoardState>(encode(board.state()));
   try {
-    const Board again{loop, memory, deliver,
-                      attach(saved, saved_scratch_blocks(state, changes), SocketPair{SOCK_STREAM}.theirs), saved};
+    const Board again{
+        loop, memory, deliver, {}, attach(saved, saved_scratch_blocks(state, changes), SocketPair{SOCK_STREAM}.theirs),
+        saved};
     require(encode(again.state()) == encode(saved), "a restore changes no state");
   } catch (const RequestError&) {
     require(false, "what was saved can be restored");

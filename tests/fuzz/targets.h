@@ -12,5 +12,9 @@ unsigned vsock(std::string_view bytes);
 unsigned kernel(std::string_view bytes);
 unsigned snapshot(std::string_view bytes);
 unsigned protocol(std::string_view bytes);
+unsigned request(std::string_view bytes);
+unsigned oci(std::string_view bytes);
+unsigned erofs(std::string_view bytes);
+unsigned dockerfile(std::string_view bytes);
 
 }  // namespace thaw::fuzz

@@ -132,6 +132,19 @@ TEST(ServeHttp, PastALimitTheRefusalComesAtOnce) {
   EXPECT_TRUE(eventually([&] { return echo.ended == 1; }));
 }
 
+TEST(ServeHttp, LargeBodiesShareOneBound) {
+  BodyRoom room{3 * kMiB};
+  Wire wire;
+  Exchange small{wire, 1s, room}, second{wire, 1s, room};
+  {
+    Exchange first{wire, 1s, room};
+    first.hold(3 * kMiB);
+    EXPECT_THAT(error_of([&] { second.hold(kMiB); }), HasSubstr("as many large bodies"));
+    EXPECT_NO_THROW(small.hold(kKiB));
+  }
+  EXPECT_NO_THROW(second.hold(3 * kMiB));
+}
+
 TEST(ServeHttp, AStopLetsRequestsFinishWithinTheGrace) {
   for (const auto grace : {100ms, 100'000ms}) {
     Echo echo{{.grace = grace}};

@@ -115,6 +115,41 @@ TEST(Counts, EveryTechniqueShowsWhenItIsSwitchedOff) {
   EXPECT_GT(growth("vm_exits", "boot", "without huge-pages"), 3);
 }
 
+TEST(Counts, TenTimesTheWorkTakesAtMostTwelveTimesAsLong) {
+  const TempFolder folder;
+  const auto files = [&](int count) {
+    for (int i = 0; i < count; ++i) folder.add(concat(count, "/file-", i), "text");
+    return folder / concat(count);
+  };
+  const std::map<std::string, std::function<Argv(int)>> kinds{
+      {"files in", [&](int size) { return Argv{"--file", files(100 * size), "--", "true"}; }},
+      {"mounted files", [&](int size) { return Argv{"--mount", files(100 * size) + ":/in", "--", "ls", "-l", "/in"}; }},
+      {"files out",
+       [&](int size) {
+         return Argv{"--out", folder / concat("out-", size), "--", "sh", "-c", concat("touch $(seq ", 100 * size, ')')};
+       }},
+      {"masked lines",
+       [](int size) { return Argv{"--json", "--secret=KEY=12345", "--", "seq", concat(30'000 * size)}; }},
+      {"bytes",
+       [&](int size) {
+         return Argv{"--file", folder.add("large", random_bytes(500'000UL * static_cast<std::size_t>(size), 1)), "--",
+                     "true"};
+       }},
+  };
+  ASSERT_EQ(run_program(thaw_run({"--", "true"})).code, 0);
+  for (const auto& [name, words] : kinds) {
+    const auto time_for = [&, &make = words](int size) {
+      const auto argv = thaw_run(make(size));
+      const auto begun = Clock::now();
+      EXPECT_EQ(run_program(argv).code, 0);
+      return to_ms(Clock::now() - begun);
+    };
+    const auto small = time_for(1), large = time_for(10);
+    std::cout << name << ": " << small << " ms, and " << large << " ms for ten times as many\n";
+    EXPECT_LE(large, 12 * small) << name;
+  }
+}
+
 TEST(Counts, SlowTwoHundredRestoresDoNotStall) {
   EXPECT_EQ(benchmark({"--runs=200", "--scenario=restore-exec"}).at(0).at("runs"), 200);
 }

@@ -59,6 +59,15 @@ TEST_F(Cells, FiguresAndTablesComeBackRich) {
   EXPECT_EQ(sandbox().eval(broken).results, (std::vector<Display>{{{"text/plain", "plain"}}}));
 }
 
+TEST_F(Cells, ATimeoutKeepsTheStateWhileTheReaderIsBehind) {
+  auto flood = cell("kept = 1\nwhile True: print('y' * 9999)");
+  flood.timeout = 2s;
+  auto process = sandbox().start(flood);
+  process.pid();
+  EXPECT_EQ(value_of(sandbox().run(cell("kept"))), "1\n");  // It waits for its turn, while nobody reads.
+  EXPECT_FALSE(process.wait().context_lost);
+}
+
 TEST_F(Cells, TakeTurns) {
   sandbox().eval("import time; order = []");
   auto first = sandbox().start(cell("time.sleep(1); order.append(1)"));
@@ -106,6 +115,18 @@ TEST_F(Cells, AForkBombThatOneLeavesIsEndedAndTheStateKept) {
   std::this_thread::sleep_for(2s);
   EXPECT_TRUE(eventually([&] { return shells() < 5; }));
   EXPECT_EQ(output_of({.code = Code{"/bin/echo $x", Language::kBash}, .context = "bomb"}), "1\n");
+}
+
+TEST_F(Cells, ALaterOneGetsItsOwnVariablesAndFolderOrIsRefused) {
+  for (const auto& code :
+       {Code{"import os; print(os.getenv('WORD', ''), os.getcwd())"}, Code{R"(echo "$WORD $PWD")", Language::kBash},
+        Code{"console.log(process.env.WORD ?? '', process.cwd())", Language::kJavaScript}}) {
+    EXPECT_EQ(output_of({.code = code, .context = "settings"}), " /home/user\n");
+    EXPECT_EQ(output_of({.code = code, .context = "settings", .env = {{"WORD", "a b"}}, .workdir = "/tmp"}),
+              "a b /tmp\n");
+    EXPECT_THAT(sandbox().run({.code = code, .context = "settings", .user = "root"}).err.data,
+                HasSubstr("another user's"));
+  }
 }
 
 TEST_F(Cells, HaveNoSecretsOfTheirOwn) {

@@ -68,6 +68,22 @@ TEST(Cli, ARecordReplaysWithoutItsFiles) {
   EXPECT_THAT(changed.out, HasSubstr("stdout, line 1"));
 }
 
+TEST(Cli, AReplayComparesWhatItsRecordDoesNotHold) {
+  const TempFolder folder;
+  const auto record = folder / "record", trace = folder / "trace";
+  thaw({"run", "--record", record, "--trace", trace, "--file", folder.add("in", ""), "--", "sh", "-c",
+        "head -c 32 /dev/urandom >drawn; echo 1 >same"});
+  EXPECT_THAT(read_file(trace, kMiB), AllOf(HasSubstr("files in"), HasSubstr("files out")));
+  const auto replayed = thaw({"replay", record});
+  EXPECT_EQ(replayed.code, 1);
+  EXPECT_THAT(replayed.out, AllOf(StartsWith("artifacts, 'drawn'"), Not(HasSubstr("same"))));
+
+  auto text = read_file(record, kMiB);
+  EXPECT_EQ(text.find(R"("emulated": true)") != std::string::npos, is_emulated());
+  write_file(record, text.replace(text.find("digests"), 7, "unknown"));
+  EXPECT_THAT(thaw({"replay", record}).out, HasSubstr("'drawn'\n  not compared"));
+}
+
 TEST(Cli, TheCacheAnswersAnEqualRequest) {
   const Argv words{"run", "--cache", "1h", "--", "cat", "/proc/sys/kernel/random/uuid", "-"};
   const auto first = thaw(words, "a").out;

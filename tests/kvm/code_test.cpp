@@ -56,6 +56,27 @@ TEST_F(OneShot, TheWarmInterpreterIsOnlyAShortcut) {
             "0\nFalse\n");
 }
 
+TEST_F(OneShot, BashCodeIsAScriptInItsWorkingFolder) {
+  const auto* code =
+      R"sh(set -u; [[ ${BASH_SOURCE[0]} == "$0" ]] && ! (return 2>/dev/null) && cd "$(dirname "$0")" && pwd
+echo "$1"; ls -A /tmp/own; read -r line; echo $line
+absent)sh";
+  const auto result =
+      sandbox().run({.argv = {"one"}, .code = Code{code, Language::kBash}, .workdir = "/tmp/own"}, "typed\n");
+  EXPECT_EQ(result.out.data, "/tmp/own\none\ntyped\n");
+  EXPECT_EQ(result.err.data, "bash: line 3: absent: command not found\n");
+}
+
+TEST_F(OneShot, NoCommandLineShowsTheCode) {
+  for (const auto& code :
+       {Code{"pgrep -f rare-word || echo none", Language::kBash},
+        Code{"import subprocess; subprocess.call(['pgrep', '-f', 'rare-word']) and print('none')"},
+        Code{"require('child_process').spawnSync('pgrep', ['-f', 'rare-word']).status && console.log('none')",
+             Language::kJavaScript}}) {
+    EXPECT_EQ(output_of({.code = code, .env = {{"TZ", "UTC"}}}), "none\n");
+  }
+}
+
 TEST_F(OneShot, CodeCallsTheHostsTools) {
   const std::map<std::string, Tool> tools{
       {"echo", [](const ToolCall& call) { return call.args; }},

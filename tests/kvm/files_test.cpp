@@ -59,11 +59,57 @@ TEST_F(Files, ArtifactsAreWhatTheCommandChanged) {
   const auto result = sandbox().run(command);
   EXPECT_THAT(listed(result),
               ElementsAre(".dot 0", "a b/z.png 2", "large 2000 skipped", "rewritten 3", "shut 2 skipped"));
+  EXPECT_THAT(result.not_copied, ElementsAre("link", "fifo"));
+  EXPECT_THAT(result.out_error, HasSubstr("shut"));
+  EXPECT_EQ(result.shell_code(), 125);
   EXPECT_EQ(result.artifacts.at(1).mime, "image/png");
   EXPECT_THAT(list_folder(command.out), ElementsAre(".dot", "a b", "rewritten"));
   EXPECT_EQ(read_file(command.out + "/rewritten", 10), "new");
   EXPECT_THAT(listed(sandbox().run({.code = Code{"open('only', 'w')"}, .list_artifacts = true})),
               ElementsAre("only 0"));
+}
+
+TEST_F(Files, OutBringsAllThatIsNewOrHasMoved) {
+  const TempFolder host;
+  auto guest = sandbox().with({.workdir = "/srv/new"});
+  for (const char* name : {"/tmp/draft/in/a", "/tmp/draft/same"}) guest.write_file(name, "old");
+  output_in(guest, shell("mv /tmp/draft/in draft; cp -r draft stays"));
+  auto command = shell(
+      "mv draft final; : >final/b; mkdir -p .next empty sub/.GIT; : >.next/c; : >sub/.GIT/config; head -c 6M /dev/zero "
+      ">big;"
+      "ln -s ../big sub/near; ln -s $PWD/big sub/far; ln -s ../.. sub/out");
+  command.out = host.path();
+  const auto result = guest.run(command);
+  EXPECT_EQ(result.shell_code(), 0) << result.json();
+  EXPECT_THAT(result.not_copied, ElementsAre("sub/out"));
+  EXPECT_EQ(
+      run_program({"sh", "-c", R"(cd "$0"; find . -mindepth 1 -printf '%P%l\n' | LC_ALL=C sort | xargs)", host.path()})
+          .out,
+      ".next .next/c big empty final final/a final/b sub sub/far../big sub/near../big\n");
+  EXPECT_EQ(fs::file_size(host / "big"), 6 * kMiB);
+}
+
+TEST_F(Files, AWriteThatIsCutOffLeavesTheOldFile) {
+  sandbox().write_file("~/kept/tool", "old", 0755);
+  sandbox().upload("kept/tool").write("half");
+  EXPECT_EQ(output_of(shell("ls -A kept; cat kept/tool")), "tool\nold");
+  sandbox().make_link("kept/link", "tool");
+  sandbox().write_file("kept/link", "new");
+  EXPECT_EQ(output_of(shell("stat -c '%a %U' kept/tool; cat kept/tool")), "755 user\nnew");
+}
+
+TEST_F(Files, ACopyMakesAnyFolderAndKeepsModesAndTimes) {
+  const TempFolder host;
+  host.add("tree/team/file", "");
+  run_program({"sh", "-c", R"(chmod 775 "$0"; touch -d @1600000000 "$0")", host / "tree/team"});
+  sandbox().copy_in(host / "tree", "/mnt/data/tree");
+  EXPECT_EQ(output_of(shell("stat -c '%a %Y %U' /mnt/data/tree/team")), "775 1600000000 user\n");
+  sandbox().copy_out("/mnt/data/tree", host / "back");
+  EXPECT_EQ(fs::last_write_time(host / "back/team"), fs::last_write_time(host / "tree/team"));
+}
+
+TEST_F(Files, AScriptRunsInAFolderThatItsUserCannotWriteTo) {
+  EXPECT_EQ(output_of({.code = Code{.source = "pwd", .file_name = "job.sh"}, .workdir = "/opt"}), "/opt\n");
 }
 
 TEST_F(Files, AreListedWatchedRenamedAndRemoved) {

@@ -25,7 +25,7 @@ TEST_F(InGuest, WhatCannotRunEndsAsInAShell) {
   EXPECT_EQ(missing.exit_code, 127);
   EXPECT_THAT(missing.err.data, HasSubstr("absent-program"));
   EXPECT_EQ(sandbox().run({.argv = {"/etc/hosts"}}).exit_code, 126);
-  EXPECT_THAT(sandbox().run({.argv = {"true"}, .workdir = "/absent"}).err.data, HasSubstr("/absent"));
+  EXPECT_THAT(sandbox().run({.argv = {"true"}, .workdir = "/etc/hosts/no"}).err.data, HasSubstr("/etc/hosts/no"));
 }
 
 TEST_F(InGuest, TheUserHasNoPrivilege) {
@@ -70,6 +70,10 @@ for host, family in [("localhost", socket.AF_INET), (socket.gethostname(), socke
 print(os.listdir("/sys/class/net"))
 )";
   EXPECT_EQ(output_of({.argv = {"python3", "-c", code}}), "[1, 2]\n/dev/pts/0\n['lo']\n");
+}
+
+TEST_F(InGuest, AProgramMayReserveMoreMemoryThanThereIs) {
+  EXPECT_EQ(output_of(python("import mmap; print(len(mmap.mmap(-1, 1 << 32, mmap.MAP_PRIVATE)))")), "4294967296\n");
 }
 
 TEST_F(InGuest, OrphansAreReaped) {

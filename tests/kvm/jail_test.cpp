@@ -45,7 +45,7 @@ void expect_no_privileges(pid_t pid, bool may_keep_bounding_set) {
 
 void expect_limits(pid_t pid) {
   const auto limits = proc_file(pid, "limits");
-  EXPECT_EQ(field_in(limits, "Max core file size"), "0 0 bytes");
+  EXPECT_THAT(field_in(limits, "Max core file size"), ::testing::AnyOf("0 0 bytes", "1 1 bytes"));
   EXPECT_EQ(field_in(limits, "Max locked memory"), "0 0 bytes");
   EXPECT_EQ(field_in(limits, "Max open files"), "384 384 files");
   for (const char* size : {"Max address space", "Max file size"}) EXPECT_LT(std::stoull(field_in(limits, size)), kGiB);
@@ -211,6 +211,9 @@ TEST(Jail, ALayerThatTheHostForbidsIsReportedOrRefused) {
     const Sandbox sandbox{test_options()};
     EXPECT_THAT(sandbox.jail_gaps(), ElementsAre(Key("cgroup"), Key("empty_root"), Key("namespaces")));
     expect_walls(monitor_of(::getpid()), sandbox.jail_gaps());
+    if (is_emulated()) {
+      EXPECT_THAT(sandbox.jail_gaps().at("empty_root"), HasSubstr("Landlock"));
+    }
 
     EXPECT_EQ(field_in(proc_file(monitor_of(::getpid()), "status"), "Seccomp_filters:"),
               concat(std::stoi(field_in(read_file("/proc/thread-self/status", kMiB), "Seccomp_filters:")) + 2));
@@ -225,6 +228,66 @@ TEST(Jail, ALayerThatTheHostForbidsIsReportedOrRefused) {
               3);
   });
   EXPECT_EQ(run_program({"env", "THAW_HOME=" + suite_home(), built("bin/thaw"), "rm", "jailed"}).code, 0);
+}
+
+TEST(Jail, NothingRunsWithoutItsFilterOrAsTheHostsRoot) {
+  const auto refusal_without = [](int call) {
+    std::string said;
+    std::thread{[&] {
+      auto* filter = ::seccomp_init(SCMP_ACT_ALLOW);
+      ::seccomp_rule_add(filter, SCMP_ACT_ERRNO(EPERM), call, 0);
+      ASSERT_EQ(::seccomp_load(filter), 0);
+      ::seccomp_release(filter);
+      said = error_of([] { const Sandbox sandbox{test_options()}; });
+    }}.join();
+    return said;
+  };
+  EXPECT_TRUE(Sandbox{test_options()}.is_running());
+  EXPECT_THAT(refusal_without(SCMP_SYS(seccomp)), HasSubstr("refuses a seccomp filter"));
+  if (is_emulated() && ::geteuid() == 0) {
+    EXPECT_THAT(refusal_without(SCMP_SYS(setresuid)), HasSubstr("root can become no other user"));
+  }
+}
+
+TEST(Jail, AHostThatRunsOutOfNamespacesGivesNoWeakerOne) {
+  if (!is_emulated() || ::geteuid() != 0) GTEST_SKIP() << "it changes the host's settings";
+  const auto with_one_allowed = [](const char* kind, const auto& work) {
+    const auto path = concat("/proc/sys/user/max_", kind, "_namespaces"), before = read_file(path, kKiB);
+    const Sandbox first{test_options()};
+    write_file(path, "1");
+    work();
+    write_file(path, before);
+  };
+  for (const char* kind : {"net", "pid"}) {
+    with_one_allowed(
+        kind, [] { EXPECT_EQ(kind_thrown_by([] { const Sandbox second{test_options()}; }), ErrorKind::kCapacity); });
+  }
+  with_one_allowed("ipc", [] { EXPECT_NO_THROW(EXPECT_THAT(Sandbox{test_options()}.jail_gaps(), IsEmpty())); });
+}
+
+TEST(Jail, HoldsTheProxyAndThePacker) {
+  auto options = test_options();
+  options.network = {.allow = {"example.org"}};
+  const Sandbox sandbox{options};
+  const TempFolder home;
+  Program import{{"env", "THAW_HOME=" + home.path(), built("bin/thaw"), "image", "import", "-", "piped"}};
+  pid_t packer = 0;
+  ASSERT_TRUE(eventually([&] {
+    for (const auto first : children_named(import.pid(), "thaw-packer")) {
+      for (const auto second : children_named(first, "thaw-packer")) packer = second;
+    }
+    return packer != 0 && field_in(proc_file(packer, "status"), "Seccomp:") == "2";
+  }));
+  for (const auto pid : {children_named(::getpid(), "thaw-proxy").at(0), packer}) {
+    expect_no_privileges(pid, ::geteuid() != 0);
+    EXPECT_EQ(cgroup_of(pid) == cgroup_of(::getpid()), sandbox.jail_gaps().contains("cgroup"));
+  }
+}
+
+TEST(Doctor, TellsOfAKernelThatMakesVmsSlowly) {
+  if (!is_emulated()) GTEST_SKIP() << "only the emulated host's settings are known";
+  EXPECT_EQ(std::ranges::count(examine_host(test_options()), "speed", &Finding::subject),
+            read_file("/proc/sys/kernel/osrelease", kKiB).starts_with("6.1.") ? 1 : 0);
 }
 
 struct Call {

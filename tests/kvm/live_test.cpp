@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "base/units.h"
+#include "sandbox/store/snapshot.h"
 #include "tests/kvm/support.h"
 
 namespace thaw::test {
@@ -71,6 +72,31 @@ TEST(Fork, ACopyOfACopyOfABootedGuestHasEveryGenerationsDisk) {
     sandbox = std::move(sandbox.fork().at(0));
   }
   EXPECT_TRUE(sandbox.read_file("/tmp/log") == expected);
+}
+
+TEST(Fork, NoProcessDrawsFromTheKernelBeforeItIsReseeded) {
+  Sandbox original{test_options()};
+  const int pid = original.start(shell("exec dd if=/dev/urandom of=/tmp/drawn bs=16 count=500000")).detach();
+  output_in(original, shell("until [ -s /tmp/drawn ]; do :; done"));
+  std::vector<std::string> drawn;
+  for (auto& copy : original.fork(3)) drawn.push_back(output_in(copy, shell(concat("kill ", pid, "; cat /tmp/drawn"))));
+  // They agree up to the fork, and so all three part at one place.
+  const auto parting = [&](std::size_t one, std::size_t other) {
+    return (std::ranges::mismatch(drawn[one], drawn[other]).in1 - drawn[one].begin()) / 16;
+  };
+  EXPECT_EQ(parting(0, 1), parting(0, 2));
+  EXPECT_EQ(parting(0, 1), parting(1, 2));
+}
+
+TEST(Fork, InterpretersDrawApart) {
+  Sandbox original{test_options()};
+  const std::array cells{std::pair{"import random; print(random.random())", Language::kPython},
+                         std::pair{"echo $RANDOM $RANDOM", Language::kBash}};
+  for (const auto& [code, language] : cells) original.eval(code, language);
+  auto copies = original.fork(2);
+  for (const auto& [code, language] : cells) {
+    EXPECT_NE(copies[0].eval(code, language).out.data, copies[1].eval(code, language).out.data);
+  }
 }
 
 class Live : public ::testing::Test {
@@ -156,6 +182,40 @@ TEST_F(Live, ItExpiresWhenIdleButNotWhileInUse) {
   EXPECT_THAT(error_of([&] { live_.attach(id); }), HasSubstr("expired"));
 }
 
+TEST_F(Live, ADetachedCommandKeepsItInUse) {
+  const auto id = live_.create(test_options(), {.idle = 2s});
+  const auto begun = Clock::now();
+  live_.attach(id).start({.argv = {"sleep", "5"}}).detach();
+  EXPECT_TRUE(eventually([&] { return live_.list().empty(); }));
+  EXPECT_GT(Clock::now() - begun, 5s);
+}
+
+TEST_F(Live, ItIsPausedAtTheDefaultExpiryAndResumedByItsNextUse) {
+  const auto id = live_.create(test_options());
+  live_.attach(id).write_file("note", "kept");
+  live_.pause(id);
+  const SnapshotStore store{test_options().locations};
+  auto aged = store.open(SnapshotKind::kPaused, id);
+  aged.manifest.lived = StoredExpiry::kLifetime - 1s;
+  SnapshotStore::Writer{store, SnapshotKind::kPaused, id}.commit(aged);
+  live_.resume(id);
+  ASSERT_TRUE(eventually([&] { return live_.list().at(0).state == Listing::State::kPaused; }));
+  EXPECT_EQ(live_.attach(id).read_file("note"), "kept");
+  EXPECT_THAT(error_of([&] { live_.remove(id.substr(0, 1)); }), HasSubstr("no saved sandbox"));
+}
+
+TEST_F(Live, ACopyOfASaveGetsNoSecretAndNoNetworkUnasked) {
+  auto options = test_options();
+  options.defaults.secrets = {{"KEY", "hunter2"}};
+  options.network = {.allow = {"example.org"}};
+  Sandbox{options}.save("set-up");
+  options = test_options();
+  options.from = "set-up";
+  Sandbox copy{options};
+  EXPECT_EQ(output_in(copy, shell("echo ${KEY-none} ${http_proxy-none} hunter2")), "none none ***\n");
+  EXPECT_EQ(copy.network(), Network{});
+}
+
 TEST_F(Live, ItsLifetimeEndsItEvenInUse) {
   const auto id = live_.create(test_options(), {.lifetime = 3s});
   EXPECT_THAT(live_.attach(id).run({.argv = {"sleep", "50"}}).failure, HasSubstr("expired"));
@@ -171,8 +231,26 @@ TEST_F(Live, AKilledKeeperLeavesTheLastPause) {
   ASSERT_TRUE(eventually([&] { return (found = keepers()).size() == 1; }));
   ::kill(found.front(), SIGKILL);
   ASSERT_TRUE(eventually([&] { return live_.list().at(0).state == Listing::State::kPaused; }));
-  live_.resume(id);
+  live_.collect_garbage();
+  EXPECT_TRUE(live_.list().at(0).has_reverted);
+  EXPECT_THAT(error_of([&] { live_.attach(id); }), HasSubstr("back at its last pause"));
+  EXPECT_FALSE(live_.resume(id));
   EXPECT_EQ(live_.attach(id).read_file("note"), "kept");
+}
+
+TEST_F(Live, ItsClockFollowsTheHosts) {
+  if (!is_emulated() || ::geteuid() != 0) GTEST_SKIP() << "it sets the host's clock";
+  const auto step_host_clock = [](int seconds) {
+    EXPECT_EQ(run_program({"date", "-s", concat(seconds, " seconds")}).code, 0);
+  };
+  Sandbox own{test_options()};
+  auto kept = live_.attach(live_.create(test_options()));
+  step_host_clock(3600);
+  for (auto* sandbox : {&own, &kept}) {
+    EXPECT_TRUE(eventually(
+        [&] { return std::abs(std::stol(output_in(*sandbox, {.argv = {"date", "+%s"}})) - std::time(nullptr)) < 60; }));
+  }
+  step_host_clock(-3600);
 }
 
 }  // namespace

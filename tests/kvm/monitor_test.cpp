@@ -40,10 +40,31 @@ TEST(Monitor, BootsToAShellThatSurvivesASnapshot) {
   expect_refusal(run_program(monitor({"--restore", snapshot, "--ro-disk", disk})), "was writable");
   expect_refusal(run_program(monitor({"--restore", snapshot, "--disk", disk, "--snapshot", snapshot})), "exists");
 
+  const auto copy = folder.add("copy", read_file(disk, kMiB)), other = folder.add("other", std::string(kMiB, 'x'));
+  expect_refusal(run_program(monitor({"--restore", snapshot, "--disk", other})), "is another disk");
+  EXPECT_EQ(run_program(monitor({"--restore", snapshot, "--disk", copy}), "exit\n").code, 0);
   const auto second =
       run_program(monitor({"--restore", snapshot, "--disk", disk}), "echo $kept >/dev/vdb; sync; exit\n");
   EXPECT_EQ(second.code, 0) << second.err;
   EXPECT_STREQ(read_file(disk, kMiB).c_str(), "remembered\n");
+  write_file(disk, std::string(kMiB, '\0'));  // As a change that no sample shows.
+  expect_refusal(run_program(monitor({"--restore", snapshot, "--disk", disk})), "has changed since the snapshot");
+}
+
+TEST(Monitor, LosesNothingOnItsConsole) {
+  const auto run_with = [](const std::string& script) {
+    auto argv = monitor({"--kernel", built("share/thaw/vmlinux"), "--memory=64M", "--cmdline",
+                         "console=ttyS0 loglevel=0 reboot=t panic=-1 root=/dev/vda init=/bin/sh"});
+    argv.insert(argv.begin(), {"bash", "-o", "pipefail", "-c", script, "bash"});
+    return run_program(argv, "echo $((6 * 7)); /bin/stty onlcr; exit\n");
+  };
+  // The pipe is full from the start, and its reader is late.
+  const auto late = run_with(R"({ head -c 65536 /dev/zero; "$@"; } | { sleep 8; tr -d '\0'; })");
+  EXPECT_EQ(late.code, 0) << late.err;
+  EXPECT_THAT(late.out, HasSubstr("42\r\n"));
+  const auto full = run_with(R"("$@" >/dev/full)");
+  EXPECT_EQ(full.code, 125);
+  EXPECT_THAT(full.err, HasSubstr("No space left"));
 }
 
 std::string echo_through(const UniqueFd& socket, const std::string& text) {

@@ -2,6 +2,7 @@
 #include <future>
 #include <nlohmann/json.hpp>
 
+#include "base/text.h"
 #include "base/units.h"
 #include "tests/kvm/support.h"
 #include "tests/support/program.h"
@@ -40,10 +41,11 @@ TEST(Run, AFileGetsTheWordsAfterIt) {
 }
 
 TEST(Run, OnlyTheGivenVariablesAreSet) {
-  EXPECT_EQ(
-      run_program(thaw_run({"--env", "A=1=2 3", "--env", "USER=", "--", "env"})).out,
-      "A=1=2 3\nHOME=/home/user\nLANG=C.UTF-8\nPATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n"
-      "USER=\n");
+  EXPECT_EQ(run_program(thaw_run({"--env", "A=1=2 3", "--env", "USER=", "--", "env"})).out,
+            "A=1=2 "
+            "3\nHOME=/home/user\nLANG=C.UTF-8\nPATH=/home/user/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/"
+            "usr/bin:/sbin:/bin\n"
+            "USER=\n");
 }
 
 TEST(Run, JsonJoinsSplitCharactersAndKeepsBinaryWhole) {
@@ -112,6 +114,29 @@ TEST(Run, NoVmOutlivesIt) {
     EXPECT_EQ(thaw.finish().code, 128 + signal);
     EXPECT_TRUE(eventually([&] { return has_ended(monitor); }));
   }
+}
+
+TEST(Run, ASignalReachesTheCommandAndItsOutputsComeBack) {
+  const TempFolder out;
+  Program thaw{thaw_run({"--secret", "KEY=hunter2", "--out", out.path(), "--", "sh", "-c",
+                         "trap 'echo saved >state; exit 3' TERM; echo started; while :; do sleep 0.1; done"})};
+  ASSERT_TRUE(thaw.await_output("started"));
+  EXPECT_THAT(proc_file(thaw.pid(), "cmdline"), Not(HasSubstr("hunter2")));
+  ::kill(thaw.pid(), SIGTERM);
+  EXPECT_EQ(thaw.finish().code, 3);
+  EXPECT_EQ(read_file(out / "state", kKiB), "saved\n");
+}
+
+TEST(Run, AFullOutFolderIsNamedAndTheResultStands) {
+  const TempFolder out;
+  auto argv = thaw_run({"--json", "--out", out.path(), "--", "sh", "-c", "echo answer; head -c 200000 /dev/zero >big"});
+  argv.insert(argv.begin(),
+              {"unshare", "-rm", "sh", "-c", R"(mount -t tmpfs -o size=64k none "$0" && exec "$@")", out.path()});
+  if (::geteuid() == 0) argv[1] = "-m";
+  const auto ran = run_program(argv);
+  EXPECT_EQ(ran.code, 125);
+  EXPECT_THAT(ran.out, HasSubstr(R"("stdout":"answer\n")"));
+  EXPECT_THAT(ran.err, HasSubstr(out / "big"));
 }
 
 TEST(Run, AKilledMonitorIsAVmFailure) {
@@ -187,6 +212,18 @@ TEST(Pool, ATakerWaitsForRoomAndALeaseOutlivesThePool) {
     kept = second.get();
   }
   EXPECT_EQ((*kept)->run({.argv = {"true"}}).exit_code, 0);
+}
+
+TEST(Batch, WaitsForDescriptors) {
+  std::string lines;
+  for (int i = 0; i < 10; ++i)
+    lines += R"({"command": ["sleep", "0.5"]})"
+             "\n";
+  const auto ran = run_program({"prlimit", "--nofile=64:64", "env", "THAW_HOME=" + suite_home(), built("bin/thaw"),
+                                "batch", "--memory=128M", "--jobs=10"},
+                               lines);
+  EXPECT_EQ(ran.code, 0) << ran.err;
+  EXPECT_THAT(split_at(ran.out, "\n"), AllOf(SizeIs(10), ::testing::Each(HasSubstr(R"("exit_code":0)"))));
 }
 
 }  // namespace

@@ -1,10 +1,7 @@
 #include <csignal>
 #include <future>
 
-#include "base/json.h"
-#include "base/socket.h"
-#include "tests/kvm/support.h"
-#include "tests/support/loopback.h"
+#include "tests/kvm/server.h"
 #include "thaw/live.h"
 
 // The server and the command line on one host, with the same sandboxes. tests/clients has the server's own API.
@@ -13,11 +10,6 @@ namespace {
 
 class Served : public ::testing::Test {
  protected:
-  struct Response {
-    int status;
-    std::string body;
-  };
-
   void SetUp() override { start(); }
 
   void TearDown() override {
@@ -26,46 +18,21 @@ class Served : public ::testing::Test {
     std::filesystem::remove_all(suite_home() + "/served");
   }
 
-  void start() {
-    port_ = SilentServer{}.port();
-    server_.emplace(thaw({"serve", concat("--listen=127.0.0.1:", port_), "--memory=128M", "--pool-size=1"}));
-    ASSERT_TRUE(server_->await_output("E2B_API_URL"));
-  }
+  void start() { server_ = std::make_unique<Server>(suite_home(), Argv{"--memory=128M", "--pool-size=1"}); }
+  std::string stop(int signal) { return server_->stop(signal); }
+  static Argv thaw(Argv words) { return thaw_in(suite_home(), std::move(words)); }
 
-  void stop(int signal) {
-    ::kill(server_->pid(), signal);
-    server_->finish();
+  Server::Response ask(std::string_view request, std::string_view body = {}) const {
+    return server_->ask(request, body);
   }
-
-  static Argv thaw(Argv words) {
-    words.insert(words.begin(), {"env", "THAW_HOME=" + suite_home(), "THAW_API_KEY=key", built("bin/thaw")});
-    return words;
-  }
-
-  Response ask(std::string_view request, std::string_view body = {}) const {
-    const auto socket = connect_to_loopback(port_);
-    send_all(socket.get(),
-             concat(request, " HTTP/1.0\r\nX-API-KEY: key\r\nContent-Length: ", body.size(), "\r\n\r\n", body));
-    const auto text = receive(socket.get());
-    return {std::stoi(text.substr(text.find(' '))), text.substr(text.find("\r\n\r\n") + 4)};
-  }
-
   std::string create(std::string_view body = {}) const {
     return parse_json(ask("POST /sandboxes", body).body).at("sandboxID");
   }
-
-  std::string state_of(const std::string& id) const {
-    return parse_json(ask("GET /sandboxes/" + id).body).value("state", "gone");
-  }
-
-  bool succeeds_in(const std::string& id, const std::string& script) const {
-    return ask(concat("POST /v1/sandboxes/", id, "/run"), dump({{"command", script}})).body.find(R"("exit_code":0)") !=
-           std::string::npos;
-  }
+  std::string state_of(const std::string& id) const { return server_->state_of(id); }
+  bool succeeds_in(const std::string& id, const std::string& script) const { return server_->succeeds_in(id, script); }
 
   LiveSandboxes live_{test_options().locations};
-  std::uint16_t port_ = 0;
-  std::optional<Program> server_;
+  std::unique_ptr<Server> server_;
 };
 
 TEST_F(Served, TheCommandLineSeesAndChangesItsSandboxes) {
@@ -107,6 +74,17 @@ TEST_F(Served, APauseHoldsEveryWriteThatWasAcknowledged) {
   }
 }
 
+TEST_F(Served, AStopLosesNoSandboxAndWaitsForNoReaderOfTheLog) {
+  const auto id = create();
+  ASSERT_TRUE(succeeds_in(id, ": >note"));
+  for (int i = 0; i < 800; ++i) ASSERT_EQ(ask("GET /sandboxes/absent").status, 404);  // More than a pipe holds.
+  stop(SIGTERM);
+  start();
+  EXPECT_EQ(ask(concat("POST /sandboxes/", id, "/connect")).status, 201);
+  EXPECT_TRUE(succeeds_in(id, "test -e note"));
+  ask("DELETE /sandboxes/" + id);
+}
+
 TEST_F(Served, ACrashEndsItsSandboxesAndLeavesTheirLastPause) {
   const auto paused_once = create(), never_paused = create();
   ASSERT_TRUE(succeeds_in(paused_once, ": >before"));
@@ -116,6 +94,11 @@ TEST_F(Served, ACrashEndsItsSandboxesAndLeavesTheirLastPause) {
   const auto left = live_.list();
   ASSERT_EQ(left.size(), 1U);
   EXPECT_EQ(left.front().state, Listing::State::kPaused);
+  start();
+  EXPECT_THAT(ask(concat("POST /v1/sandboxes/", paused_once, "/run"), R"({"command": "true"})").body,
+              HasSubstr("last pause"));
+  EXPECT_THAT(ask(concat("POST /sandboxes/", paused_once, "/connect")).body, HasSubstr(R"("reverted":true)"));
+  EXPECT_THAT(stop(SIGTERM), HasSubstr(R"("event":"reverted")"));
 
   // Where the first release's server kept it.
   std::filesystem::create_directory(suite_home() + "/saved", suite_home());

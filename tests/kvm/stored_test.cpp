@@ -170,5 +170,19 @@ TEST(StoredTemplate, IsBuiltAgainAfterDamageAndAKillAndIsPrivate) {
   expect_refusal(run_program(run), "others can write");
 }
 
+TEST(FullHostDisk, EndsTheGuestWhoseWritesItCannotHoldAndSaysSo) {
+  const TempFolder home;
+  SmallDisk::mounted_at(home.path(), [&](const SmallDisk& disk) {
+    auto options = test_options();
+    options.locations.home = home.path();
+    options.cold = true;
+    Sandbox sandbox{options};
+    disk.leave_pages(100);
+    const auto result = sandbox.run(sh("head -c 4M /dev/urandom >data; sync"));
+    EXPECT_EQ(result.status, Status::kVmFailure);
+    EXPECT_THAT(result.failure, HasSubstr("the host cannot store the guest's disk: No space left"));
+  });
+}
+
 }  // namespace
 }  // namespace thaw::test

@@ -33,6 +33,13 @@ class FreshRuns(unittest.TestCase):
             contents = {path: (artifact.size, artifact.data) for path, artifact in copy.artifacts.items()}
             self.assertEqual(contents, {"big": (2000, None), "empty": (0, b""), "out.bin": (256, EVERY_BYTE)})
 
+    def test_a_program_stays_one(self):
+        with tempfile.TemporaryDirectory() as folder:
+            program = Path(folder, "program")
+            program.write_text("#!/bin/sh\necho ran")
+            program.chmod(0o755)
+            self.assertEqual(thaw.run(command=["./program"], files=[program]).stdout, "ran\n")
+
     def test_the_hosts_script_files_and_folders(self):
         with tempfile.TemporaryDirectory() as folder:
             top = Path(folder)
@@ -50,6 +57,11 @@ class FreshRuns(unittest.TestCase):
         with self.assertRaisesRegex(thaw.RunError, "ran out of time") as caught:
             result.check()
         self.assertIs(caught.exception.result, result)
+
+    def test_check_raises_for_output_that_was_cut_unasked(self):
+        ran = {"status": "exited", "exit_code": 0, "stdout_truncated": True}
+        self.assertRaisesRegex(thaw.RunError, "cut at 10 MiB", thaw.Result({**ran, "stdout": "x" * (10 << 20)}).check)
+        self.assertTrue(thaw.Result({**ran, "stdout": "x" * 100}).check().ok)
 
     def test_bad_values_are_named(self):
         for options, cause in [
@@ -109,6 +121,16 @@ class Pools(unittest.TestCase):
             self.assertEqual(taken.run(code).check().stdout, "a None t f\n")
         with self.assertRaisesRegex(thaw.ThawError, "the pool is closed"):
             pool.run("1")
+
+    def test_map_gives_the_results_from_before_its_input_failed(self):
+        def requests():
+            yield {"command": ["echo", "early"]}
+            raise KeyError("late")
+
+        with thaw.Pool(1) as pool:
+            results = pool.map(requests())
+            self.assertEqual(next(results).stdout, "early\n")
+            self.assertRaises(KeyError, next, results)
 
     def test_map_keeps_the_order_and_reads_little_ahead(self):
         numbers = itertools.count()

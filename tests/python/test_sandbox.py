@@ -45,8 +45,10 @@ class OneSandbox(unittest.TestCase):
         self.assertEqual(
             (sandbox.read_file("given.txt"), sandbox.read_file("/root/private", user="root")), (b"given", b"")
         )
-        sandbox.write_file("~/roots", "here", user="root")
-        self.assertEqual(sandbox.run(command="cat ./~/roots /tmp/g", files={"/tmp/g": "!"}).stdout, "here!")
+        sandbox.write_file("~/own", "here")
+        sandbox.write_file("~/roots", "there", user="root")
+        self.assertEqual(sandbox.read_file("/root/roots", user="root"), b"there")
+        self.assertEqual(sandbox.run(command="cat ~/own /tmp/g", files={"/tmp/g": "!"}).stdout, "here!")
         for number, attempt in [
             (errno.ENOENT, lambda: sandbox.read_file("absent")),
             (errno.EISDIR, lambda: sandbox.read_file("/etc")),

@@ -79,6 +79,7 @@ TEST(Version3, Manifest) {
   const auto manifest = read_manifest(file.get());
   EXPECT_EQ(manifest.options.network.value().byte_limit, 12U);
   EXPECT_EQ(manifest.init_revision, 1U);
+  EXPECT_TRUE(manifest.resumes_on_use);
   write_manifest(again.get(), manifest);
   EXPECT_EQ(contents_of(again.get()), contents_of(file.get()));
 }

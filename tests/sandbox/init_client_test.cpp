@@ -101,6 +101,16 @@ TEST_F(InitClientTest, ClosingFreesAWriterThatWaitsForCredit) {
   EXPECT_EQ(command.wait().failure, "the sandbox was closed");
 }
 
+TEST_F(InitClientTest, AWriterCanGiveUpWaitingForCredit) {
+  const std::jthread reader{[this] {
+    std::array<char, 4096> buffer{};
+    for (std::size_t total = 0; total < exec::kInputWindow;) total += read_some(sockets_.theirs.get(), buffer);
+  }};
+  auto command = start();
+  EXPECT_FALSE(command.write(std::string(2 * exec::kInputWindow, 'x'), [] { return true; }));
+  EXPECT_TRUE(init_->is_open());
+}
+
 TEST_F(InitClientTest, ASnapshotExcusesAGuestThatIsLate) {
   const SocketPair sockets{SOCK_STREAM};
   std::atomic<bool> asked = false;

@@ -72,6 +72,15 @@ TEST(Masker, OverlappingSecretsShowNoPartOfEither) {
 
 TEST(Masker, KnowsASecretOfSeveralLinesOnATerminal) { EXPECT_EQ(mask("a\r\nb", {{"A", "a\nb"}}), "***"); }
 
+TEST(Masker, KnowsTheFormsThatASecretIsPrintedIn) {
+  const Variables secrets{{"A", "k/é y\"\nsecond-long-line\r\n"}};
+  for (const char* form :
+       {"k/é y\"\nsecond-long-line", R"(k/é y"\nsecond-long-line)", R"(k/\u00e9 y\"\nsecond-long-line)",
+        "k%2F%C3%A9+y%22%0Asecond-long-line", "k/%C3%A9%20y%22%0Asecond-long-line", "second-long-line"}) {
+    EXPECT_EQ(mask(concat('<', form, '>'), secrets), "<***>") << form;
+  }
+}
+
 TEST(Masker, HowAStreamIsSplitChangesNothing) {
   std::minstd_rand random{1};
   const auto word = [&](std::size_t size) {

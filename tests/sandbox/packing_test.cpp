@@ -7,6 +7,7 @@
 #include "sandbox/images/mounts.h"
 #include "tests/support/fault_injection.h"
 #include "tests/support/images.h"
+#include "thaw/verify.h"
 
 // What the packer makes for builds and for mounts.
 namespace thaw::test {
@@ -105,10 +106,29 @@ TEST_F(PackedFolder, IsMadeAgainOnlyAfterAChange) {
   EXPECT_NE(second.digest, first.digest);
   EXPECT_EQ(read_file(*unpack_file(second.file.get()) / "deep/file", kKiB), "two");
   EXPECT_EQ(read_file(*unpack_file(first.file.get()) / "deep/file", kKiB), "one");
-  EXPECT_THAT(list_folder(home_ / "mounts"), ::testing::Contains(HasSubstr("-v1-")).Times(1));
+  EXPECT_THAT(list_folder(home_ / "mounts"), ::testing::Contains(HasSubstr("-v2-")).Times(1));
 
   EXPECT_EQ(remove_packed_folders(installation_, false), 0U);
   EXPECT_GT(remove_packed_folders(installation_, true), 0U);
+}
+
+TEST_F(PackedFolder, ThatIsDamagedIsMadeAgain) {
+  files_.add("file", "one");
+  const auto path_of = [](const Asset& packed) {
+    const auto path = fs::read_symlink(concat("/proc/self/fd/", packed.file.get()));
+    fs::permissions(path, fs::perms::owner_write, fs::perm_options::add);
+    return path;
+  };
+  const auto size = file_size(pack().file.get());
+  fs::resize_file(path_of(pack()), kKiB);
+  EXPECT_EQ(file_size(pack().file.get()), size);
+
+  const auto altered = path_of(pack());
+  write_all(open_file(altered, O_WRONLY).get(), "other");
+  const auto found = verify(installation_.locations());
+  EXPECT_EQ(found.back().kind, Inspection::Kind::kMount);
+  EXPECT_EQ(found.back().verdict, Inspection::Verdict::kDamaged);
+  EXPECT_FALSE(fs::exists(altered));
 }
 
 TEST_F(PackedFolder, KeepsLinksAsLinks) {

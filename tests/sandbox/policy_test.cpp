@@ -38,6 +38,11 @@ TEST(Policy, ANameStandsForItselfAlone) {
     EXPECT_FALSE(allows({"example.org"}, target)) << target;
 }
 
+TEST(Policy, ANameThatOnlyAnUpstreamProxyKnowsNeedsARuleOfItsOwn) {
+  EXPECT_THAT(verdict({.allow = {"*"}}, "wiki.internal", ""), HasSubstr("add wiki.internal:443 to"));
+  EXPECT_TRUE(allows({"*", "*.internal"}, "wiki.internal", ""));
+}
+
 TEST(Policy, APatternStandsForWhatIsBelowIt) {
   for (const char* target : {"a.example.org", "a.b.example.org"}) EXPECT_TRUE(allows({"*.example.org"}, target));
   for (const char* target : {"example.org", "anexample.org", ".example.org", "a/b.example.org", "a@b.example.org"})

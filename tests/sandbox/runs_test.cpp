@@ -8,6 +8,7 @@
 #include "sandbox/model/masker.h"
 #include "sandbox/run/record_file.h"
 #include "sandbox/run/replay.h"
+#include "sandbox/run/request_json.h"
 #include "sandbox/run/result_cache.h"
 #include "sandbox/run/splitter.h"
 #include "sandbox/vm/host_memory.h"
@@ -69,7 +70,9 @@ TEST(ResultJson, ComesBackWhole) {
 }
 
 TEST(Splitter, TakesRequestsAsPeopleSaveThem) {
-  EXPECT_THAT(split("\xef\xbb\xbf{}\r\n \r\n{\n\"a\""), ElementsAre("1 {}", "3 {", "4 \"a\""));
+  EXPECT_THAT(split("\xef\xbb\xbf{}\r\n \r\n{,\n\"a\""), ElementsAre("1 {}", "3 {,", "4 \"a\""));
+  EXPECT_THAT(split("{\r\n \"a\": [\n{}]\n}\n{\n\"b\n}\n{\n{}"),
+              ElementsAre("1 {\n \"a\": [\n{}]\n}", "5 {\"b\n}", "8 {", "9 {}"));
   EXPECT_THAT(split("\xef\xbb\xbf[\n {\"a\":\n\"}\\\",\"},\n 5, {}]\n"),
               ElementsAre("2 {\"a\":\n\"}\\\",\"}", "4 5", "4 {}"));
   EXPECT_THAT(split("[1, 2]\n{}"), ElementsAre("1 [1, 2]", "2 {}"));
@@ -219,8 +222,9 @@ TEST(Replay, NamesEachDifference) {
 
 TEST(Cache, AHitNeedsNoSandbox) {
   const Hollow hollow;
+  for (const char* name : {"share/thaw/vmlinux", "share/thaw/initrd"}) hollow.add(name, "guest");
   Request request{hollow.options(), {.argv = {"x"}}, {}, "typed"};
-  ResultCache{request.sandbox.locations, 1h}.keep(key_of(request), exited("kept"));
+  ResultCache{request.sandbox.locations, 1h}.keep(cache_key(record_of(request).recipe), exited("kept"));
   request.input.clear();
   const auto input = open_file(hollow.add("in", "typed"), O_RDONLY);
   std::string shown;
@@ -295,6 +299,63 @@ TEST(CInterface, FailuresAreText) {
   EXPECT_THAT(thaw_error(), HasSubstr("frob"));
   EXPECT_EQ(thaw_sandbox_create(R"({"code": "1"})"), nullptr);
   EXPECT_THAT(thaw_error(), HasSubstr("belong in a request"));
+}
+
+TEST(Cache, ItsKeyFollowsTheInputsTimesTheGuestAndTheJail) {
+  const Hollow hollow;
+  for (const char* name : {"share/thaw/vmlinux", "share/thaw/initrd"}) hollow.add(name, "guest");
+  Request request{hollow.options(), {.argv = {"make"}}, {{.host_path = hollow.add("source", "text")}}};
+  std::set<std::string> keys;
+  const auto is_new = [&] { return keys.insert(cache_key(record_of(request).recipe)).second; };
+  EXPECT_TRUE(is_new());
+  EXPECT_FALSE(is_new());
+  fs::last_write_time(hollow / "source", fs::last_write_time(hollow / "source") - 1h);
+  EXPECT_TRUE(is_new());
+  hollow.add("share/thaw/initrd", "another guest");
+  EXPECT_TRUE(is_new());
+  request.sandbox.require_jail = true;
+  EXPECT_TRUE(is_new());
+}
+
+TEST(RequestJson, KeepsItsIdAsItIsWritten) {
+  for (const auto& [text, id] :
+       {std::pair{R"({"id": 231584178474632390847141970017375815706})", "231584178474632390847141970017375815706"},
+        {"{\"env\": {\"id\": \"}\"},\n \"id\" : [1.10, \"a, b\"\n] }", R"([1.10,"a, b"])"},
+        {R"({"\u0069d": 1})", "1"}}) {
+    JsonRequest line;
+    read_request(text, Author::kBatch, line);
+    EXPECT_EQ(line.id, id);
+  }
+}
+
+TEST(RequestJson, TakesUsualSpellingsAndLineEnds) {
+  for (const char* name : {"JavaScript", "node", "js"}) {
+    EXPECT_EQ(parse_request(concat(R"({"code": "", "lang": ")", name, "\"}")).command.code.value().language,
+              Language::kJavaScript);
+  }
+  EXPECT_EQ(parse_request(R"({"command": "cd /\r\npwd\r\n"})").command.argv.back(), "cd /\npwd\n");
+}
+
+TEST(RequestJson, RefusesAShapeForASavedSandbox) {
+  JsonRequest options;
+  EXPECT_THAT(error_of([&] { read_request(R"({"from": "a", "memory": "1G"})", Author::kEmbedder, options); }),
+              StartsWith("memory: a saved sandbox keeps its own"));
+}
+
+// In quadratic time this would take minutes.
+TEST(RequestJson, TakesManyFilesInOrder) {
+  std::string text = R"({"files": {"z": "old")";
+  for (int i = 0; i < 200'000; ++i) text += concat(",\"", i, R"(": "")");
+  const auto files = parse_request(text + R"(, "z": "new"}})").files;
+  ASSERT_EQ(files.size(), 200'001U);
+  EXPECT_EQ(files.front().contents, "new");
+}
+
+TEST(Script, AFileThatIsNoneIsRefusedByName) {
+  for (const char* name : {"sums.ipynb", "main.GO"}) {
+    EXPECT_THAT(error_of([&] { workload_of({.code = Code{.source = "{}", .file_name = name}}); }), HasSubstr(name));
+  }
+  EXPECT_EQ(workload_of({.code = Code{"{}", Language::kPython, "sums.ipynb"}}), Workload::kPython);
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <thread>
+
 #include "base/io.h"
 #include "sandbox/store/snapshot.h"
 #include "tests/sandbox/stored_home.h"
@@ -47,6 +49,16 @@ TEST_F(StoreTest, ASaveIsWholeOrLeavesTheOldOne) {
   save("a", "new");
   EXPECT_EQ(state_of("a"), "new");
   EXPECT_THAT(list_folder(home_ / "stored"), SizeIs(2));  // It, and its image.
+}
+
+TEST_F(StoreTest, SavesThatOverlapLeaveOneFolder) {
+  const auto save_often = [this] {
+    for (int time = 0; time < 5; ++time) save("a", "state");
+  };
+  std::array<std::jthread, 4> threads;
+  for (auto& thread : threads) thread = std::jthread{save_often};
+  threads = {};
+  EXPECT_THAT(list_folder(home_ / "stored"), SizeIs(2));
 }
 
 TEST_F(StoreTest, WhatIsSavedKeepsAllThatItNeeds) {

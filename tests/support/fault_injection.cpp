@@ -25,8 +25,6 @@ namespace {
 
 using Call = __ptrace_syscall_info;
 
-constexpr const char* kPlenty = "size=16m,nr_inodes=1000";
-
 pid_t start_child(const std::function<void()>& work) {
   std::fflush(nullptr);
   const pid_t child = check(::fork(), "fork");
@@ -132,12 +130,14 @@ void with_only_loopback(const std::function<void()>& test) {
   EXPECT_EQ(wait_for(child), 0);
 }
 
-void SmallDisk::mounted_at(const std::string& path, const std::function<void(const SmallDisk&)>& test) {
+void SmallDisk::mounted_at(const std::string& path, const std::function<void(const SmallDisk&)>& test,
+                           const std::string& size) {
+  const auto plenty = concat("size=", size, ",nr_inodes=1000");
   const auto child = start_child([&] {
     enter_new_namespace(CLONE_NEWNS);
     check(::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "making the mounts private");
-    check(::mount("tmpfs", path.c_str(), "tmpfs", 0, concat("mode=700,", kPlenty).c_str()), "mounting a tmpfs");
-    test(SmallDisk{path});
+    check(::mount("tmpfs", path.c_str(), "tmpfs", 0, concat("mode=700,", plenty).c_str()), "mounting a tmpfs");
+    test(SmallDisk{path, plenty});
   });
   EXPECT_EQ(wait_for(child), 0);
 }
@@ -156,6 +156,6 @@ void SmallDisk::leave_files(std::uint64_t count) const {
   remount(concat("nr_inodes=", usage.f_files - usage.f_ffree + count));
 }
 
-void SmallDisk::leave_plenty() const { remount(kPlenty); }
+void SmallDisk::leave_plenty() const { remount(plenty_); }
 
 }  // namespace thaw::test

@@ -24,7 +24,8 @@ void with_only_loopback(const std::function<void()>& test);
 // A small tmpfs, which only the child that runs `test` sees. That child's failures fail the test.
 class SmallDisk {
  public:
-  static void mounted_at(const std::string& path, const std::function<void(const SmallDisk&)>& test);
+  static void mounted_at(const std::string& path, const std::function<void(const SmallDisk&)>& test,
+                         const std::string& size = "16m");
 
   // From now on, only so many more can be used.
   void leave_pages(std::uint64_t count) const;
@@ -32,10 +33,10 @@ class SmallDisk {
   void leave_plenty() const;
 
  private:
-  explicit SmallDisk(std::string path) : path_{std::move(path)} {}
+  SmallDisk(std::string path, std::string plenty) : path_{std::move(path)}, plenty_{std::move(plenty)} {}
   void remount(const std::string& options) const;
 
-  std::string path_;
+  std::string path_, plenty_;
 };
 
 }  // namespace thaw::test

@@ -7,21 +7,10 @@
 #include "tests/support/files.h"
 #include "tests/support/loopback.h"
 #include "tests/support/matchers.h"
+#include "tests/support/tar.h"
 #include "thaw/image.h"
 
 namespace thaw::test {
-
-// Of a tar file. It is written as it is given, however wrong.
-struct Member {
-  enum Type : char { kFile = '0', kHardLink = '1', kLink = '2', kDevice = '3', kFolder = '5', kPipe = '6' };
-  std::string path;
-  std::string contents;  // Or a link's target.
-  Type type = kFile;
-  unsigned mode = 0755, uid = 0, gid = 0;
-};
-constexpr int kMemberTime = 1'700'000'000;
-
-std::string tar_of(const std::vector<Member>& members);
 
 // What a program, which must succeed, prints.
 std::string printed_by(const Argv& argv, std::string_view input = {});
@@ -59,13 +48,15 @@ std::unique_ptr<TempFolder> unpack_erofs(const std::string& path);
 
 // A home of its own.
 class ImageTest : public ::testing::Test {
+ public:
+  // As "base". It has no interpreter to warm up, so its templates are quick to build.
+  static void import_busybox(const Images& images);
+
  protected:
   Image import(const std::string& source, const ImportOptions& options = {}) const {
     return images_.import(source, "made", options);
   }
   Image import_layers(const std::vector<std::vector<Member>>& layers) const;
-  // As "base". It has no interpreter to warm up, so its templates are quick to build.
-  static void import_busybox(const Images& images);
   void import_busybox() const { import_busybox(images_); }
   std::string file_of(const Image& image) const;
   std::unique_ptr<TempFolder> unpack(const Image& image) const { return unpack_erofs(file_of(image)); }

@@ -188,7 +188,7 @@ TEST(Board, TakesAScratchDiskOnlyInItsPlace) {
   const auto state = Board::power_on_state(attach(DiskKind::kReadOnly, DiskKind::kScratch));
   EventLoop loop;
   const auto build = [&](Attachments disks) {
-    return Board{loop, GuestMemory{std::span<std::byte>{}}, {}, std::move(disks), state};
+    return Board{loop, GuestMemory{std::span<std::byte>{}}, {}, {}, std::move(disks), state};
   };
   const auto board = build(attach(DiskKind::kReadOnly, DiskKind::kScratch));
   EXPECT_NE(board.scratch(), nullptr);

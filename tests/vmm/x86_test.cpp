@@ -121,7 +121,7 @@ TEST(Cpuid, AnotherModelOrALostFeatureIsRefused) {
   const Cpuid saved{leaf(1, 0x806f8, 0b011)};
   EXPECT_NO_THROW(require_same_cpu(saved, {leaf(1, 0x806f4, 0b111)}));
   EXPECT_THAT(error_of([&] { require_same_cpu(saved, {leaf(1, 0x50657, 0b011)}); }), HasSubstr("family 6 model 143"));
-  EXPECT_THAT(error_of([&] { require_same_cpu(saved, {leaf(1, 0x806f8, 0b001)}); }), HasSubstr("bits 0x2"));
+  EXPECT_THAT(error_of([&] { require_same_cpu(saved, {leaf(1, 0x806f8, 0b001)}); }), EndsWith("lacks: pclmulqdq"));
 }
 
 // The instruction clock withdrew them.
@@ -130,7 +130,21 @@ TEST(Cpuid, HintsThatStringInstructionsAreFastMayBeLost) {
     return Cpuid{{.function = 7, .ebx = ebx, .edx = edx}, {.function = 7, .index = 1, .eax = more}};
   };
   EXPECT_NO_THROW(require_same_cpu(with(0x220, 0x10, 0x1c00), with(0x20, 0, 0)));
-  EXPECT_THAT(error_of([&] { require_same_cpu(with(0x220, 0, 0), with(0, 0, 0)); }), HasSubstr("bits 0x20)"));
+  EXPECT_THAT(error_of([&] { require_same_cpu(with(0x220, 0, 0), with(0, 0, 0)); }), EndsWith("lacks: avx2"));
+}
+
+TEST(Cpuid, WhatMicrocodeWithdrawsLocksNobodyOut) {
+  constexpr std::uint32_t kAvx2 = 1U << 5, kTsxAndRdseed = 1U << 4 | 1U << 11 | 1U << 18, kMitigations = 0xbc00'0400;
+  const Cpuid before{{.function = 7, .ebx = kAvx2 | kTsxAndRdseed, .edx = kMitigations}};
+  EXPECT_EQ(guest_cpuid(before).at(0).ebx, kAvx2);
+  EXPECT_EQ(guest_cpuid(before).at(0).edx, kMitigations);
+  EXPECT_NO_THROW(require_same_cpu(before, guest_cpuid({{.function = 7, .ebx = kAvx2}})));
+}
+
+TEST(Cpuid, AnUnstableTscIsNotCalledInvariant) {
+  const Cpuid supported{{.function = 0x8000'0007, .edx = 1U << 8}};
+  EXPECT_EQ(guest_cpuid(supported, true).at(0).edx, 1U << 8);
+  EXPECT_EQ(guest_cpuid(supported, false).at(0).edx, 0U);
 }
 
 TEST(Msrs, TheDeadlineIsRestoredLastAndMtrrsAreAdded) {

@@ -102,7 +102,7 @@ void Monitor::snapshot(int state_file, int changes_file, int memory_file) {
   const bool is_whole = memory_file >= 0;
   const auto files =
       is_whole ? std::vector{state_file, memory_file, changes_file} : std::vector{state_file, changes_file};
-  if (std::ranges::any_of(files, jail::lies_in_memory)) jailed_.make_room_for_files(snapshot_bytes_);
+  jailed_.make_room_for_files(snapshot_bytes_);
   is_whole ? request(Snapshot{}, files, kDiskTimeout) : request(SaveChanges{}, files, kDiskTimeout);
   // Only a fork's files take seals, which hold even against a descriptor that is kept.
   for (const int file : files) ::fcntl(file, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK);

@@ -1,55 +1,55 @@
 #include "vmm/jail/jail.h"
 
-#include <grp.h>
-#include <linux/seccomp.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mount.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <vector>
 
 #include "base/capabilities.h"
 #include "base/error.h"
+#include "base/jail/confine.h"
+#include "base/jail/jailed_process.h"
 #include "base/units.h"
-#include "vmm/jail/filter.h"
 #include "vmm/pagemap.h"
 
 namespace thaw {
+
+extern const std::span<const sock_filter> kMonitorFilter;
+// Stands in for missing namespaces while the monitor reads its files and makes its VM.
+extern const std::span<const sock_filter> kSetUpFilter;
+
 namespace {
 
-// Above the ranges that systemd and `useradd` give out, so that it owns nothing. A container may map only `nobody`.
-constexpr uid_t kStranger = 0x7000'0000, kNobody = 65534;
-
-void enter_namespaces() {
-  check(::unshare(CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS), "this host refuses them");
+// Returns false if it has no IPC namespace. Linux 6.1 frees those so slowly that a busy host runs out, and the filters
+// bar every call that would use one.
+bool enter_namespaces() {
+  constexpr int kOthers = CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWUTS;
+  if (::unshare(kOthers | CLONE_NEWIPC) == 0) return true;
+  if (errno == ENOSPC && ::unshare(kOthers) == 0) return false;
+  if (errno == ENOSPC) jail::throw_out_of_namespaces();
+  throw_errno("this host refuses them");
 }
 
 // Only in a mount namespace of our own. The host's mounts are detached, so that we keep none of them busy.
 void empty_the_root() {
   constexpr const char* kAnyFolder = "/proc";
-  check(::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "this host refuses to unshare its mounts");
+  check(::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr),
+        "this host refuses to change mounts (with Docker, add --security-opt apparmor=unconfined)");
   check(::mount("empty", kAnyFolder, "tmpfs", MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC, "mode=0555"),
         "this host refuses to mount a tmpfs");
   check(::chdir(kAnyFolder), "chdir");
   if (::syscall(SYS_pivot_root, ".", ".") == 0) {
     check(::umount2(".", MNT_DETACH), "this host refuses to detach its mounts");
-  } else {  // The root is an initramfs, which can only be covered.
-    check(::mount(".", "/", nullptr, MS_MOVE, nullptr), "this host refuses to change the root");
-    // NOLINTNEXTLINE(clang-analyzer-unix.Chroot): the working folder is the new root already.
-    check(::chroot("."), "this host refuses to change the root");
+    return;
   }
-}
-
-void leave_root() {
-  if (::geteuid() != 0 && ::getuid() != 0) return;
-  ::setgroups(0, nullptr);  // A user namespace may fix them.
-  for (const auto id : {kStranger, kNobody}) {
-    if (::setresgid(id, id, id) == 0 && ::setresuid(id, id, id) == 0) return;
-  }
-  throw_errno("root can become no other user here; run as an ordinary user in the kvm group");
+  const int refusal = errno;
+  check(::mount(".", "/", nullptr, MS_MOVE, nullptr), "this host refuses to change the root");
+  // NOLINTNEXTLINE(clang-analyzer-unix.Chroot): the working folder is the new root already.
+  check(::chroot("."), "this host refuses to change the root");
+  // A root that is an initramfs can only be covered.
+  if (refusal != EINVAL) throw_system_error(refusal, "this host's mounts are only covered; allow pivot_root");
 }
 
 // A file that is opened with CAP_SYS_ADMIN would go on showing physical addresses.
@@ -58,11 +58,6 @@ void open_pagemap_plainly() {
   check(set_capabilities(0, permitted, 0), "setting capabilities aside");
   open_pagemap();
   check(set_capabilities(permitted, permitted, 0), "taking capabilities up");
-}
-
-// Without CAP_SETPCAP the first call fails, and no_new_privs has to do.
-void empty_bounding_set() {
-  for (int capability = 0; ::prctl(PR_CAPBSET_DROP, capability, 0, 0, 0) == 0;) ++capability;
 }
 
 void limit(int resource, rlim_t most) {
@@ -81,57 +76,47 @@ std::size_t thread_stack_bytes() {
   return bytes;
 }
 
-void install(std::span<const sock_filter> compiled) {
-  std::vector program(compiled.begin(), compiled.end());
-  for (auto& instruction : program) {
-    if (instruction.k == kOwnProcess) instruction.k = static_cast<std::uint32_t>(::getpid());
-  }
-  const sock_fprog filter{.len = static_cast<unsigned short>(program.size()), .filter = program.data()};
-  if (::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter) != 0) {
-    throw_errno("this host refuses the filter; use a kernel with CONFIG_SECCOMP_FILTER");
-  }
-}
-
 }  // namespace
 
-Jail::Jail(jail::Gaps launchers_gaps, bool is_required) : gaps_{std::move(launchers_gaps)}, is_required_{is_required} {
+Jail::Jail(jail::Gaps launchers_gaps, bool is_required) : gaps_{std::move(launchers_gaps)} {
   open_pagemap_plainly();
-  attempt(jail::kNamespaces, enter_namespaces);
-  if (gaps_.contains(std::string{jail::kNamespaces})) {
+  const bool was_hosts_root = jail::is_hosts_root();
+  bool has_all_namespaces = false;
+  if (!lacks(jail::kNamespaces)) attempt(jail::kNamespaces, [&] { has_all_namespaces = enter_namespaces(); });
+  if (lacks(jail::kNamespaces)) {
     gaps_.emplace(jail::kEmptyRoot, "it needs the namespaces");
   } else {
     attempt(jail::kEmptyRoot, empty_the_root);
   }
-  empty_bounding_set();
-  attempt(jail::kUnprivileged, leave_root);
-  check(set_capabilities(0, 0, 0), "dropping capabilities");
-  check(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "setting no_new_privs");
-  if (gaps_.contains(std::string{jail::kEmptyRoot})) attempt(jail::kSeccomp, [] { install(kSetUpFilter); });
-  check_required();
+  if (!jail::leave_root()) {
+    if (was_hosts_root) jail::refuse_to_stay_root();
+    gaps_.emplace(jail::kUnprivileged, "this user namespace has no other user than its root; map more ids");
+  }
+  jail::drop_privileges();
+  if (lacks(jail::kEmptyRoot) && jail::limit_files_to({})) {
+    gaps_.at(std::string{jail::kEmptyRoot}) += "; Landlock denies it every file instead";
+  }
+  if (lacks(jail::kEmptyRoot) || !has_all_namespaces) jail::install_filter(kSetUpFilter);
+  // This is no RequestError, which an owner would blame on the snapshot.
+  if (is_required && !gaps_.empty()) throw HostError{jail::describe_refusal(gaps_)};
 }
 
 void Jail::seal(const Needs& needs) {
   limit(RLIMIT_AS, needs.memory_bytes + needs.threads * thread_stack_bytes() + 512 * kMiB);
   limit(RLIMIT_FSIZE, needs.memory_bytes + needs.disk_bytes + 16 * kMiB);
   limit(RLIMIT_NOFILE, kMostDescriptors);
-  for (const int resource : {RLIMIT_CORE, RLIMIT_MEMLOCK, RLIMIT_MSGQUEUE}) limit(resource, 0);
-  attempt(jail::kSeccomp, [] { install(kFilter); });
-  check_required();
+  for (const int resource : {RLIMIT_MEMLOCK, RLIMIT_MSGQUEUE}) limit(resource, 0);
+  jail::install_filter(kMonitorFilter);
 }
 
 // A passing shortage is no reason to run with less.
-void Jail::attempt(std::string_view layer, void (*build)()) {
+void Jail::attempt(std::string_view layer, const std::function<void()>& build) {
   try {
     build();
   } catch (const std::system_error& error) {
-    if (is_shortage(error.code().value())) throw;
+    if (kind_of(error) == ErrorKind::kCapacity) throw;
     gaps_.emplace(layer, error.what());
   }
-}
-
-// This is no RequestError, which an owner would blame on the snapshot.
-void Jail::check_required() const {
-  if (is_required_ && !gaps_.empty()) throw HostError{jail::describe_refusal(gaps_)};
 }
 
 }  // namespace thaw

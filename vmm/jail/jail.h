@@ -1,13 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "base/jail/gaps.h"
 
 namespace thaw {
 
 // The parts of its jail that the monitor builds itself, within those of `jail::JailedProcess`. A layer that the host
-// forbids is noted, or is an error if the jail is required.
+// forbids is noted, or is an error if the jail is required. It never runs without its filter, or as the host's root.
 class Jail {
  public:
   // For vsock's connections, the disks, the vCPUs and the owner's files.
@@ -23,16 +24,15 @@ class Jail {
   Jail(jail::Gaps launchers_gaps, bool is_required);
 
   // Sets the resource limits and the seccomp filter, for every thread. No thread can be made afterwards.
-  void seal(const Needs& needs);
+  static void seal(const Needs& needs);
 
   const jail::Gaps& gaps() const { return gaps_; }
 
  private:
-  void attempt(std::string_view layer, void (*build)());
-  void check_required() const;
+  void attempt(std::string_view layer, const std::function<void()>& build);
+  bool lacks(std::string_view layer) const { return gaps_.contains(std::string{layer}); }
 
   jail::Gaps gaps_;
-  bool is_required_;
 };
 
 }  // namespace thaw

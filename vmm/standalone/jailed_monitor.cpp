@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <array>
+#include <cstdio>
 #include <filesystem>
 #include <limits>
 #include <system_error>
@@ -13,12 +14,12 @@
 #include "base/socket.h"
 #include "vmm/client/monitor.h"
 #include "vmm/files.h"
+#include "vmm/standalone/disk_stamps.h"
 
 namespace thaw {
 namespace {
 
 constexpr cc_t kControlBracket = 0x1d;
-constexpr std::chrono::seconds kSlowReaderWait{1};
 
 void copy_until_closed(int from, int to) {
   std::array<char, 4096> buffer{};
@@ -26,6 +27,22 @@ void copy_until_closed(int from, int to) {
     while (const auto count = read_some(from, buffer)) write_all(to, {buffer.data(), count});
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the guest goes on without that stream.
   }
+}
+
+// If it cannot be written, the guest goes on, since it may have more to lose than this.
+bool copy_output(int console) {
+  std::array<char, 4096> buffer{};
+  bool is_whole = true;
+  for (ssize_t count = 0;
+       (count = retry_interrupted([&] { return ::read(console, buffer.data(), buffer.size()); })) > 0;) {
+    try {
+      if (is_whole) write_all(STDOUT_FILENO, {buffer.data(), static_cast<std::size_t>(count)});
+    } catch (const std::system_error& error) {
+      std::fprintf(stderr, "thaw-vmm: cannot write the console's output: %s\n", error.code().message().c_str());
+      is_whole = false;
+    }
+  }
+  return is_whole;
 }
 
 // A snapshot's state is not read outside the jail, so its CPUs and its scratch disk count as the most there can be.
@@ -90,13 +107,22 @@ Terminal::Terminal(UniqueFd console, bool takes_input) {
   if (takes_input && take_over_input()) {
     std::thread{[socket = duplicate(console.get())] { copy_until_closed(STDIN_FILENO, socket.get()); }}.detach();
   }
-  std::packaged_task output{[socket = std::move(console)] { copy_until_closed(socket.get(), STDOUT_FILENO); }};
-  output_ended_ = output.get_future();
-  std::thread{std::move(output)}.detach();
+  std::packaged_task output{[socket = std::move(console)] { return copy_output(socket.get()); }};
+  is_whole_ = output.get_future();
+  std::thread{[task = std::move(output), ended = output_ended_]() mutable {
+    task();
+    ended->raise();
+  }}.detach();
+}
+
+bool Terminal::finish(int interrupt) {
+  std::array waits{pollfd{output_ended_->fd(), POLLIN, 0}, pollfd{interrupt, POLLIN, 0}};
+  poll_until(waits, Clock::time_point::max());
+  return waits.front().revents != 0 && is_whole_.get();
 }
 
 Terminal::~Terminal() {
-  output_ended_.wait_for(kSlowReaderWait);
+  becomes_readable(output_ended_->fd(), Clock::now() + std::chrono::seconds{1});  // After a signal.
   if (saved_mode_) ::tcsetattr(STDIN_FILENO, TCSANOW, &*saved_mode_);
 }
 
@@ -119,6 +145,7 @@ bool Terminal::take_over_input() {
 JailedMonitor::JailedMonitor(const MonitorOptions& options, UniqueFd control) {
   MonitorFiles files{options};
   forbid_writing(files);
+  if (!options.restored_folder.empty()) check_disk_stamps(options, files.disks);
   if (!options.vsock.empty()) files.dialer = start_dialer(options.vsock);
   if (options.console) {
     SocketPair pair{SOCK_STREAM};
@@ -134,10 +161,16 @@ JailedMonitor::JailedMonitor(const MonitorOptions& options, UniqueFd control) {
   if (!options.control.empty()) launch.bounds.memory_bytes = std::numeric_limits<std::int64_t>::max();
   snapshot_bytes_ = launch.memory_bytes + launch.scratch_bytes;
   jailed_.emplace(launch.program, launch.arguments, launch.bounds);
+  if (options.control.empty()) disks_ = std::move(files.disks);
 }
 
-void JailedMonitor::make_room_in(int file) {
-  if (jailed_ && jail::lies_in_memory(file)) jailed_->make_room_for_files(snapshot_bytes_);
+void JailedMonitor::make_room_for_a_snapshot() {
+  if (jailed_) jailed_->make_room_for_files(snapshot_bytes_);
+}
+
+bool JailedMonitor::finish(int interrupt) {
+  jailed_.reset();
+  return !terminal_ || terminal_->finish(interrupt);
 }
 
 }  // namespace thaw

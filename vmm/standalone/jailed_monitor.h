@@ -3,10 +3,13 @@
 #include <termios.h>
 
 #include <future>
+#include <memory>
 #include <optional>
 
+#include "base/io.h"
 #include "base/jail/jailed_process.h"
 #include "base/unique_fd.h"
+#include "vmm/board.h"
 #include "vmm/options.h"
 
 namespace thaw {
@@ -18,14 +21,18 @@ class Terminal {
   Terminal(UniqueFd console, bool takes_input);
   Terminal(const Terminal&) = delete;
   Terminal& operator=(const Terminal&) = delete;
-  // Once the monitor has ended. Waits a moment for its last output to be taken.
   ~Terminal();
+
+  // Once the monitor has ended. Waits until its last output has been taken, or `interrupt` is readable.
+  // Returns whether all of it has been written.
+  bool finish(int interrupt);
 
  private:
   bool take_over_input();
 
   std::optional<termios> saved_mode_;
-  std::future<void> output_ended_;
+  std::shared_ptr<Event> output_ended_ = std::make_shared<Event>();
+  std::future<bool> is_whole_;
 };
 
 // This program, started again inside the jail, with the options' files open. A process cannot enter a PID namespace
@@ -37,11 +44,16 @@ class JailedMonitor {
 
   const ChildProcess& process() const { return jailed_->process(); }  // NOLINT(bugprone-unchecked-optional-access)
 
-  // Before it writes a snapshot there.
-  void make_room_in(int file);
+  const std::vector<DiskFile>& disks() const { return disks_; }
+
+  void make_room_for_a_snapshot();
+
+  // Ends it, and then as `Terminal::finish`.
+  bool finish(int interrupt = -1);
 
  private:
   std::uint64_t snapshot_bytes_ = 0;
+  std::vector<DiskFile> disks_;
   std::optional<Terminal> terminal_;
   std::optional<jail::JailedProcess> jailed_;
 };

@@ -10,6 +10,7 @@
 #include <csignal>
 #include <cstdint>
 #include <cstdio>
+#include <filesystem>
 #include <functional>
 #include <limits>
 #include <list>
@@ -21,6 +22,7 @@
 #include "base/socket.h"
 #include "devices/event_loop.h"
 #include "vmm/protocol.h"
+#include "vmm/standalone/disk_stamps.h"
 #include "vmm/standalone/jailed_monitor.h"
 
 namespace thaw {
@@ -109,11 +111,14 @@ constexpr int kFailed = 125, kSignalExit = 128;
 
 void say(const std::string& message) { write_all(STDERR_FILENO, concat("thaw-vmm: ", message, '\n')); }
 
-// Threads that start later inherit the mask.
+// Threads that start later inherit the mask. One that was inherited as ignored, as under `nohup`, stays so.
 UniqueFd take_signals(std::initializer_list<int> numbers) {
   sigset_t signals;
   ::sigemptyset(&signals);
-  for (const int number : numbers) ::sigaddset(&signals, number);
+  for (const int number : numbers) {
+    struct sigaction action{};
+    if (::sigaction(number, nullptr, &action) == 0 && action.sa_handler != SIG_IGN) ::sigaddset(&signals, number);
+  }
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return UniqueFd{check(::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK), "signalfd")};
 }
@@ -122,6 +127,10 @@ UniqueFd take_signals(std::initializer_list<int> numbers) {
 void require_unused(const std::string& folder) {
   if (::access(folder.c_str(), F_OK) == 0)
     throw RequestError{"--snapshot: ", quote(folder), " exists; name a new folder"};
+  const auto parent = (std::filesystem::absolute(folder) / "..").lexically_normal();
+  if (::access(parent.c_str(), W_OK | X_OK) < 0) {
+    throw RequestError{"--snapshot: cannot make ", quote(folder), ": ", describe_errno(errno), "; check the path"};
+  }
 }
 
 // The guest's end, or a signal, can come in place of any answer.
@@ -140,13 +149,25 @@ class Supervisor {
  public:
   Supervisor(const MonitorOptions& options, SocketPair control)
       : options_{options},
-        ending_signals_{loop_, take_signals({SIGINT, SIGTERM, SIGHUP})},
+        ending_signals_{loop_, take_signals({SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGALRM, SIGUSR2})},
         saving_signal_{loop_, take_signals({SIGUSR1})},
         control_{loop_, std::move(control.ours)},
         jailed_{options, std::move(control.theirs)} {}
 
-  // Throws Ended.
-  void run() {
+  // Returns the exit code.
+  int run() {
+    try {
+      serve();
+    } catch (const Ended& ended) {
+      if (ended.code != 0) return ended.code;
+      if (jailed_.finish(ending_signals_.fd())) return 0;
+      if (const auto number = next_signal(ending_signals_.fd())) return kSignalExit + *number;
+    }
+    return kFailed;
+  }
+
+ private:
+  void serve() {
     await_answer().as_reply<monitor::Started>();
     std::optional<VsockListener> listener;
     if (!options_.vsock.empty()) listener.emplace(loop_, std::bind_front(&Supervisor::connect, this), options_.vsock);
@@ -154,7 +175,6 @@ class Supervisor {
     loop_.run();
   }
 
- private:
   bool has_message(int wait_ms) const {
     std::array waits{pollfd{control_.fd(), POLLIN, 0}, pollfd{ending_signals_.fd(), POLLIN, 0}};
     retry_interrupted([&] { return ::poll(waits.data(), waits.size(), wait_ms); });
@@ -221,8 +241,9 @@ class Supervisor {
     const auto changes = has_scratch ? draft.create("changes") : UniqueFd{};
     std::vector fds{state.get(), memory.get(), changes.get()};
     std::erase(fds, -1);
-    jailed_.make_room_in(state.get());
+    jailed_.make_room_for_a_snapshot();
     request(monitor::Snapshot{}, fds);
+    write_disk_stamps(draft, jailed_.disks());
     for (const int file : fds) check(::fsync(file), "cannot store the snapshot");
     check(::rename(draft.path().c_str(), folder.c_str()), "cannot name the snapshot ", quote(folder));
     draft.keep();
@@ -238,17 +259,13 @@ class Supervisor {
 
 int run_standalone(const MonitorOptions& options) {
   if (!options.snapshot_folder.empty()) require_unused(options.snapshot_folder);
-  try {
-    Supervisor{options, SocketPair{SOCK_SEQPACKET}}.run();
-  } catch (const Ended& ended) {
-    return ended.code;
-  }
-  return kFailed;
+  return Supervisor{options, SocketPair{SOCK_SEQPACKET}}.run();
 }
 
 int run_for_owner(const MonitorOptions& options, int control) {
-  const JailedMonitor jailed{options, duplicate(control)};
-  return jailed.process().failed() ? kFailed : 0;
+  JailedMonitor jailed{options, duplicate(control)};
+  const bool has_failed = jailed.process().failed();
+  return jailed.finish() && !has_failed ? 0 : kFailed;
 }
 
 }  // namespace thaw

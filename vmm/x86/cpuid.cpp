@@ -22,65 +22,81 @@ struct Word {
 constexpr std::uint32_t bits(auto... numbers) { return ((1U << numbers) | ...); }
 
 constexpr std::uint32_t kKvmFeatures = 0x4000'0001, kExtended = 0x8000'0000;
-constexpr Word kBasicEcx{1, 0, &Entry::ecx}, kBasicEdx{1, 0, &Entry::edx};
-constexpr Word kStructuredEbx{7, 0, &Entry::ebx}, kStructuredEcx{7, 0, &Entry::ecx}, kStructuredEdx{7, 0, &Entry::edx};
-constexpr Word kStructuredMore{7, 1, &Entry::eax};
-constexpr Word kExtendedEcx{kExtended + 1, 0, &Entry::ecx};
-constexpr Word kParavirtual{kKvmFeatures, 0, &Entry::eax};
+constexpr Word kBasicEcx{1, 0, &Entry::ecx}, kBasicEdx{1, 0, &Entry::edx}, kPowerFlags{kExtended + 7, 0, &Entry::edx};
+constexpr Word kUserState{0xd, 0, &Entry::eax}, kSupervisorState{0xd, 1, &Entry::ecx};
 
-// XSAVE's components for hidden features: AMX, which some hosts list unasked; then processor trace, CET, branch
-// records.
-constexpr std::uint32_t kHiddenUserState = bits(17, 18), kHiddenSupervisorState = bits(8, 11, 12, 15);
+// The bits of one register that a guest is offered, if the host has them, as BIT=NAME. Whatever a later KVM adds stays
+// hidden, and so does what has state that a snapshot does not hold, or what updates of microcode have been known to
+// withdraw: TSX, MPX and RDSEED.
+//
+// A guest may have come to rely on a feature, so a restore needs it. It does not need one with a question mark: those
+// are hints of speed, and mitigations. KVM takes these bits from the CPU that the host booted on, so they do not depend
+// on which core of a hybrid CPU asks, as the caches' leaves do.
+class Features {
+ public:
+  consteval Features(Word register_word, std::string_view list) : word{register_word} {
+    while (!list.empty()) {
+      auto item = list.substr(0, list.find(' '));
+      list.remove_prefix(std::min(item.size() + 1, list.size()));
+      unsigned bit = 0;
+      for (; item.front() != '='; item.remove_prefix(1)) bit = 10 * bit + static_cast<unsigned>(item.front() - '0');
+      names.at(bit) = item.substr(1);
+      offered |= bits(bit);
+      if (!item.ends_with('?')) needed |= bits(bit);
+    }
+  }
 
-struct Bits {
   Word word;
-  std::uint32_t mask;
+  std::uint32_t offered = 0, needed = 0;
+  std::array<std::string_view, 32> names{};
 };
 
-constexpr std::array kHiddenFeatures{
-    Bits{kBasicEcx, bits(2, 3, 4, 5, 15)},           // Debug store, MONITOR, VMX, performance capabilities.
-    Bits{kBasicEdx, bits(21)},                       // Debug store.
-    Bits{kStructuredEbx, bits(2, 25)},               // SGX, processor trace.
-    Bits{kStructuredEcx, bits(5, 7, 24, 30)},        // UMWAIT, shadow stacks, bus-lock traps, SGX launch control.
-    Bits{kStructuredEdx, bits(19, 20, 22, 24, 25)},  // Branch records, branch tracking, AMX.
-    Bits{kStructuredMore, bits(17, 21)},             // FRED, AMX.
-    Bits{{7, 1, &Entry::edx}, bits(8)},              // More of AMX.
-    Bits{kExtendedEcx, bits(2, 10, 22, 23)},         // SVM, sampling, AMD's own topology, performance counters.
-    Bits{{0xd, 0, &Entry::eax}, kHiddenUserState},
-    Bits{{0xd, 1, &Entry::ecx}, kHiddenSupervisorState},
-    // Kept: kvmclock and its stability, no I/O delay, and the paravirtual EOI, wake-up, IPI and yield.
-    Bits{kParavirtual, ~bits(1, 3, 6, 7, 11, 13, 24)},
-};
+constexpr auto kFeatures = std::to_array<Features>({
+    {kBasicEcx,
+     "0=sse3 1=pclmulqdq 9=ssse3 12=fma 13=cx16 17=pcid 19=sse4_1 20=sse4_2 21=x2apic 22=movbe 23=popcnt "
+     "24=tsc_deadline_timer 25=aes 26=xsave 28=avx 29=f16c 30=rdrand? 31=hypervisor"},
+    {kBasicEdx,
+     "0=fpu 1=vme 2=de 3=pse 4=tsc 5=msr 6=pae 7=mce 8=cx8 9=apic 11=sep 12=mtrr 13=pge 14=mca 15=cmov 16=pat "
+     "17=pse36 19=clflush 23=mmx 24=fxsr 25=sse 26=sse2 27=ss?"},
+    {{7, 0, &Entry::ebx},
+     "0=fsgsbase 1=tsc_adjust 3=bmi1 5=avx2 6=fdp_excptn_only? 7=smep 8=bmi2 9=erms? 10=invpcid 13=zero_fcs_fds? "
+     "16=avx512f 17=avx512dq 19=adx 20=smap 21=avx512ifma 23=clflushopt 24=clwb 28=avx512cd 29=sha_ni 30=avx512bw "
+     "31=avx512vl"},
+    {{7, 0, &Entry::ecx},
+     "1=avx512vbmi 2=umip 3=pku 6=avx512_vbmi2 8=gfni 9=vaes 10=vpclmulqdq 11=avx512_vnni 12=avx512_bitalg "
+     "14=avx512_vpopcntdq 16=la57 22=rdpid 25=cldemote? 27=movdiri 28=movdir64b"},
+    {{7, 0, &Entry::edx},
+     "4=fsrm? 8=avx512_vp2intersect 10=md_clear? 14=serialize 23=avx512_fp16 26=spec_ctrl? 27=intel_stibp? "
+     "28=flush_l1d? 29=arch_capabilities? 31=spec_ctrl_ssbd?"},
+    {{7, 1, &Entry::eax},
+     "0=sha512 1=sm3 2=sm4 4=avx_vnni 5=avx512_bf16 7=cmpccxadd 10=fzrm? 11=fsrs? 12=fsrc? 23=avx_ifma"},
+    {{7, 1, &Entry::edx}, "4=avx_vnni_int8 5=avx_ne_convert 10=avx_vnni_int16 14=prefetchiti?"},
+    {kUserState, "0=x87_state 1=sse_state 2=avx_state 5=opmask_state 6=zmm_state 7=hi16_zmm_state 9=pkru_state"},
+    {{0xd, 0, &Entry::edx}, ""},
+    {{0xd, 1, &Entry::eax}, "0=xsaveopt 1=xsavec 2=xgetbv1 3=xsaves"},
+    {kSupervisorState, ""},
+    {{kKvmFeatures, 0, &Entry::eax},
+     "1=kvm_nop_io_delay? 3=kvmclock 6=kvm_pv_eoi 7=kvm_pv_unhalt 11=kvm_pv_ipi 13=kvm_pv_sched_yield "
+     "24=kvmclock_stable?"},
+    {{kExtended + 1, 0, &Entry::ecx},
+     "0=lahf_lm 1=cmp_legacy? 4=cr8_legacy 5=abm 6=sse4a 7=misalignsse 8=3dnowprefetch 9=osvw? 11=xop 16=fma4 21=tbm"},
+    // AMD repeats some of the first leaf here.
+    {{kExtended + 1, 0, &Entry::edx},
+     "0=fpu 1=vme 2=de 3=pse 4=tsc 5=msr 6=pae 7=mce 8=cx8 9=apic 11=syscall 12=mtrr 13=pge 14=mca 15=cmov 16=pat "
+     "17=pse36 20=nx 22=mmxext 23=mmx 24=fxsr 25=fxsr_opt 26=pdpe1gb 27=rdtscp 29=lm"},
+    {kPowerFlags, "8=invariant_tsc?"},
+    {{kExtended + 8, 0, &Entry::ebx},
+     "0=clzero 2=xsaveerptr? 9=wbnoinvd 12=amd_ibpb? 14=amd_ibrs? 15=amd_stibp? 17=amd_stibp_always_on? 24=amd_ssbd? "
+     "25=virt_ssbd? 26=amd_ssb_no? 28=amd_psfd? 29=btc_no? 30=amd_ibpb_ret?"},
+});
+
+constexpr auto kOfferedState =
+    std::ranges::find(kFeatures, 0xd, [](const Features& one) { return one.word.leaf; })->offered;
 
 // Performance counters, topology, SGX, processor trace, AMX, SVM, AMD's topology, and memory encryption.
 constexpr auto kHiddenLeaves =
     std::to_array<std::uint32_t>({0xa, 0xb, 0x12, 0x14, 0x1d, 0x1e, 0x1f, kExtended + 0xa, kExtended + 0x1d,
                                   kExtended + 0x1e, kExtended + 0x1f, kExtended + 0x22});
-
-// A guest may have come to rely on any of these bits. KVM takes them from the CPU that the host booted on, so they do
-// not depend on which core of a hybrid CPU asks, as the caches' leaves do. To hide another of them is to refuse every
-// snapshot that has it.
-constexpr auto kFeatureWords = std::to_array<Word>({
-    kBasicEcx,
-    kBasicEdx,
-    kStructuredEbx,
-    kStructuredEcx,
-    kStructuredEdx,
-    kStructuredMore,
-    kExtendedEcx,
-    kParavirtual,
-    {7, 1, &Entry::edx},
-    {0xd, 0, &Entry::eax},
-    {0xd, 0, &Entry::edx},
-    {0xd, 1, &Entry::eax},
-    {kExtended + 1, 0, &Entry::edx},
-    {kExtended + 7, 0, &Entry::edx},
-    {kExtended + 8, 0, &Entry::ebx},
-});
-
-// These only say that string instructions are fast, so a guest runs as well where they are missing.
-constexpr std::array kSpeedHints{Bits{kStructuredEbx, bits(9)}, Bits{kStructuredEdx, bits(4)},
-                                 Bits{kStructuredMore, bits(10, 11, 12)}};
 
 auto find(auto& cpuid, const Word& word) {
   return std::ranges::find_if(
@@ -111,7 +127,7 @@ std::string model_name(const Cpuid& cpuid) {
 
 bool is_hidden(const Entry& entry) {
   if (entry.function != 0xd) return std::ranges::count(kHiddenLeaves, entry.function) > 0;
-  return entry.index < 32 && ((kHiddenUserState | kHiddenSupervisorState) & bits(entry.index)) != 0;
+  return entry.index >= 32 || (kOfferedState & bits(entry.index)) == 0;
 }
 
 // KVM lists the leaves of the CPU's name, but leaves them empty.
@@ -136,11 +152,12 @@ Entry topology_level(std::uint32_t level, std::uint32_t id_bits, std::uint32_t c
 
 }  // namespace
 
-Cpuid guest_cpuid(Cpuid supported) {
+Cpuid guest_cpuid(Cpuid supported, bool has_stable_tsc) {
   std::erase_if(supported, is_hidden);
   copy_host_brand(supported);
-  for (const auto& hidden : kHiddenFeatures) change(supported, hidden.word, hidden.mask, 0);
-  change(supported, kBasicEcx, 0, bits(24, 31));  // The TSC deadline timer, and "this is a hypervisor".
+  for (const auto& features : kFeatures) change(supported, features.word, ~features.offered, 0);
+  if (!has_stable_tsc) change(supported, kPowerFlags, ~0U, 0);  // Linux then takes its time from kvmclock.
+  change(supported, kBasicEcx, 0, bits(24, 31));                // The TSC deadline timer, and "this is a hypervisor".
   return supported;
 }
 
@@ -168,19 +185,15 @@ void require_same_cpu(const Cpuid& saved, const Cpuid& offered) {
     throw RequestError{"the snapshot was taken on another kind of CPU (", model_name(saved), "; this is ",
                        model_name(offered), ")"};
   }
-  auto needed = saved;
-  for (const auto& hint : kSpeedHints) change(needed, hint.word, hint.mask, 0);
-  for (const auto& word : kFeatureWords) {
-    if (const auto missing = get(needed, word) & ~get(offered, word)) {
-      throw RequestError{"the snapshot was taken on a CPU with features that this one lacks (CPUID leaf 0x",
-                         hex(word.leaf),
-                         '.',
-                         word.subleaf,
-                         ", bits 0x",
-                         hex(missing),
-                         ")"};
+  std::vector<std::string_view> missing;
+  for (const auto& features : kFeatures) {
+    const auto lost = get(saved, features.word) & ~get(offered, features.word) & features.needed;
+    for (unsigned bit = 0; bit < features.names.size(); ++bit) {
+      if ((lost & bits(bit)) != 0) missing.push_back(features.names.at(bit));
     }
   }
+  if (!missing.empty())
+    throw RequestError{"the snapshot was taken on a CPU with features that this one lacks: ", joined(missing, ", ")};
 }
 
 }  // namespace thaw

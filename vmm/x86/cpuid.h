@@ -6,8 +6,9 @@
 
 namespace thaw {
 
-// The CPU that a new guest sees: what KVM supports, less each feature whose state a snapshot does not hold.
-Cpuid guest_cpuid(Cpuid supported);
+// The CPU that a new guest sees: those of a fixed list of features that KVM supports. KVM calls the TSC invariant
+// even where the host has found it unstable.
+Cpuid guest_cpuid(Cpuid supported, bool has_stable_tsc = true);
 
 // Adds the topology: one package, with `count` cores of one thread.
 Cpuid cpuid_for_vcpu(Cpuid cpuid, std::uint32_t index, std::uint32_t count);

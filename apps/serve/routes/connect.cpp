@@ -76,9 +76,11 @@ std::optional<Fields> Reader::next() {
   std::size_t size = 0;
   for (const char byte : input_.substr(1, kPrefixSize - 1)) size = size << 8 | static_cast<unsigned char>(byte);
   if (size > kMaxPayloadBody) throw http::Error{413, "a message is larger than ", format_size(kMaxPayloadBody)};
+  exchange_.hold(size);
   fill(kPrefixSize + size);
   auto message = Fields::parse(std::string_view{input_}.substr(kPrefixSize, size));
-  input_.erase(0, kPrefixSize + size);
+  input_ = input_.substr(kPrefixSize + size);
+  input_.shrink_to_fit();
   return message;
 }
 

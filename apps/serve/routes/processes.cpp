@@ -170,15 +170,16 @@ void list_processes(Call& call) {
   call.reply(200, {{"processes", std::move(listed)}});
 }
 
-void write_input(BackgroundCommand& command, Fields input) {
+void write_input(const Call& call, BackgroundCommand& command, Fields input) {
   const auto data = input.text(command.has_terminal() && input.has("pty") ? "pty" : "stdin");
   if (input.has("pty")) throw http::Error{412, "the command has no terminal"};
-  command.write(from_base64(data.value_or("")));
+  command.write(from_base64(data.value_or("")),
+                [&] { return call.exchange.await(-1, {}) != http::Exchange::Woken::kLate; });
 }
 
 void send_input(Call& call) {
   auto request = read_unary(call, kMaxPayloadBody);
-  write_input(*find_command(call, Selector{request}), request.object("input"));
+  write_input(call, *find_command(call, Selector{request}), request.object("input"));
   call.reply(200, Json::object());
 }
 
@@ -192,7 +193,7 @@ void stream_input(Call& call) {
       command = find_command(call, Selector{opening});
     } else if (message->has("data")) {
       if (!command) throw http::Error{400, "the input has come before its command was named"};
-      write_input(*command, message->object("data").object("input"));
+      write_input(call, *command, message->object("data").object("input"));
     }
   }
   connect::finish(call.exchange, Json::object());

@@ -97,6 +97,7 @@ void stream_run(const Call& call, const Command& command, const auto& run) {
 
 void run_in_fresh(Call& call) {
   auto& launcher = call.services.launcher;
+  if (call.head().length.value_or(kMaxPayloadBody) > kMaxJsonBody) launcher.require_room();  // Before it is read.
   auto fields = call.fields(kMaxPayloadBody);
   const NetworkRestriction restriction{.only = fields.words("allow")};
   auto request = read_request(launcher, fields, launcher.base());
@@ -107,6 +108,11 @@ void run_in_fresh(Call& call) {
 }
 
 void run_in_live(Call& call) {
+  auto& sandbox = call.find_subject();
+  const auto known = sandbox.describe();
+  if (sandbox.state() == SandboxEntry::State::kPaused && !known.resumes_on_traffic && !known.has_reverted)
+    throw sandbox_paused();
+  call.enter(sandbox.instance());
   auto fields = call.fields(kMaxPayloadBody);
   for (const char* name : {"image", "memory", "disk", "cpus", "allow"}) {
     if (fields.has(name)) throw http::Error{400, name, ": that is settled when the sandbox is created"};
@@ -114,9 +120,6 @@ void run_in_live(Call& call) {
   const auto context = fields.text("context");
   auto request = read_request(call.services.launcher, fields, {});
   request.command.context = context;
-  auto& sandbox = call.find_subject();
-  if (sandbox.state() == SandboxEntry::State::kPaused && !sandbox.describe().resumes_on_traffic) throw sandbox_paused();
-  call.enter(sandbox.instance());
   const auto slot = call.instance->take_stream();
   auto handle = call.instance->handle();
   stream_run(call, with_defaults({.timeout = request.command.timeout}, handle.options().defaults),

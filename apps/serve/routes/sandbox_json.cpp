@@ -32,6 +32,8 @@ Json listed_json(const Description& sandbox, SandboxEntry::State state) {
   json["diskSizeMB"] = sandbox.disk_bytes / kMiB;
   json["state"] = state == SandboxEntry::State::kPaused ? "paused" : "running";
   json["metadata"] = sandbox.metadata;
+  if (state == SandboxEntry::State::kPaused)
+    json["thaw"] = {{"seconds_left", sandbox.time_left.count()}, {"reverted", sandbox.has_reverted}};
   json["pausedRetentionSeconds"] = json["expiresAt"] = nullptr;
   return json;
 }

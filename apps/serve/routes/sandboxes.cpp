@@ -108,6 +108,14 @@ void set_timeout(Call& call) {
   call.exchange.reply(204);
 }
 
+void refresh(Call& call) {
+  auto fields = call.fields();
+  const std::chrono::seconds duration{fields.number("duration", kMaxTimeout).value_or(15)};
+  fields.finish();
+  call.find_subject().extend(duration);
+  call.exchange.reply(204);
+}
+
 void set_network(Call& call) {
   auto fields = call.fields();
   const auto restriction = read_restriction(fields, fields.flag("allow_internet_access"));
@@ -125,7 +133,7 @@ void pause(Call& call) {
   call.exchange.reply(204);
 }
 
-bool reach(Call& call) {
+SandboxEntry::Found reach(Call& call) {
   auto fields = call.fields();
   const auto timeout = read_timeout(fields);
   fields.refuse_flag("memory", false, kKeepsMemory);
@@ -133,15 +141,19 @@ bool reach(Call& call) {
   return call.find_subject().connect(timeout);
 }
 
-void connect(Call& call) {
-  const bool was_paused = reach(call);
-  call.reply(was_paused ? 201 : 200, access_json(call.services, call.sandbox->describe()));
+void reply_to_connect(const Call& call, SandboxEntry::Found found) {
+  auto json = access_json(call.services, call.sandbox->describe());
+  if (found == SandboxEntry::Found::kReverted) json["thaw"] = {{"reverted", true}};
+  call.reply(found == SandboxEntry::Found::kRunning ? 200 : 201, json);
 }
+
+void connect(Call& call) { reply_to_connect(call, reach(call)); }
 
 // Of clients that have no `connect` yet.
 void resume(Call& call) {
-  if (!reach(call)) throw http::Error{409, "the sandbox is running already"};
-  call.reply(201, access_json(call.services, call.sandbox->describe()));
+  const auto found = reach(call);
+  if (found == SandboxEntry::Found::kRunning) throw http::Error{409, "the sandbox is running already"};
+  reply_to_connect(call, found);
 }
 
 void fork(Call& call) {
@@ -192,6 +204,7 @@ constexpr auto kSandboxRoutes = std::to_array<Route>({
     {"GET", "/sandboxes/{}", describe},
     {"DELETE", "/sandboxes/{}", kill},
     {"POST", "/sandboxes/{}/timeout", set_timeout},
+    {"POST", "/sandboxes/{}/refreshes", refresh},
     {"PUT", "/sandboxes/{}/network", set_network},
     {"POST", "/sandboxes/{}/pause", pause},
     {"POST", "/v2/sandboxes/{}/connect", connect},

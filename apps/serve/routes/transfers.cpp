@@ -31,11 +31,21 @@ void download(Call& call) {
   is_whole ? exchange.end() : exchange.cut();
 }
 
-Json store(const GuestUser& user, const std::string& name, const http::Source& source) {
+std::optional<std::uint32_t> read_mode(const http::Head& head) {
+  const auto text = head.parameter("mode");
+  if (!text) return std::nullopt;
+  if (text->empty() || text->size() > 3 || text->find_first_not_of("01234567") != std::string::npos) {
+    throw http::Error{400, "mode: give up to three octal digits"};
+  }
+  return std::stoul(*text, nullptr, 8);
+}
+
+Json store(const GuestUser& user, const std::string& name, const http::Source& source,
+           std::optional<std::uint32_t> mode = {}) {
   if (name.empty()) throw http::Error{400, "the parameter path is missing"};
   const auto path = user.path(name);
   auto piece = source();  // A body that is wrong from its start then costs no file its contents.
-  auto file = user.guest().upload(path);
+  auto file = user.guest().upload(path, mode);
   for (; !piece.empty(); piece = source()) file.write(piece);
   file.finish();
   return {{"name", name_in(path)}, {"type", "file"}, {"path", path}};
@@ -54,7 +64,7 @@ void upload(Call& call) {
   const auto path = head.parameter("path");
   auto written = Json::array();
   if (head.media_type() != "multipart/form-data") {
-    written.push_back(store(user, path.value_or(""), body));
+    written.push_back(store(user, path.value_or(""), body, read_mode(head)));
     return call.reply(200, written);
   }
   http::Multipart parts{head.header("Content-Type"), body};

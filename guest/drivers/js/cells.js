@@ -13,6 +13,7 @@ const errors = require('./errors.js');
 const { Evaluator } = require('./evaluator.js');
 const { Interrupts } = require('./interrupts.js');
 const { CellTimers } = require('./timers.js');
+const { drawApart } = require('./random.js');
 const { Tools } = require('./tools.js');
 
 // A cell may declare these names for itself, and that would hide them from the driver too.
@@ -56,6 +57,9 @@ class Interpreter {
       this.#interrupts.shield(() => this.#channel.accept(buffer.subarray(0, size)));
       // Anything but a cell answers a call that was interrupted.
       for (let message; (message = this.#channel.take()); ) {
+        if (message[0] === 'copied') errors.attempt(drawApart);
+        if (message[0] === 'env') process.env[message[1]] = message[2];
+        if (message[0] === 'cd') errors.attempt(() => process.chdir(message[2]));
         if (message[0] === 'cell') this.#run(message[1], message[2]);
       }
     };

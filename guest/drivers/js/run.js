@@ -67,6 +67,8 @@ function install() {
   const option = process.execArgv.indexOf('--require');
   if (option >= 0) process.execArgv.splice(option, 2);
 
+  if (process._eval !== undefined) process.title = 'node'; // Or `pgrep -f` would find the code's own text.
+
   const toolNames = process.env.THAW_TOOLS;
   delete process.env.THAW_TOOLS;
   if (toolNames) {

@@ -8,4 +8,5 @@ if __name__ == "__main__":
     from _thaw import channel, imports, script
 
     imports.withdraw_driver()
+    script.hide_code(sys.argv[1:])
     script.exit_with(script.run(channel.Channel(), sys.argv[1:]))

@@ -7,7 +7,7 @@ import os
 import re
 import textwrap
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -83,19 +83,24 @@ def _code_in(reply: str) -> str | None:
     return textwrap.dedent(codes[-1]) if codes else None
 
 
-def _preview(name: str, source: Source, size: int) -> str:
+def _preview(name: str, source: Source, size: int, secrets: Iterable[str]) -> str:
+    hidden = [os.fsencode(line.strip()) for secret in secrets for line in secret.splitlines() if line.strip()]
     if isinstance(source, Path):
         if source.is_dir():
             return f"{name}/ is a folder."
         with reading(source), source.open("rb") as file:
-            source = file.read(size + 1)
+            source = file.read(size + 1 + max(map(len, hidden), default=0))
+    # At their own length, so that the cut stays where it is.
+    for text in sorted(hidden, key=len, reverse=True):
+        source = source.replace(text, b"*" * len(text))
     if not size or b"\0" in source[:size]:
         return f"{name} is a file."
     return f"{name} {'begins' if len(source) > size else 'holds'}:\n{source[:size].decode(errors='replace')}"
 
 
 def _prompt(task: str, options: Fields, preview: int) -> str:
-    parts = [task, *(_preview(name, source, preview) for name, source in options["files"].items())]
+    secrets = options.get("secrets", {}).values()
+    parts = [task, *(_preview(name, source, preview, secrets) for name, source in options["files"].items())]
     for name, tool in options["tools"].items():
         import inspect
 
@@ -107,14 +112,39 @@ def _prompt(task: str, options: Fields, preview: int) -> str:
     return "\n\n".join(parts)
 
 
-def _feedback(result: Result, verify: Callable[[Result], str | bool | None] | None) -> Fields | None:
+def _returns_only_objections(function: Callable[..., object]) -> bool:
+    """Whether None means that it has none. From any other function, None may mean that nothing matched."""
+    import dis
+    import itertools
+
+    declared = str(getattr(function, "__annotations__", {}).get("return")).removeprefix("typing.")
+    if declared in ("str | None", "Optional[str]"):
+        return True
+    code = getattr(function, "__code__", None)
+    steps = list(dis.get_instructions(code)) if code else []
+    ends = {step.offset for step in steps if step.opname == "RETURN_VALUE"}
+    returned = [step for step in steps if step.opname == "RETURN_CONST"] + [
+        last
+        for last, step in itertools.pairwise(steps)
+        if step.offset in ends or (step.opname == "JUMP_FORWARD" and step.argval in ends)
+    ]
+    return bool(returned) and all(
+        step.opname == "BUILD_STRING"
+        or (
+            step.opname.endswith("_CONST") and (step.argval is None or step.argval is False or type(step.argval) is str)
+        )
+        for step in returned
+    )
+
+
+def _feedback(result: Result, verify: Callable[[Result], object] | None) -> Fields | None:
     problem = result.problem
     if problem is None and verify is not None:
         try:
             verdict = verify(result)
         except AssertionError as refusal:
             verdict = str(refusal) or False
-        if verdict is not None and verdict is not True:
+        if isinstance(verdict, str) or not (verdict or (verdict is None and _returns_only_objections(verify))):
             problem = f"it ran, but its result is wrong{f': {verdict}' if verdict else ''}"
     if problem is None:
         return None
@@ -172,7 +202,7 @@ def solve(
     model: str,
     base_url: str,
     api_key: str | None = None,
-    verify: Callable[[Result], str | bool | None] | None = None,
+    verify: Callable[[Result], object] | None = None,
     tries: int = 3,
     budget: Time = 300,
     record: str | HostPath | None = None,
@@ -181,9 +211,10 @@ def solve(
 ) -> Solution:
     """Has a model at an OpenAI-compatible endpoint write a program, runs it, and tells the model what went wrong.
 
-    Each try has a fresh sandbox. `verify` gets each result that is `ok`, and refuses it by returning False or a
-    reason, or by failing an assertion. The model sees the first `preview` bytes of each file. Each attempt is added to
-    the file `record` as a line of JSON.
+    Each try has a fresh sandbox. `verify` gets each result that is `ok`, and passes it by returning a true value
+    that is no string. A string is the reason for a refusal. None passes only from a function that asserts, returns
+    nothing but texts, or is annotated `-> str | None`. The model sees the first `preview` bytes of each file. Each
+    attempt is added to the file `record` as a line of JSON.
     """
     deadline = time.monotonic() + seconds("budget", budget)
     chosen = given(options, SandboxOptions)

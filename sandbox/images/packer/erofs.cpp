@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <set>
 
 #include "base/codec.h"
 #include "base/io.h"
@@ -22,8 +23,11 @@ std::uint8_t entry_type(const Node& node) {
 
 constexpr std::size_t kMaxListing = 256 * kMiB;
 
+RequestError damaged() { return RequestError{"the base is damaged; run thaw verify"}; }
+
 template <typename Structure>
 Structure read(int image, std::uint64_t position) {
+  if (position > UINT32_MAX * kBlock) throw damaged();
   Structure value;
   read_at(image, std::as_writable_bytes(std::span{&value, 1}), position);
   return value;
@@ -39,7 +43,6 @@ class Reader {
     waiting_.emplace_back(superblock_.root, "");
   }
 
-  // A loop of folders ends at the tree's limit on a path's length.
   void add_all() {
     while (!waiting_.empty()) {
       const auto [number, path] = std::move(waiting_.back());
@@ -65,6 +68,7 @@ class Reader {
     if ((start.format & ~(kExtendedInode | kHasTail)) != 0) throw RequestError{"the base is compressed"};
     const bool is_extended = (start.format & kExtendedInode) != 0;
     const auto inode = is_extended ? read<DiskInode>(image_, position) : widened(start);
+    if (inode.size > UINT32_MAX * kBlock) throw damaged();
     const auto attribute_bytes = start.attribute_count == 0 ? 0U : 8 + 4U * start.attribute_count;
     return {.attributes = {inode.mode, inode.uid, inode.gid, inode.seconds, inode.nanoseconds},
             .offset = inode.first_block * kBlock,
@@ -77,6 +81,7 @@ class Reader {
   void add(std::uint64_t number, const std::string& path) {
     const auto node = node_at(number);
     if (node.is(S_IFDIR)) {
+      if (!folders_.insert(number).second) throw damaged();
       tree_.add(path, node.attributes);
       const auto listing = read_all(tree_.open(node), kMaxListing, "a folder");
       for (std::size_t at = 0; at < listing.size(); at += kBlock)
@@ -85,19 +90,25 @@ class Reader {
       tree_.add_hard_link(path, first->second);
     } else if (node.is(S_IFLNK)) {
       tree_.add(path, node.attributes, node.size, tree_.open(node));
-    } else {
+    } else if (node.is(S_IFREG)) {
       tree_.add(path, node.attributes) = node;
+    } else {
+      tree_.add(path, node.attributes);
     }
   }
 
   void queue(std::string_view block, const std::string& folder) {
     const auto entry = [&](std::size_t index) {
+      if ((index + 1) * sizeof(DiskEntry) > block.size()) throw damaged();
       return decode<DiskEntry>(block.substr(index * sizeof(DiskEntry), sizeof(DiskEntry)));
     };
     const auto count = entry(0).name_offset / sizeof(DiskEntry);
     for (std::size_t i = 0; i < count; ++i) {
-      auto name = block.substr(0, i + 1 < count ? entry(i + 1).name_offset : block.size()).substr(entry(i).name_offset);
+      auto name = block.substr(0, i + 1 < count ? entry(i + 1).name_offset : block.size());
+      if (entry(i).name_offset > name.size()) throw damaged();
+      name.remove_prefix(entry(i).name_offset);
       name = name.substr(0, name.find('\0'));
+      if (name.find('/') != std::string_view::npos) throw damaged();
       if (name != "." && name != ".." && !name.empty())
         waiting_.emplace_back(std::uint64_t{entry(i).inode}, concat(folder, '/', name));
     }
@@ -108,6 +119,7 @@ class Reader {
   Superblock superblock_;
   std::vector<std::pair<std::uint64_t, std::string>> waiting_;
   std::map<std::uint64_t, std::string> first_names_;
+  std::set<std::uint64_t> folders_;
 };
 
 }  // namespace

@@ -1,11 +1,18 @@
 #include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
 
+#include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdio>
+#include <cstring>
 #include <filesystem>
 
 #include "base/codec.h"
 #include "base/io.h"
+#include "base/jail/confine.h"
 #include "base/sha256.h"
 #include "base/units.h"
 #include "sandbox/images/pack_request.h"
@@ -16,31 +23,42 @@
 #include "sandbox/images/packer/skopeo.h"
 #include "sandbox/store/image_settings.h"
 
+// The first process never reads a source. It has skopeo download, forks the second, and tidies up after a failure.
+// The second confines itself, and packs.
+namespace thaw {
+extern const std::span<const sock_filter> kStreamFilter, kFolderFilter;
+}
+
 namespace thaw::images {
 namespace {
 
 constexpr std::size_t kMaxRequestBytes = 64 * kMiB;
+
+// A request, with the files that it needs and that a confined process cannot make.
+struct Work : PackRequest {
+  std::unique_ptr<Tree> make_tree() { return std::make_unique<Tree>(std::move(spools.at(trees++)), size_limit); }
+
+  std::array<UniqueFd, 2> spools{nameless_file(scratch_folder), nameless_file(scratch_folder)};
+  std::size_t trees = 0;
+};
 
 struct Contents {
   std::unique_ptr<Tree> tree;
   ImageSettings settings;
 };
 
-Contents from_container(const PackRequest& request, const Container& container, const std::string& tag,
-                        Progress& progress) {
-  auto tree = std::make_unique<Tree>(request.scratch_folder, request.size_limit);
+Contents from_container(Work& request, const Container& container, const std::string& tag, Progress& progress) {
+  auto tree = request.make_tree();
   ByteBudget budget{request.size_limit};
   auto settings = add_image(*tree, container, tag, budget, progress);
   return {std::move(tree), std::move(settings)};
 }
 
-// Without a source on this host, it is skopeo's to fetch.
 // An archive is read whole before it is known what it holds, so that a pipe will do.
-Contents read_source(const PackRequest& request, int source, Progress& progress) {
-  if (source < 0) return from_container(request, container_in(download(request, progress).get()), "", progress);
+Contents read_source(Work& request, int source, Progress& progress) {
   const auto status = stat_of(source);
   const bool is_folder = S_ISDIR(status.st_mode);
-  auto files = std::make_unique<Tree>(request.scratch_folder, request.size_limit);
+  auto files = request.make_tree();
   if (!is_folder) {
     progress.begin("reading the archive", static_cast<std::uint64_t>(status.st_size));
     ByteBudget budget{request.size_limit};
@@ -58,8 +76,8 @@ Contents read_source(const PackRequest& request, int source, Progress& progress)
   return {std::move(files), {}};
 }
 
-Contents read_steps(const PackRequest& request, std::span<const int> sources) {
-  auto tree = std::make_unique<Tree>(request.scratch_folder, request.size_limit);
+Contents read_steps(Work& request, std::span<const int> sources) {
+  auto tree = request.make_tree();
   if (file_size(sources.front()) != 0) add_erofs(*tree, sources.front());
   for (const int step : sources.subspan(1)) add_step(*tree, step);
   return {std::move(tree), request.settings};
@@ -84,19 +102,18 @@ std::string write_image(const PackRequest& request, const Tree& tree, std::strin
   return wants_digest ? hash.digest() : "";
 }
 
-std::string make_mount(const PackRequest& request, int folder, int image, Progress& progress) {
-  Tree tree{request.scratch_folder, request.size_limit};
+std::string make_mount(Work& request, int folder, int image, Progress& progress) {
+  const auto tree = request.make_tree();
   progress.begin("reading the folder");
-  add_folder(tree, folder, request, progress);
-  tree.give_all_to(kGuestUser);
-  return write_image(request, tree, {}, image, progress);
+  add_folder(*tree, folder, request, progress);
+  tree->give_all_to(kGuestUser);
+  return write_image(request, *tree, {}, image, progress);
 }
 
-std::string make_image(const PackRequest& request, std::span<const int> sources, int image, Progress& progress) {
+std::string make_image(Work& request, std::span<const int> sources, int image, Progress& progress) {
   if (request.kind == PackRequest::Kind::kMount) return make_mount(request, sources.front(), image, progress);
   const bool is_import = request.kind == PackRequest::Kind::kImport;
-  auto [tree, settings] =
-      is_import ? read_source(request, sources.empty() ? -1 : sources.front(), progress) : read_steps(request, sources);
+  auto [tree, settings] = is_import ? read_source(request, sources.front(), progress) : read_steps(request, sources);
   if (is_import && tree->root().children.empty()) throw RequestError{"it holds no files"};
   check_architecture(*tree);
   add_root_defaults(*tree);
@@ -104,19 +121,67 @@ std::string make_image(const PackRequest& request, std::span<const int> sources,
   return write_image(request, *tree, trailer_for(settings), image, progress);
 }
 
+// Root's folder may be for root alone, so it keeps the right to read there.
+void confine(int source, pid_t parent) {
+  const bool is_folder = S_ISDIR(stat_of(source).st_mode);
+  const rlimit memory{.rlim_cur = kPackerMemory, .rlim_max = kPackerMemory};
+  ::setrlimit(RLIMIT_AS, &memory);
+  ::tzset();  // libarchive may ask for the time zone.
+  jail::become_unprivileged(is_folder);
+  if (::prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || ::getppid() != parent) ::_exit(1);  // A change of user would clear it.
+  jail::limit_files_to({&source, is_folder ? 1U : 0U});
+  jail::install_filter(is_folder ? kFolderFilter : kStreamFilter);
+}
+
+// Returns the exit code. The second process has reported its own failure.
+int pack_confined(PackRequest request, std::vector<int> sources, int image, int reports, Progress& progress) {
+  UniqueFd downloaded;
+  if (sources.empty()) {
+    downloaded = download(request, progress);
+    sources.push_back(downloaded.get());
+    request.has_layers = true;
+    request.reference.clear();
+  }
+  for (auto& variable : request.environment) std::ranges::fill(variable, '\0');  // The caller's, with its logins.
+  Work work{std::move(request)};
+  const auto parent = ::getpid(), child = check(::fork(), "cannot start the packer");
+  if (child == 0) {
+    try {
+      confine(sources.front(), parent);
+      rpc::send(reports, Packed{make_image(work, sources, image, progress)});
+      ::_exit(0);
+    } catch (const std::exception& error) {
+      progress.fail(error);
+      ::_exit(1);
+    }
+  }
+  int status = 0;
+  check(::waitpid(child, &status, 0), "waiting for the packer");
+  if (WIFSIGNALED(status))
+    rpc::send(reports, rpc::Failed{ErrorKind::kHost, concat("the packer was killed by signal ", WTERMSIG(status))});
+  return status == 0 ? 0 : 1;
+}
+
+PackRequest take_request(const UniqueFd& file) {
+  auto encoded = read_whole(file.get(), kMaxRequestBytes);
+  auto request = decode<PackRequest>(encoded);
+  ::explicit_bzero(encoded.data(), encoded.size());
+  return request;
+}
+
 int serve(const std::vector<int>& fds) {
-  const auto request = decode<PackRequest>(read_to_end(fds[0], kMaxRequestBytes));
+  auto request = take_request(UniqueFd{fds[0]});
+  const auto work_folder = request.work_folder;
   Progress progress{fds[2]};
   try {
-    rpc::send(fds[2], Packed{make_image(request, std::span{fds}.subspan(3), fds[1], progress)});
-    return 0;
+    if (pack_confined(std::move(request), {fds.begin() + 3, fds.end()}, fds[1], fds[2], progress) == 0) return 0;
   } catch (const std::exception& error) {
-    // The failure may be that our caller has gone, and nobody else is left to do this.
-    std::error_code ignored;
-    std::filesystem::remove_all(request.work_folder, ignored);
     progress.fail(error);
-    return 1;
   }
+  // The failure may be that our caller has gone, and nobody else is left to do this.
+  std::error_code ignored;
+  std::filesystem::remove_all(work_folder, ignored);
+  return 1;
 }
 
 }  // namespace

@@ -42,8 +42,7 @@ std::string checked_name(std::string name) {
 
 }  // namespace
 
-Tree::Tree(const std::string& scratch_folder, std::uint64_t size_limit)
-    : spool_{nameless_file(scratch_folder)}, allowance_{size_limit} {}
+Tree::Tree(UniqueFd spool, std::uint64_t size_limit) : spool_{std::move(spool)}, allowance_{size_limit} {}
 
 void Tree::count_name() {
   if (++names_ > kMaxNames) throw RequestError{"it has more than the limit of ", kMaxNames, " files"};

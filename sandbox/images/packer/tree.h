@@ -47,7 +47,7 @@ struct Node {
 // Whatever cannot be done throws RequestError.
 class Tree {
  public:
-  Tree(const std::string& scratch_folder, std::uint64_t size_limit);
+  Tree(UniqueFd spool, std::uint64_t size_limit);  // An empty file, for the contents.
 
   Node& root() { return nodes_.front(); }
   const Node& root() const { return nodes_.front(); }

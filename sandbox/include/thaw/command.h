@@ -31,8 +31,8 @@ struct Command {
   std::vector<std::string> argv;  // No shell reads it. With `code`, these are the code's own arguments.
   std::optional<Code> code;
   // Makes `code` a cell of the interpreter with this name, which keeps its state. Each language has names of its own.
-  // An interpreter keeps the variables, user and working folder of its first cell, and a cell has no secrets of its
-  // own.
+  // The variables and the working folder that a cell is given stay for later ones. An interpreter keeps the user of its
+  // first cell, and a cell has no secrets of its own.
   std::optional<std::string> context;
 
   Variables env;                    // PATH, HOME, USER and LANG are preset. Nothing is inherited.

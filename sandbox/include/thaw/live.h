@@ -9,10 +9,12 @@
 
 namespace thaw {
 
-// A paused sandbox does not expire, and its time on disk is not counted.
+// After a time that is given, the sandbox is removed. After the default, it is paused, and the next `attach` resumes
+// it. A paused sandbox does not expire, and its time on disk is not counted.
 struct Expiry {
-  std::chrono::milliseconds idle = std::chrono::minutes{20};  // With nobody attached.
-  std::chrono::milliseconds lifetime = std::chrono::hours{24};
+  std::optional<std::chrono::milliseconds>
+      idle;  // With nobody attached and no detached command. By default 20 minutes.
+  std::optional<std::chrono::milliseconds> lifetime;  // By default 24 hours.
 };
 
 struct Listing {
@@ -25,6 +27,7 @@ struct Listing {
   std::chrono::system_clock::time_point created;
   std::string problem;  // Why it cannot be read, if so. Then only the name and the state are known.
   std::vector<PublishedPort> ports;
+  bool has_reverted = false;  // As in `LiveSandboxes`.
 
   // One line, without its end.
   std::string json() const;
@@ -45,7 +48,11 @@ class LiveSandboxes {
   // A paused sandbox is on disk, and has no process. Each does nothing to one that is in that state already, and
   // `pause` then returns false.
   bool pause(const std::string& id) const;
-  void resume(const std::string& id) const;
+  // Returns false if the sandbox had reverted.
+  bool resume(const std::string& id) const;
+  // Whether its VM, its keeper or the host has failed since it was resumed, so that it is back at its last pause. Until
+  // it is resumed again, every other use but `remove` throws GuestError. This takes a whole id.
+  bool has_reverted(const std::string& id) const;
 
   // Of a running or a paused one. The copies run, and expire as the original was to. Returns their ids.
   std::vector<std::string> fork(const std::string& id, unsigned count = 1) const;
@@ -67,7 +74,7 @@ class LiveSandboxes {
   // Live ones, oldest first, and then the saved ones.
   std::vector<Listing> list() const;
 
-  // Takes an id, or a saved sandbox's name.
+  // Takes a saved sandbox's name, or at least 6 digits of an id.
   void remove(const std::string& name) const;
 
   // Frees what nothing needs: templates of other releases (or all templates, so that they are built anew), and the

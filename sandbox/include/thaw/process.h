@@ -34,8 +34,9 @@ class Process {
   Process& operator=(Process&&) noexcept;
   ~Process();
 
-  // Waits while the command is not reading. Returns false once it takes no more.
-  bool write(std::string_view input);
+  // Waits while the command is not reading. Returns false once it takes no more, or once `gives_up` says so, which is
+  // asked a few times a second meanwhile. Some of the input may have gone by then.
+  bool write(std::string_view input, const std::function<bool()>& gives_up = {});
   void close_input();
   void resize(TerminalSize size);
 

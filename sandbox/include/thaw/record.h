@@ -34,6 +34,7 @@ struct Difference {
 struct Replay {
   Result result;
   std::vector<Difference> differences;
+  std::vector<std::string> not_compared;  // The fields whose whole contents the record, or this run, has no digest of.
 
   // One line, without its end.
   std::string json() const;

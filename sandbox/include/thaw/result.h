@@ -74,6 +74,7 @@ struct Provenance {
   std::string image, request;  // Digests.
   Limits limits;
   std::map<std::string, bool> jail;  // Whether each layer was in place. Empty in the records of earlier releases.
+  bool is_emulated = false;          // The host is thaw-with-kvm's, and no security boundary.
 };
 
 // How a command ended, mostly by the guest's own account.

@@ -58,7 +58,7 @@ struct SandboxOptions {
   std::uint64_t disk_bytes = 256 << 20;
   std::uint32_t cpus = 1;
   // Goes on from the sandbox that was saved under this name. The four above are then that one's, and the defaults
-  // below override its own.
+  // below override its own. Its secrets and its network have to be given again.
   std::string from;
   Command defaults;   // For every command: variables, secrets, user, working folder, limits and tools.
   bool cold = false;  // Boots instead of restoring.
@@ -69,9 +69,8 @@ struct SandboxOptions {
   std::function<void(std::string_view)> progress;
   // Refuses to run if the host forbids a layer of the monitor's jail. It holds for saved and forked copies too.
   bool require_jail = false;
-  std::vector<Mount> mounts;  // Beside those of a saved sandbox. There can be eight in all.
-  // If unset, a new sandbox has no network. A saved one keeps its rules, and publishes its ports on free ones.
-  std::optional<Network> network;
+  std::vector<Mount> mounts;       // Beside those of a saved sandbox. There can be eight in all.
+  std::optional<Network> network;  // If unset, it has no network.
   // The host's own `http_proxy`, `https_proxy` and `no_proxy`, for allowed connections. By default this process's.
   std::optional<Variables> upstream;
 };

@@ -24,7 +24,7 @@
 //   pool_size, pool_memory  how many a pool keeps ready, and its bound on memory
 //
 // In a sandbox's options, the variables, secrets, user, working folder and limits are its commands' defaults, and
-// `files` are written at once. In a request to a sandbox that exists, its shape, mounts and network have no effect.
+// `files` are written at once. A sandbox that exists keeps its mounts and network, and refuses another shape.
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -166,7 +166,7 @@ void thaw_live_free(thaw_live* live);
 char* thaw_live_create(thaw_live* live, const char* options);
 // A handle on a running one.
 thaw_sandbox* thaw_live_attach(thaw_live* live, const char* id);
-// Moves it to disk, and back.
+// Moves it to disk, and back. A resume returns 1 if the sandbox had failed, and has lost its work since its last pause.
 int thaw_live_pause(thaw_live* live, const char* id);
 int thaw_live_resume(thaw_live* live, const char* id);
 // Starts copies of a running or a paused one, and returns a JSON array of their ids.

@@ -10,7 +10,7 @@ namespace thaw {
 
 // What `verify` found of one stored thing.
 struct Inspection {
-  enum class Kind { kInstalled, kTemplate, kPaused, kSaved, kImage };
+  enum class Kind { kInstalled, kTemplate, kPaused, kSaved, kImage, kMount };
   // Unchecked: no damage was found, but some of it could not be compared with a checksum.
   enum class Verdict { kIntact, kUnchecked, kDamaged };
 
@@ -25,9 +25,9 @@ struct Inspection {
   std::string json() const;
 };
 
-// Reads the installed guest files, the imported images, the templates, and the paused and saved sandboxes with their
-// images, and compares them with their checksums. `on_each` is told of each as it is done. Sandboxes may be in use
-// meanwhile.
+// Reads the installed guest files, the imported images, the templates, the packed mounts, and the paused and saved
+// sandboxes with their images, and compares them with their checksums. `on_each` is told of each as it is done.
+// Sandboxes may be in use meanwhile.
 //
 // A damaged template is removed, so that its next use builds it anew. No sandbox is ever changed or removed.
 std::vector<Inspection> verify(const Locations& locations = {},

@@ -1,15 +1,12 @@
 #include <fcntl.h>
-#include <grp.h>
-#include <linux/landlock.h>
 #include <semaphore.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
 
 #include <cstdio>
 #include <thread>
 
 #include "base/error.h"
 #include "base/io.h"
+#include "base/jail/confine.h"
 #include "base/unique_fd.h"
 #include "sandbox/network/proxy/egress.h"
 #include "sandbox/network/proxy/relay.h"
@@ -17,33 +14,25 @@
 
 // A process of its own, so that an embedder neither parses a guest's HTTP nor waits for a name server.
 // Each connection has a thread. None is ever joined, so the program leaves by `_exit`.
+namespace thaw {
+extern const std::span<const sock_filter> kProxyFilter;
+}
+
 namespace thaw::net {
 namespace {
 
-constexpr uid_t kNobody = 65534;
-constexpr std::uint64_t kEveryAccess = (LANDLOCK_ACCESS_FS_MAKE_SYM << 1) - 1;
-
-void keep_to_the_resolvers_files() {
-  const landlock_ruleset_attr handled{.handled_access_fs = kEveryAccess};
-  const UniqueFd rules{static_cast<int>(::syscall(SYS_landlock_create_ruleset, &handled, sizeof handled, 0))};
-  if (!rules) return;
-  // The first may be a link to anywhere.
-  for (const char* path :
-       {"/etc/resolv.conf", "/etc", "/usr", "/lib", "/lib64", "/run/systemd/resolve", "/nix/store"}) {
-    const UniqueFd place{::open(path, O_PATH | O_CLOEXEC)};
-    const landlock_path_beneath_attr rule{.allowed_access = LANDLOCK_ACCESS_FS_READ_FILE, .parent_fd = place.get()};
-    if (place) ::syscall(SYS_landlock_add_rule, rules.get(), LANDLOCK_RULE_PATH_BENEATH, &rule, 0);
-  }
-  check(::syscall(SYS_landlock_restrict_self, rules.get(), 0), "confining the proxy");
-}
-
-// Gives up what a proxy does not need, as far as the host allows: root, new privileges, and all files but those that
-// the look-up of a name reads. Call it while there is one thread.
+// It can then read only the resolver's settings and modules. Those are taken by their folders, since a host replaces
+// its files when its network changes. The first may be a link to anywhere.
 void confine() {
-  check(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "prctl");
-  keep_to_the_resolvers_files();
-  // The root of a user namespace may have no other user to become.
-  if (::geteuid() == 0 && ::setgroups(0, nullptr) == 0 && ::setgid(kNobody) == 0) check(::setuid(kNobody), "setuid");
+  std::vector<UniqueFd> places;
+  std::vector<int> readable;
+  for (const char* path : {"/etc/resolv.conf", "/etc", "/run/systemd/resolve", "/run/NetworkManager", "/run/resolvconf",
+                           "/usr/lib", "/usr/lib64", "/lib", "/lib64", "/nix/store"}) {
+    if (places.emplace_back(::open(path, O_PATH | O_CLOEXEC))) readable.push_back(places.back().get());
+  }
+  jail::become_unprivileged();
+  jail::limit_files_to(readable);
+  jail::install_filter(kProxyFilter);
 }
 
 constexpr int kFailed = 125;
@@ -143,8 +132,9 @@ int main(int argc, char** argv) {
     if (fds.size() < 3)
       throw RequestError{"a sandbox with a network starts this program, and it cannot be run by hand"};
     grow_descriptor_table(1023);
+    auto config = decode<net::ProxyConfig>(read_whole(fds[0], net::kMaxEncoded));
     net::confine();
-    static net::Proxy proxy{decode<net::ProxyConfig>(read_whole(fds[0], net::kMaxEncoded)), fds[1]};
+    static net::Proxy proxy{std::move(config), fds[1]};
     proxy.run(fds[2], std::span{fds}.subspan(3));
   } catch (const std::exception& error) {
     std::fprintf(stderr, "thaw-proxy: %s\n", error.what());

@@ -7,8 +7,8 @@ import site
 import sys
 
 # Read by the loader, the C library or Python at start-up, or by a preloaded package at import.
-_START_UP_NAMES = frozenset(b"DISPLAY GCONV_PATH HOME LANG LANGUAGE LOCPATH PATH TZ TZDIR WAYLAND_DISPLAY".split())
-_START_UP_PREFIXES = (
+START_UP_NAMES = frozenset(b"DISPLAY GCONV_PATH HOME LANG LANGUAGE LOCPATH PATH TZ TZDIR WAYLAND_DISPLAY".split())
+START_UP_PREFIXES = (
     *(b"PYTHON", b"_PYTHON", b"__PYVENV", b"SETUPTOOLS_", b"LD_", b"LC_", b"GLIBC_", b"MALLOC_", b"OPENSSL_", b"XDG_"),
     *(b"NPY_", b"NUMPY_", b"OMP_", b"GOMP_", b"OPENBLAS_", b"GOTO", b"MKL_", b"BLIS_", b"GFORTRAN_", b"NUMEXPR_"),
     *(b"PANDAS_", b"PYTZ_", b"MPL", b"MATPLOTLIB", b"FONTCONFIG_", b"FREETYPE_", b"PILLOW_", b"PYPARSING"),
@@ -21,7 +21,7 @@ class Baseline:
 
     def __init__(self, environment: dict[bytes, bytes]) -> None:
         self._environment = environment
-        self._modules = frozenset(name.partition(".")[0] for name in sys.modules) - {"__main__"}
+        self.modules = frozenset(name.partition(".")[0] for name in sys.modules) - {"__main__"}
         self._watched = sorted({*sys.path, *site.getsitepackages(), site.getusersitepackages(), "/etc/localtime"})
         matplotlib = sys.modules.get("matplotlib")
         self._reads_matplotlibrc = matplotlib is not None
@@ -58,13 +58,13 @@ class Baseline:
             return True
         for name in names:
             stem, _, ending = name.partition(".")
-            if stem in self._modules and ending.rpartition(".")[2] in _MODULE_ENDINGS:
+            if stem in self.modules and ending.rpartition(".")[2] in _MODULE_ENDINGS:
                 return True
         return False
 
 
 def _is_read_at_start_up(name: bytes) -> bool:
-    return name in _START_UP_NAMES or name.startswith(_START_UP_PREFIXES)
+    return name in START_UP_NAMES or name.startswith(START_UP_PREFIXES)
 
 
 def _version(path: str) -> int | None:

@@ -22,7 +22,7 @@ _FORMATTERS = {
     "image/jpeg": "_repr_jpeg_",
     "application/json": "_repr_json_",
 }
-_PLAIN_LIMIT = 1_000_000  # In characters, so that plain text always fits in a line.
+_PLAIN_LIMIT = 1_000_000  # So many characters always fit in a line.
 
 
 class Display:
@@ -78,17 +78,25 @@ def _format(value: Any) -> dict[str, str]:
         for mime, data in _own_bundle(value).items():
             _add(bundle, mime, lambda data: data, data)
         for mime, method in _FORMATTERS.items():
-            _add(bundle, mime, lambda method: getattr(value, method)(), method)
+            _add(bundle, mime, lambda method: _formatter(value, method)(), method)
     if _is_figure(value):
         _add(bundle, "image/png", _render_figure, value)
     _add(bundle, "text/plain", repr, value)
     plain = bundle.pop("text/plain") if "text/plain" in bundle else object.__repr__(value)
-    return {"text/plain": plain if len(plain) <= _PLAIN_LIMIT else plain[:_PLAIN_LIMIT] + "...", **bundle}
+    if len(plain) > _PLAIN_LIMIT and (len(plain) > LINE_LIMIT or len(encode(plain)) > LINE_LIMIT - _PLAIN_LIMIT):
+        half = _PLAIN_LIMIT // 2
+        plain = f"{plain[:half]}\n[{len(plain) - 2 * half} characters left out]\n{plain[-half:]}"
+    return {"text/plain": plain, **bundle}
+
+
+def _formatter(value: object, name: str) -> Any:
+    """Not by `__getattr__`, which may make up an attribute and keep it."""
+    return object.__getattribute__(value, name)
 
 
 def _own_bundle(value: Any) -> dict[object, object]:
     try:
-        bundle = _without_metadata(value._repr_mimebundle_(include=None, exclude=None))
+        bundle = _without_metadata(_formatter(value, "_repr_mimebundle_")(include=None, exclude=None))
     except Exception:
         return {}
     return bundle if isinstance(bundle, dict) else {}

@@ -27,6 +27,17 @@ def withdraw_driver() -> None:
         del sys.modules[name]
 
 
+def expect_user_packages() -> None:
+    """Python looks for pip's folder only as it starts, and takes one that is missing to be missing for good."""
+    site = sys.modules.get("site")
+    if site is None or not site.ENABLE_USER_SITE or site.getusersitepackages() in sys.path:
+        return
+    folder, machinery = site.getusersitepackages(), sys.modules["_frozen_importlib_external"]
+    places = [sys.path.index(entry) for entry in site.getsitepackages() if entry in sys.path]
+    sys.path.insert(min(places, default=len(sys.path)), folder)
+    sys.path_importer_cache[folder] = machinery.FileFinder(folder, *machinery._get_supported_file_loaders())
+
+
 def standard(name: str) -> Any:
     """The standard library's module of that name, whatever the user has put in front of it."""
     if name not in _loaded:

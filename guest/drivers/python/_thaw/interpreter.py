@@ -11,6 +11,7 @@ import sys
 from . import errors, imports, main_module, recursion, sources
 from .channel import Channel
 from .display import Display
+from .seeds import Seeds
 from .tools import Tools
 
 TYPE_CHECKING = False
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     import signal
     from types import CodeType, FrameType
     from typing import Any, NoReturn
+
+    from .set_up import Preloaded
 else:
     import _signal as signal
 
@@ -26,8 +29,9 @@ _FRAMES_TO_A_CELL = 4  # From `serve`: `_run`, `_attempt`, `_evaluate` and its c
 
 
 class Interpreter:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, preloaded: Preloaded | None = None) -> None:
         self._channel = channel
+        self._preloaded = preloaded
         self._interruptible = False
         signal.signal(signal.SIGINT, self._on_interrupt)
         signal.signal(signal.SIGURG, lambda *_: None)  # With this, the init wakes us to act on an interrupt.
@@ -37,11 +41,13 @@ class Interpreter:
         imports.standard("json")  # Now, while no thread of the user's can be importing.
         self._tools = Tools(channel, self._scope)
         self._display = Display(channel)
+        self._seeds = Seeds()
         self._flags = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self._count = 0
         self._loop: Any = None
         vars(builtins)["display"] = self._display.display
         _make_system_interruptible()
+        imports.expect_user_packages()
 
     def serve(self) -> NoReturn:
         recursion.discount_driver(_FRAMES_TO_A_CELL)
@@ -61,6 +67,12 @@ class Interpreter:
                     kind, tool_names, code = self._channel.receive()
                 except (EOFError, OSError):
                     break
+                if kind == b"env":
+                    os.environb[tool_names] = code
+                if kind == b"cd":
+                    self._attempt(os.chdir, code)
+                if kind == b"copied":
+                    self._attempt(self._seeds.renew)
                 if kind == b"cell":  # Anything else answers a call that was interrupted.
                     return tool_names.decode(), code.decode("utf-8-sig", "replace")
         os._exit(0)
@@ -81,7 +93,11 @@ class Interpreter:
         # Not in angle brackets: Python shows no lines for such a name.
         source = sources.Source(f"cell-{self._count}", code)
         sources.register_fileless(source)
+        if self._preloaded is not None:
+            self._preloaded.before_cell(code)
         failure = self._attempt(self._evaluate, source)
+        if self._preloaded is not None:
+            self._preloaded.after_cell(code)
         if self._channel.in_forked_child():
             _end_forked_child(failure)
         if isinstance(failure, SystemExit) and failure.code in (None, 0):

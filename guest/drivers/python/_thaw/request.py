@@ -28,6 +28,17 @@ def receive(fd: int) -> Request:
     return Request(folder, list(map(os.fsdecode, argv)), {name: value for name, _, value in variables if name})
 
 
+def peek(fd: int) -> bytes:
+    """The start of what has come behind the request, which the init sends with it."""
+    connection = socket.SocketType(fileno=fd)
+    try:
+        return connection.recv(_READ_SIZE, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return b""
+    finally:
+        connection.detach()
+
+
 def echo(request: Request) -> Request:
     """Sends a small request to this process itself, for a rehearsal."""
     fields = [b"run", b"%d" % len(request.argv), request.folder, *map(os.fsencode, request.argv)]

@@ -19,6 +19,7 @@ else:
 
 # What --code is called in `__file__` and tracebacks: no module of the user's is likely to share the name.
 CODE_NAME = "__code__.py"
+_ARGUMENTS_END = 46  # In /proc/self/stat, from the field after the name.
 _USAGE = "usage: run.py (--code CODE | --file PATH) [ARG...]"
 
 
@@ -29,6 +30,19 @@ def is_valid(arguments: list[str]) -> bool:
 def import_folder(arguments: list[str]) -> str:
     """The script's `sys.path[0]`."""
     return os.getcwd() if arguments[0] == "--code" else os.path.dirname(os.path.realpath(arguments[1]))
+
+
+def hide_code(arguments: list[str]) -> None:
+    """Blanks it in this process's command line, or `pgrep -f` would find the code's own text."""
+    if not is_valid(arguments) or arguments[0] != "--code":
+        return
+    code, after = os.fsencode(arguments[1]), sum(len(os.fsencode(word)) + 1 for word in arguments[2:])
+    try:
+        with open("/proc/self/stat", "rb") as status, open("/proc/self/mem", "r+b", buffering=0) as memory:
+            end = int(status.read().rpartition(b")")[2].split()[_ARGUMENTS_END])
+            os.pwrite(memory.fileno(), b" " * len(code), end - after - len(code) - 1)
+    except OSError:
+        return  # It only shows in listings.
 
 
 def run(channel: Channel, arguments: list[str]) -> BaseException | None:

@@ -10,12 +10,12 @@ import stat
 import sys
 from typing import NoReturn
 
-from . import preload, script, sources
+from . import preload, script, set_up, sources
 from .baseline import Baseline
 from .channel import FD, Channel
 from .interpreter import Interpreter
 from .quick_exit import QuickExit
-from .request import Request, echo, receive
+from .request import Request, echo, peek, receive
 
 _REHEARSAL = b"print(1, file=__import__('io').StringIO()); print(end='')"
 _DATA_REHEARSAL = b"import numpy, pandas; str(pandas.DataFrame({'a': numpy.arange(100)}).a.sum())"
@@ -80,7 +80,7 @@ class Spare:
         preload.renew_state()
         sys.orig_argv = request.argv
         if len(request.argv) == 3:
-            Interpreter(self._channel).serve()
+            Interpreter(self._channel, set_up.Preloaded(self._baseline.modules)).serve()
         leaving.exit_with(script.run(self._channel, request.argv[3:]))
 
     def _can_stand_in(self, request: Request) -> bool:
@@ -88,9 +88,11 @@ class Spare:
         if not self._streams_fit or command[:2] not in (["python3", "-u"], [*self._launcher, "-u"]):
             return False
         if command[2:] == [f"{self._driver_folder}/run.py"] and script.is_valid(arguments):
-            return self._baseline.holds_for(request.environment, script.import_folder(arguments))
+            folder = script.import_folder(arguments)
+            source = os.fsencode(arguments[1]) if arguments[0] == "--code" else set_up.read(arguments[1])
+            return self._baseline.holds_for(request.environment, folder) and not set_up.prepares_imports(source, folder)
         if command[2:] == [f"{self._driver_folder}/cells.py"] and not arguments:
-            return self._baseline.holds_for(request.environment, ".")
+            return self._baseline.holds_for(request.environment, ".") and not set_up.prepares_imports(peek(FD), ".")
         return False
 
 
