@@ -54,6 +54,9 @@ class Keeper {
     while (!ended_) wait();
     backend_.reset();
     if (ended_->reason == kPaused || !store_.has(SnapshotKind::kPaused, id_)) ::unlink(marker_.c_str());
+    // Those that are waiting to be accepted have to hear why, too.
+    ::shutdown(listener_.get(), SHUT_RD);
+    while (accept()) continue;
     listener_.reset();
     const auto& secrets = manifest_.options.defaults.secrets;
     const Ended last{{mask(ended_->reason, secrets), mask(ended_->console, secrets)}};
@@ -148,9 +151,15 @@ class Keeper {
       if (ready++->revents != 0 && !ended_) serve(connection);
     }
     connections_.remove_if([](const Connection& connection) { return !connection.socket; });
-    if (waits[0].revents == 0) return;
+    if (waits[0].revents != 0) accept();
+  }
+
+  // Returns whether anybody was waiting.
+  bool accept() {
     UniqueFd socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)};
-    if (socket && peer_is_this_user(socket.get())) connections_.push_back({std::move(socket)});
+    if (!socket) return false;
+    if (peer_is_this_user(socket.get())) connections_.push_back({std::move(socket)});
+    return true;
   }
 
   void serve(Connection& connection) {
