@@ -34,7 +34,8 @@ constexpr auto kArgumentNames = std::to_array<ArgumentName>({{"memory_bytes", "m
                                                              {"cpu_time"},
                                                              {"cpus"},
                                                              {"env"},
-                                                             {"from"},
+                                                             {"forward"},
+{"from"},
                                                              {"idle"},
                                                              {"jobs"},
                                                              {"lifetime"},
@@ -46,7 +47,8 @@ constexpr auto kArgumentNames = std::to_array<ArgumentName>({{"memory_bytes", "m
                                                              {"record"},
                                                              {"require_jail"},
                                                              {"size_limit"},
-                                                             {"timeout"},
+                                                             {"sudo"},
+{"timeout"},
                                                              {"user"},
                                                              {"warm_up"}});
 

@@ -18,6 +18,9 @@ class Flow {
   bool wants_to_write() const { return !waiting_.empty(); }
   bool is_over() const { return ended_ && waiting_.empty(); }
 
+  bool read_failed() const { return read_failed_; }
+  bool write_failed() const { return write_failed_; }
+
   // Returns how many bytes it has taken.
   std::size_t read_from(int socket);
   // Passes the end on too. Call it after each read.
@@ -26,7 +29,7 @@ class Flow {
  private:
   ByteQueue waiting_;
   std::uint64_t left_ = UINT64_MAX;
-  bool ended_ = false;
+  bool ended_ = false, read_failed_ = false, write_failed_ = false;
 };
 
 }  // namespace thaw

@@ -12,7 +12,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kTimeout = 10min;
-constexpr std::uint64_t kStreamBytes = 16 * kMiB, kDiskBytes = 32 * kMiB;
+constexpr std::uint64_t kDiskBytes = 32 * kMiB;
 
 Outcome run(Instance& instance, Command command) {
   command.timeout = kTimeout;

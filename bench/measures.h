@@ -17,6 +17,7 @@ Sample take_snapshot(const Trial& trial);
 Sample run_many(const Trial& trial, const Command& command, unsigned threads, unsigned each);
 Sample hold_idle_clones(const Trial& trial, const Command& command, unsigned count);
 
+constexpr std::uint64_t kStreamBytes = 16 << 20;
 Sample stream_from_guest(const Trial& trial);
 Sample stream_to_guest(const Trial& trial);
 Sample read_disk(const Trial& trial);
@@ -29,6 +30,11 @@ Sample run_from_pool(const Trial& trial, const Command& command);
 Sample pause_changed(const Trial& trial, const Command& command);
 Sample resume_and_run(const Trial& trial, const Command& command);
 Sample fork_and_run(const Trial& trial, const Command& command);
+
+// TCP between a guest's program and a server on the host's loopback.
+Sample tunnel_from_guest(const Trial& trial);
+Sample tunnel_to_guest(const Trial& trial);
+Sample open_tunnels(const Trial& trial, unsigned count);
 
 enum class Way {
   kE2b,     // Creates a sandbox, and then starts the command in it, as E2B's clients do.

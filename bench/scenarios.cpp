@@ -111,6 +111,9 @@ std::vector<Scenario> all_scenarios(const SandboxOptions& options, const Command
        "16 MiB through a command's streams",
        3,
        {{"from guest", options, stream_from_guest}, {"to guest", options, stream_to_guest}}},
+      {"tunnel", "16 MiB over TCP, and opening 500 connections at once", 3,
+       {{"from guest", options, tunnel_from_guest}, {"to guest", options, tunnel_to_guest},
+        {"500 open", options, [](const Trial& trial) { return open_tunnels(trial, 500); }}}, false},
       {"block", "reading 32 MiB of the image directly", 3, only(read_disk)},
       {"techniques", "restore-exec and boot-exec with each technique off", 5, techniques(options, command), false},
   };

@@ -37,7 +37,7 @@ struct VsockHost {
 // virtio-vsock, with stream sockets. Every call holds the event loop's lock.
 class Vsock final : public VirtioDevice {
  public:
-  static constexpr std::size_t kMaxConnections = 256;
+  static constexpr std::size_t kMaxConnections = 2048;
 
   Vsock(EventLoop& loop, VsockHost host, const VsockState& state);
 

@@ -16,8 +16,8 @@ constexpr std::array kForbidden{SCMP_SYS(init_module), SCMP_SYS(finit_module),  
 
 int main() {
   auto* filter = ::seccomp_init(SCMP_ACT_ALLOW);
-  // The kernel runs only 64-bit programs. The level stands for its abilities, rather than for the build machine's.
-  bool made = filter != nullptr && ::seccomp_api_set(5) == 0 &&
+  // The level stands for the kernel's abilities, rather than for the build machine's.
+  bool made = filter != nullptr && ::seccomp_api_set(5) == 0 && ::seccomp_arch_add(filter, SCMP_ARCH_X86) == 0 &&
               ::seccomp_attr_set(filter, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_ERRNO(ENOSYS)) == 0;
   for (const int call : kForbidden) made = made && ::seccomp_rule_add(filter, SCMP_ACT_NOTIFY, call, 0) == 0;
   made = made && ::seccomp_export_bpf(filter, STDOUT_FILENO) == 0;

@@ -22,7 +22,7 @@ constexpr std::uint32_t kVersion = 1;
 
 // What an init can do. A saved sandbox keeps its init, so its manifest has that one's revision: the host sends it no
 // newer request, and leaves out the fields that a request has gained since. Raise this for either kind of addition.
-constexpr std::uint32_t kRevision = 3;
+constexpr std::uint32_t kRevision = 4;
 
 // The init dials this port on the host at boot, and again if that connection is lost, as it is when another monitor
 // restores the guest. It also listens on it. It opens each connection with Hello.
@@ -119,6 +119,8 @@ struct Credit {
   void fields(auto& codec) { codec(amount); }
 };
 
+constexpr std::uint32_t kSudoRevision = 4;
+
 // Makes a clone unique. It has no answer: if it fails, the guest stops rather than run anything.
 // In a frozen guest it also ends every operation and every other connection; commands go on in the background.
 struct Wake {
@@ -126,7 +128,11 @@ struct Wake {
   std::int64_t unix_ns = 0;
   std::array<std::uint8_t, 32> seed{};
   std::uint64_t disk_bytes = 0;  // Unless zero, the new size of a writable layer that is in memory.
-  void fields(auto& codec) { codec(unix_ns, seed, disk_bytes); }
+  bool allows_sudo = false;
+  void fields(auto& codec) {
+    codec(unix_ns, seed, disk_bytes);
+    codec.since(kSudoRevision, allows_sudo);
+  }
 };
 constexpr std::uint64_t kBootDiskBytes = 256 << 20;
 
@@ -149,6 +155,7 @@ struct Preload {
   void fields(auto& codec) { codec(paths); }
 };
 
+// Where the guest has an account with both numbers, its other groups come with it.
 struct User {
   std::uint32_t uid = 0, gid = 0;
   bool operator==(const User&) const = default;

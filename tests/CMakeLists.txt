@@ -35,6 +35,7 @@ if(NOT THAW_SANITIZE STREQUAL thread)
     base/base_test.cpp base/jail_test.cpp
     bench/results_test.cpp
     devices/block_test.cpp devices/legacy_test.cpp devices/scratch_test.cpp devices/virtio_test.cpp
+    guest/names_test.cpp ../guest/init/names.cpp
     project/layers_test.cpp project/patch_qemu_test.cpp
     sandbox/crash_test.cpp sandbox/dockerfile_test.cpp sandbox/files_test.cpp sandbox/formats_test.cpp
     sandbox/image_sources_test.cpp sandbox/images_test.cpp sandbox/library_test.cpp sandbox/packing_test.cpp
@@ -66,7 +67,7 @@ add_executable(script-tests project/with_kvm_test.cpp)
 target_link_libraries(script-tests PRIVATE test_support)
 
 add_executable(kvm-tests
-  kvm/bench_test.cpp kvm/build_test.cpp kvm/cells_test.cpp kvm/cli_test.cpp kvm/code_test.cpp
+  kvm/accounts_test.cpp kvm/bench_test.cpp kvm/build_test.cpp kvm/cells_test.cpp kvm/cli_test.cpp kvm/code_test.cpp
   kvm/embedding_test.cpp kvm/files_test.cpp kvm/guest_test.cpp
   kvm/images_test.cpp kvm/jail_test.cpp
   kvm/leaks_test.cpp kvm/limits_test.cpp kvm/live_test.cpp kvm/manual_test.cpp kvm/model_test.cpp kvm/monitor_test.cpp
@@ -105,6 +106,7 @@ set_tests_properties(two-cpus PROPERTIES PROCESSORS 2)
 vm_suite(slow-kvm 500 ${with_home} kvm -- ${kvm_tests}=*.Slow*-Counts.*:Model.*)
 vm_suite(slow-clients 500 ${pytest} -k test_slow_)
 vm_suite(slow-packages 400 ${scripts}/check-packages)
+vm_suite(slow-programs 900 ${scripts}/check-programs)
 vm_suite(slow-upgrade 300 ${scripts}/check-upgrade)
 vm_suite(slow-counts 100 ${on_the_clock} ${kvm_tests}=Counts.Slow*)
 vm_suite(slow-model 900 ${with_home} model --cpus 2 -- ${kvm_tests}=Model.Slow*)

@@ -89,7 +89,7 @@ std::unique_ptr<Machine> restore(const MonitorOptions& options, MonitorFiles& fi
 [[noreturn]] void run_in_jail(const MonitorOptions& options, Owner owner) {
   // The first process of a PID namespace gets only the signals that it handles.
   std::signal(SIGTERM, [](int number) { ::_exit(kSignalExit + number); });
-  grow_descriptor_table(Jail::kMostDescriptors);
+  grow_descriptor_table(255);
   MonitorFiles files{options};
   KvmDevice kvm{options.kvm};
   const bool has_stable_tsc = files.kernel && host_has_stable_tsc();

@@ -53,8 +53,8 @@ void add_setting_options(AddOption& add) {
   add_file_option(add);
   add("env", takes("NAME=VALUE"), "set a variable; nothing is inherited");
   add_secret_option(add);
-  add("user", takes("USER"), "user, root or UID[:GID]; default: user");
-  add("workdir", takes("DIR"), "default: /home/user");
+  add("user", takes("USER"), "an account's name, or UID[:GID]; default: user");
+  add("workdir", takes("DIR"), "default: /home/user, or another account's home");
   add_limit_options(add);
   add_jail_option(add);
 }
@@ -76,13 +76,15 @@ void add_machine_options(AddOption& add) {
   add("image", takes("NAME"), "default: default");
   add("from", takes("NAME"), "go on from a saved sandbox, in place of these four");
   add("cold", "boot instead of restoring");
+  add("sudo", "let sudo work, without a password");
 }
 
 void add_mount_option(AddOption& add) { add("mount", takes("HOST:GUEST"), "show a folder read-only, as it is now"); }
 
 void add_network_options(AddOption& add) {
   add("allow", takes("HOST[:PORT]"), "a name, *.name or address range to reach; default: no network");
-  add("connection-limit", takes("N"), "outgoing, at once; default: 64");
+  add("forward", takes("PORT:HOST:HOSTPORT"), "lead a port of the guest's loopback to this one place");
+  add("connection-limit", takes("N"), "outgoing, at once; default: 512");
   add("byte-limit", takes("SIZE"), "of outgoing connections, both ways; default: 16G");
 }
 
@@ -94,7 +96,7 @@ void add_publish_option(AddOption& add) {
 // Defaults come from a command's options. No flag gives `workload`, `locations`, `tuning` or `upstream`.
 SandboxOptions read_machine(const CommandLine& line, SandboxOptions machine) {
   auto& [image, memory_bytes, disk_bytes, cpus, from, defaults, cold, workload, locations, tuning, progress,
-         require_jail, mounts, network, upstream] = machine;
+         require_jail, mounts, network, upstream, sudo] = machine;
   if (const auto name = line.value("from")) {
     if (name->empty()) throw RequestError{"--from: the name is empty; thaw ls lists the saved sandboxes"};
     for (const char* option : {"image", "memory", "disk", "cpus", "cold"}) {
@@ -109,6 +111,7 @@ SandboxOptions read_machine(const CommandLine& line, SandboxOptions machine) {
   disk_bytes = read(line, "disk", parse_size).value_or(disk_bytes);
   cpus = read(line, "cpus", parse_count).value_or(cpus);
   cold = line.has("cold");
+  sudo = line.has("sudo");
   progress = show_step;
   require_jail = line.has("require-jail");
   mounts = read_mounts(line);
@@ -169,6 +172,7 @@ std::optional<Network> read_network(const CommandLine& line) {
     network.allow.insert(network.allow.end(), rules.begin(), rules.end());
   }
   for (const auto& text : line.values("publish")) network.publish.push_back(parse_published_port(text));
+  for (const auto& text : line.values("forward")) network.forward.push_back(parse_forwarded_port(text));
   network.connection_limit = read(line, "connection-limit", parse_count).value_or(network.connection_limit);
   network.byte_limit = read(line, "byte-limit", parse_size).value_or(network.byte_limit);
   check_network(network);

@@ -199,8 +199,10 @@ Json result_of(const Answer& answer) {
 
 std::string describe_network(const SandboxOptions& options) {
   if (!options.network && !options.from.empty()) return "";  // A saved sandbox has rules of its own.
-  if (!options.network || options.network->allow.empty()) return " It has no network.";
-  return concat(" Through the proxy in its environment, it can reach only: ", joined(options.network->allow, ", "),
+  if (!options.network || !options.network->has_proxy()) return " It has no network.";
+  auto places = options.network->allow;
+  for (const auto& port : options.network->forward) places.push_back(concat("localhost:", port.guest_port));
+  return concat(" Over TCP, it can reach only: ", joined(places, ", "),
                 '.');
 }
 
@@ -212,7 +214,7 @@ std::string Tools::instructions() const {
                      describe_network(options), " A call may take ", policy_.timeout.count(), " ms, and shows ",
                      policy_.text_bytes, " bytes of each stream at most.");
   if (options.from.empty() && options.image == "default") {
-    text += " It has Python 3 with numpy, pandas and matplotlib, Node.js and bash.";
+    text += " It has Python 3 with numpy, pandas, SciPy and matplotlib, Node.js, a C++ compiler and bash.";
   }
   for (const auto& mount : options.mounts) text += concat(" The user's files in ", mount.guest_path, " are read-only.");
   if (!policy_.setup.files.empty()) text += " The user has copied files into it.";
@@ -221,7 +223,7 @@ std::string Tools::instructions() const {
 
 Json Tools::list() const {
   const auto& options = policy_.setup.sandbox;
-  const bool may_reach_out = options.network && !options.network->allow.empty();
+  const bool may_reach_out = options.network && options.network->has_proxy();
   Json tools = Json::array();
   for (const auto& tool : kTools) {
     tools.push_back({{"name", tool.name},

@@ -67,6 +67,7 @@ void Launcher::check_limits(const Command& command) const {
 }
 
 void Launcher::check_shape(const SandboxOptions& options) const {
+  if (options.sudo && !base_.sandbox.sudo) throw http::Error{400, "sudo: this server does not allow it"};
   if (!options.from.empty()) {
     if (shape_of(options) == shape_of(base_.sandbox)) return;
     throw http::Error{400, "a saved sandbox goes on as it was; leave out the image, memory, disk and CPUs"};

@@ -90,13 +90,21 @@ std::uint64_t Cgroup::cpu_us() const { return read_number(cpu_stat_, "usage_usec
 std::uint64_t Cgroup::peak_memory() const { return read_number(memory_peak_, ""); }
 bool Cgroup::ran_out_of_memory() const { return read_number(open("memory.events", O_RDONLY), "oom_kill ") > 0; }
 
+// A container engine makes cgroups beside ours, and may remove one at any time.
 void freeze_commands(bool is_frozen) {
   constexpr int kMostWaits = 50, kWaitMs = 100;  // For one that cannot be interrupted.
-  const auto events = open_file(concat(kParent, "/cgroup.events"), O_RDONLY);
-  write_file(concat(kParent, "/cgroup.freeze"), is_frozen ? "1" : "0");
-  for (int waits = 0; is_frozen && read_number(events, "frozen ") == 0 && waits < kMostWaits; ++waits) {
-    pollfd change{.fd = events.get(), .events = POLLPRI, .revents = 0};
-    ::poll(&change, 1, kWaitMs);
+  std::vector<UniqueFd> all_events;
+  for (const auto& name : list_folder(std::string{kRoot})) {
+    const UniqueFd control{::open(concat(kRoot, '/', name, "/cgroup.freeze").c_str(), O_WRONLY | O_CLOEXEC)};
+    if (!control || ::write(control.get(), is_frozen ? "1" : "0", 1) < 0 || !is_frozen) continue;
+    all_events.emplace_back(::open(concat(kRoot, '/', name, "/cgroup.events").c_str(), O_RDONLY | O_CLOEXEC));
+  }
+  int waits = 0;
+  for (const auto& events : all_events) {
+    for (; read_number(events, "frozen ") == 0 && waits < kMostWaits; ++waits) {
+      pollfd change{.fd = events.get(), .events = POLLPRI, .revents = 0};
+      ::poll(&change, 1, kWaitMs);
+    }
   }
 }
 

@@ -89,6 +89,7 @@ void Connection::unfreeze() {
 
 void Connection::wake(const exec::Wake& request) {
   state_.system.wake(request);
+  state_.jobs.allow_sudo(request.allows_sudo);
   if (state_.freezer == nullptr) return;
   unfreeze();
   state_.jobs.on_copy();
@@ -176,7 +177,7 @@ int Connection::carry_out_now(const exec::Frame& frame, Replies& replies) {
     case Type::kGive: carry_out(decode<exec::Give>(data)); break;
     case Type::kMount: carry_out(decode<exec::Mount>(data)); break;
     case Type::kMeasure: replies.send_data(Type::kStdout, encode(measure())); break;
-    case Type::kListen: state_.tunnels.listen(decode<exec::Listen>(data).is_open); break;
+    case Type::kListen: state_.tunnels.listen(decode<exec::Listen>(data)); break;
     default: return ENOSYS;
   }
   return 0;

@@ -38,12 +38,12 @@ std::string run_message(const exec::Exec& request) {
 
 }  // namespace
 
-Job::Job(ProcessSlot slot, const exec::Exec& request, bool alone) : slot_{std::move(slot)} {
+Job::Job(ProcessSlot slot, const exec::Exec& request, Credentials credentials, bool alone) : slot_{std::move(slot)}, credentials_{std::move(credentials)} {
   try {
     if (request.terminal) slot_.use_terminal(*request.terminal);
     if (request.has_channel) slot_.add_channel();
     slot_.cgroup.limit_processes(request.processes);
-    pid_ = spawn(request, slot_.cgroup, slot_.streams(), alone);
+    pid_ = spawn(request, credentials_, slot_.cgroup, slot_.streams(), alone);
   } catch (...) {
     slot_.cgroup.remove();
     throw;
@@ -228,16 +228,17 @@ std::shared_ptr<Job> Jobs::find_or_start(const exec::Exec& request) {
 }
 
 std::shared_ptr<Job> Jobs::start(const exec::Exec& request) {
+  Credentials credentials{request.user, groups_of(request.user), allows_sudo_};
   for (const auto& warm : request.warm) {
-    if (auto spare = take_spare(warm, request)) return spare;
+    if (auto spare = take_spare(warm, request, credentials)) return spare;
   }
   const bool alone = holds_only_warm_ones();
-  return all_.emplace_back(std::make_shared<Job>(slots_.take(request.user), request, alone));
+  return all_.emplace_back(std::make_shared<Job>(slots_.take(request.user), request, std::move(credentials), alone));
 }
 
-std::shared_ptr<Job> Jobs::take_spare(const std::string& warm, const exec::Exec& request) {
+std::shared_ptr<Job> Jobs::take_spare(const std::string& warm, const exec::Exec& request, const Credentials& credentials) {
   const auto source = find_running(contexts_, warm);
-  if (!source || source->slot().owner != request.user) return nullptr;
+  if (!source || source->credentials() != credentials) return nullptr;
   auto spare = find_running(spares_, warm);
   spares_[warm] = nullptr;
   if (!spare) spare = all_.emplace_back(std::make_shared<Job>(slots_.take(request.user), *source, false));

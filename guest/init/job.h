@@ -25,13 +25,14 @@ class Job {
     ~Owner() = default;
   };
 
-  Job(ProcessSlot slot, const exec::Exec& request, bool alone);
+  Job(ProcessSlot slot, const exec::Exec& request, Credentials credentials, bool alone);
   // A spare: a copy of the warm interpreter `source`, which waits to be told what to run.
   Job(ProcessSlot slot, Job& source, bool rehearse);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
   ProcessSlot& slot() { return slot_; }
+  const Credentials& credentials() const { return credentials_; }
   pid_t pid() const { return pid_; }
   bool has_ended() const { return ended_; }
   bool is_free() const { return pid_ != 0 && !ended_ && owner_ == nullptr; }
@@ -78,6 +79,7 @@ class Job {
   UniqueFd& source_of(exec::Type stream);
 
   ProcessSlot slot_;
+  Credentials credentials_;
   pid_t pid_ = 0;  // Zero until a spare is ready.
   Owner* owner_ = nullptr;
   std::string first_message_;
@@ -98,6 +100,7 @@ class Jobs {
   std::shared_ptr<Job> prepare_spare(const std::string& warm);
   // Does now what the next command would otherwise wait for.
   void prepare();
+  void allow_sudo(bool is_allowed) { allows_sudo_ = is_allowed; }  // To the processes that start from now on.
 
   void on_child_exit(pid_t pid, int status);
   void on_forbidden_call(pid_t thread);
@@ -106,13 +109,14 @@ class Jobs {
 
  private:
   std::shared_ptr<Job> start(const exec::Exec& request);
-  std::shared_ptr<Job> take_spare(const std::string& warm, const exec::Exec& request);
+  std::shared_ptr<Job> take_spare(const std::string& warm, const exec::Exec& request, const Credentials& credentials);
   bool holds_only_warm_ones();
 
   using Named = std::map<std::string, std::shared_ptr<Job>>;
   ProcessSlots slots_;
   std::list<std::shared_ptr<Job>> all_;
   Named contexts_, spares_;
+  bool allows_sudo_ = false;
 };
 
 }  // namespace thaw::init

@@ -1,30 +1,13 @@
 #pragma once
 
-#include <sys/fsuid.h>
-#include <sys/types.h>
-
 #include <string_view>
 #include <utility>
 
 #include "guest/init/poller.h"
 #include "guest/protocol.h"
+#include "guest/init/accounts.h"
 
 namespace thaw::init {
-
-// While this lives, the init has only the user's rights over files, so that no planted link leads it further.
-class ActingAs {
- public:
-  explicit ActingAs(exec::User user) {
-    ::setfsgid(user.gid);
-    ::setfsuid(user.uid);
-  }
-  ActingAs(const ActingAs&) = delete;
-  ActingAs& operator=(const ActingAs&) = delete;
-  ~ActingAs() {
-    ::setfsuid(0);
-    ::setfsgid(0);
-  }
-};
 
 // An operation's way back to the host, with the credit for its streams.
 class Replies {

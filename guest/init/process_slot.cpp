@@ -1,6 +1,7 @@
 #include "guest/init/process_slot.h"
 
 #include <fcntl.h>
+#include <grp.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -27,6 +28,7 @@ std::string shown(std::string_view name) { return printable(name.substr(0, 1024)
 // The child may borrow our memory until its exec, so it must not allocate: all that it needs is made beforehand.
 struct Plan {
   const exec::Exec& request;
+  const Credentials& credentials;
   const Streams& streams;
   UniqueFd script;
   std::string folder_variable = "__thaw_folder=" + request.workdir;
@@ -60,12 +62,14 @@ void require(long result, std::string_view subject) {
   }
   require(::setsid(), "setsid");
   if (plan->request.terminal) require(::ioctl(STDIN_FILENO, TIOCSCTTY, 0), "taking the terminal");
-  // Leaving uid 0 drops every capability, and no set-uid program may bring one back. It also makes the borrowed
-  // memory undumpable, so that the user cannot trace this process into the init.
-  const auto [uid, gid] = plan->request.user;
+  // Leaving uid 0 drops every capability, which only `sudo` may bring back. It also makes the borrowed memory
+  // undumpable, so that the user cannot trace this process into the init.
+  const auto& [user, groups, may_gain_privilege] = plan->credentials;
+  const auto [uid, gid] = user;
+  if (!groups.empty()) require(::setgroups(groups.size(), groups.data()), "setgroups");
   require(::setresgid(gid, gid, gid), "setresgid");
   require(::setresuid(uid, uid, uid), "setresuid");
-  require(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no_new_privs");
+  if (!may_gain_privilege) require(::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no_new_privs");
   require(::chdir(plan->request.workdir.c_str()), plan->shown_workdir);
   if (plan->script) require(::chdir(exec::kScriptFolder), "chdir");
   sigset_t none;
@@ -96,10 +100,10 @@ void join(UniqueFd& reader, UniqueFd& writer) {
 
 }  // namespace
 
-pid_t spawn(const exec::Exec& request, const Cgroup& cgroup, const Streams& streams, bool alone) {
+pid_t spawn(const exec::Exec& request, const Credentials& credentials, const Cgroup& cgroup, const Streams& streams, bool alone) {
   if (request.argv.empty()) throw std::system_error{EINVAL, std::generic_category()};
   char** const own_environment = environ;
-  Plan plan{.request = request, .streams = streams};
+  Plan plan{.request = request, .credentials = credentials, .streams = streams};
   if (!request.script.empty()) {
     plan.script = memory_file(request.script);
     check(::fchmod(plan.script.get(), 0444), "fchmod");

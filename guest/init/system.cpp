@@ -20,6 +20,7 @@
 #include "base/mapping.h"
 #include "base/timeline.h"
 #include "base/units.h"
+#include "guest/protocol/tunnel.h"
 
 extern "C" char __executable_start, __etext;  // NOLINT(*-identifier-naming): the linker's.
 
@@ -60,7 +61,7 @@ UniqueFd enter_image() {
   auto layer = mount_writable_layer();
   make_folder("/scratch/upper");
   make_folder("/scratch/work");
-  mount_at("/merged", "overlay", MS_NOATIME,
+  mount_at("/merged", "overlay", MS_NOATIME | MS_NOSUID,
            "lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on");
   make_folder("/merged/dev");
   check(::mount("/dev", "/merged/dev", nullptr, MS_MOVE, nullptr), "moving /dev");
@@ -102,7 +103,26 @@ void make_standard_files() {
   make_folder("/etc");
   replace_file("/etc/hostname", concat(kHostName, '\n'));
   replace_file("/etc/hosts", concat("127.0.0.1 localhost\n127.0.1.1 ", kHostName, "\n::1 localhost ip6-localhost\n"));
+  replace_file("/etc/resolv.conf", concat("nameserver ", exec::kRouterAddress, '\n'));
+  for (const char* device : {"/dev/fuse", "/dev/net/tun"}) ::chmod(device, 0666);
   check(::sethostname(kHostName.data(), kHostName.size()), "sethostname");
+}
+
+// Commands also get `no_new_privs`. The mount's flag holds for those that are left from a start with sudo as well.
+void allow_sudo(bool is_allowed) {
+  constexpr const char* kRule = "/etc/sudoers.d/thaw";
+  check(::mount(nullptr, "/", nullptr, MS_REMOUNT | MS_BIND | MS_NOATIME | (is_allowed ? 0 : MS_NOSUID), nullptr),
+        "remounting the root");
+  ::unlink(kRule);
+  if (!is_allowed) return;
+  try {
+    make_folder("/etc/sudoers.d");
+    write_file(kRule,
+               "Defaults env_keep += \"http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY\"\n"
+               "ALL ALL=(ALL:ALL) NOPASSWD: ALL\n",
+               0440);
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): a full disk is no reason to lose the guest.
+  }
 }
 
 void raise_loopback() {
@@ -153,7 +173,7 @@ void preload(const exec::Preload& request) {
   }
 }
 
-void System::wake(const exec::Wake& request) const {
+void System::wake(const exec::Wake& request) {
   const auto now = to_timespec(request.unix_ns);
   check(::clock_settime(CLOCK_REALTIME, &now), "setting the clock");
 
@@ -163,6 +183,7 @@ void System::wake(const exec::Wake& request) const {
   check(::ioctl(random_.get(), RNDADDENTROPY, entropy.data()), "adding entropy");
   check(::ioctl(random_.get(), RNDRESEEDCRNG), "reseeding");
 
+  if (std::exchange(allows_sudo_, request.allows_sudo) != request.allows_sudo) allow_sudo(request.allows_sudo);
   if (request.disk_bytes == 0 || scratch_disk() != nullptr) return;
   const UniqueFd layer{check(::fspick(layer_.get(), "", FSPICK_EMPTY_PATH | FSPICK_CLOEXEC), "fspick")};
   check(::fsconfig(layer.get(), FSCONFIG_SET_STRING, "size", concat(request.disk_bytes).c_str(), 0), "sizing the disk");

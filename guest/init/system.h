@@ -11,13 +11,14 @@ class System {
   System();
 
   // Gives the guest the host's time, and random numbers that no other clone has.
-  void wake(const exec::Wake& request) const;
+  void wake(const exec::Wake& request);
 
   static const char* spare_disk();
   int writable_layer() const { return layer_.get(); }
 
  private:
   UniqueFd layer_, random_;
+  bool allows_sudo_ = false;
 };
 
 void preload(const exec::Preload& request);

@@ -60,7 +60,7 @@ Kind kind_of(mode_t mode) {
 
 using ChangeKind = exec::Change::Kind;
 
-constexpr auto kOurOwn = std::to_array<std::string_view>({"/etc/hostname", "/etc/hosts", "/run/thaw"});
+constexpr auto kOurOwn = std::to_array<std::string_view>({"/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/run/thaw"});
 
 // Whether it hides the image's folder of its name, or stands for one that had another.
 bool is_replaced(const TreeWalk::Item& item) {

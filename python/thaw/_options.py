@@ -42,12 +42,14 @@ class Shape(TypedDict, total=False):
     memory: Size | None
     disk: Size | None
     cpus: int | None
+    sudo: bool | None
     allow: Sequence[str] | None
     url: str | None
     key: str | None
     # Only in this process. On a server these are its operator's.
     mounts: Sequence[str] | None
     publish: Sequence[str] | None
+    forward: Sequence[str] | None
     connection_limit: int | None
     byte_limit: Size | None
     require_jail: bool | None

@@ -27,7 +27,7 @@ T = TypeVar("T")
 # A sandbox without a lifetime has this long, renewed while its object lives, so that a client's crash leaves none.
 _LEASE_SECONDS = 300
 _BUSY_SECONDS = 60
-_OPERATORS = ("mounts", "publish", "connection_limit", "byte_limit", "require_jail", "home", "pool_memory")
+_OPERATORS = ("mounts", "publish", "forward", "connection_limit", "byte_limit", "require_jail", "home", "pool_memory")
 _FILE_ERRORS = {os.strerror(number): number for number in errno.errorcode if number != errno.EINVAL}
 
 

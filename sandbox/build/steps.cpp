@@ -39,7 +39,8 @@ std::string describe_end(const Outcome& outcome) {
 // A request for such a URL never reaches the proxy, which therefore cannot explain it.
 std::string explain_loopback(const Command& command, const Network& network) {
   const auto text = joined(command.argv, " ") + joined(std::views::values(command.env), " ");
-  for (const auto& name : net::Policy{network}.names_kept_by_guest()) {
+  const net::Policy policy{network};
+  for (const auto& name : policy.forwards().empty() ? policy.not_for_the_proxy() : std::vector<std::string>{}) {
     if (text.find(concat("://", name, ':')) == std::string::npos) continue;
     return concat("; ", name, " is the step's own sandbox, and no rule allows the host's; add ", name,
                   ":PORT to `allow`");
@@ -74,7 +75,7 @@ BuildSandbox::BuildSandbox(const BuildOptions& options, std::unique_ptr<Backend>
 void BuildSandbox::carry_out(const Step& step) {
   const auto& settings = step.settings;
   if (step.instruction.kind == Instruction::Kind::kCopy) return copy(step);
-  if (!settings.workdir.empty()) make_folder(settings.workdir, Account{init_, settings.user}.ids, 0755);
+  if (!settings.workdir.empty()) make_folder(settings.workdir, find_account(init_, settings.user).ids, 0755);
   if (step.instruction.kind == Instruction::Kind::kRun) run(step);
 }
 
@@ -99,7 +100,7 @@ void BuildSandbox::make_folder(const std::string& path, exec::User owner, std::u
 }
 
 void BuildSandbox::copy(const Step& step) {
-  auto owner = step.owner.empty() ? exec::User{} : Account{init_, step.owner}.ids;
+  auto owner = step.owner.empty() ? exec::User{} : find_account(init_, step.owner).ids;
   if (parse_number(step.owner)) owner.gid = owner.uid;
   const bool is_into_folder = step.target.ends_with('/') || files_.is_folder(step.target);
   for (const auto& [name, files] : step.sources) {

@@ -96,7 +96,7 @@ class Collection {
     exec::Walk request{.path = ".", .changed_since_ns = since_ns};
     if (rules_.out) request.no_outputs.emplace();
     if (rules_.out &&
-        std::filesystem::path{guest_.where().workdir + '/'}.lexically_normal() == guest_.where().home() + '/') {
+        std::filesystem::path{guest_.where().workdir + '/'}.lexically_normal() == guest_.where().account.home + '/') {
       request.no_outputs = {".cache", ".config", ".local", ".npm"};
     }
     const auto most = rules_.out ? ArtifactRules::kMaxOutputs : ArtifactRules::kMaxCount;

@@ -56,17 +56,17 @@ exec::Exec Execution::prepare() {
   std::optional<Script> script;
   if (command_.code)
     script = command_.context ? cell_for(*command_.code) : script_for(*command_.code, "./", init_revision_ >= 3);
-  auto request = request_for(command_, script);
+  auto request = request_for(command_, script, files_.where());
   if (command_.context) add_cells_own_settings(request);
   if (!command_.out.empty()) artifact_rules_.out.emplace(command_.out);
-  if (request.workdir != files_.where().home() && request.workdir != UserAndDir{Command{}}.workdir) {
+  if (request.workdir != "/home/user" && request.workdir != "/root" && request.workdir != "/tmp") {
     try {
       files_.making_any_folder().write({.path = request.workdir, .kind = exec::Entry::Kind::kFolder, .mode = 0755});
     } catch (const FileError&) {  // NOLINT(bugprone-empty-catch): the command says why it cannot start there.
     }
   }
   if (!command_.code || !script || script->file_name.empty()) return request;
-  return request_for(command_, write_script(*command_.code));
+  return request_for(command_, write_script(*command_.code), files_.where());
 }
 
 // In the working folder, if its user may write there.

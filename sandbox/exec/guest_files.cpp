@@ -4,6 +4,7 @@
 
 #include "base/units.h"
 #include "guest/protocol/files.h"
+#include "guest/protocol/accounts.h"
 
 namespace thaw {
 namespace {
@@ -27,7 +28,47 @@ FileInfo info_of(exec::FileStatus status, const std::string& top) {
           .leads_to_folder = status.leads_to_folder};
 }
 
+// By its name or its number.
+std::optional<AccountEntry> find_entry(InitClient& init, const char* table, std::string_view wanted) {
+  for (auto& entry : parse_accounts(GuestFiles{init, {.user = "root"}}.read_whole(table, kMaxAccountTable))) {
+    if (entry[kNameField] == wanted || entry[kIdField] == wanted) return std::move(entry);
+  }
+  return std::nullopt;
+}
+
+std::uint32_t id_of(std::string_view digits, std::string_view what, std::string_view name) {
+  const auto id = parse_number(digits).value_or(UINT64_MAX);
+  if (id >= 1U << 31) throw RequestError{"the image has no ", what, ' ', quote(name)};
+  return static_cast<std::uint32_t>(id);
+}
+
+Account account_for(InitClient& init, const std::string& spelled) {
+  auto usual = usual_account(spelled);
+  return usual ? std::move(*usual) : find_account(init, spelled);
+}
+
 }  // namespace
+
+Account find_account(InitClient& init, std::string_view spelled) {
+  const auto colon = spelled.find(':');
+  const std::string name{spelled.empty() ? "0" : spelled.substr(0, colon)};
+  Account account{.name = name, .home = "/"};
+  if (const auto user = find_entry(init, "/etc/passwd", name)) {
+    account.ids = {id_of((*user)[kIdField], "user", name), id_of((*user)[kGroupField], "group for", name)};
+    account.name = (*user)[kNameField];
+    if ((*user)[kHomeField].starts_with('/')) account.home = (*user)[kHomeField];
+  } else {
+    account.ids.uid = id_of(name, "user", name);
+  }
+  if (colon == std::string_view::npos) return account;
+  const auto group_name = spelled.substr(colon + 1);
+  const auto group = find_entry(init, "/etc/group", group_name);
+  account.ids.gid = id_of(group ? (*group)[kIdField] : group_name, "group", group_name);
+  return account;
+}
+
+GuestFiles::GuestFiles(InitClient& init, const Command& defaults)
+    : init_{init.shared_from_this()}, where_{defaults, account_for(init, defaults.user.value_or("user"))} {}
 
 std::string cannot(std::string_view verb, std::string_view guest_path) {
   return concat("cannot ", verb, ' ', quote(guest_path), " in the sandbox");
@@ -35,7 +76,7 @@ std::string cannot(std::string_view verb, std::string_view guest_path) {
 
 std::unique_ptr<Operation> GuestFiles::create(exec::Entry entry) const {
   entry.path = where_.path_of(entry.path);
-  return std::make_unique<Operation>(*init_, exec::WriteFile{std::move(entry), where_.user, makes_any_folder_});
+  return std::make_unique<Operation>(*init_, exec::WriteFile{std::move(entry), where_.account.ids, makes_any_folder_});
 }
 
 GuestFiles GuestFiles::making_any_folder() const {
@@ -52,7 +93,7 @@ void GuestFiles::write(const exec::Entry& entry, std::string_view contents) cons
 }
 
 bool GuestFiles::read(const std::string& path, const Sink<std::string_view>& sink) const {
-  Operation operation{*init_, exec::ReadFile{where_.path_of(path), where_.user}};
+  Operation operation{*init_, exec::ReadFile{where_.path_of(path), where_.account.ids}};
   while (const auto piece = operation.read()) {
     if (!sink(piece->data)) return false;
   }
@@ -69,7 +110,7 @@ std::string GuestFiles::read_whole(const std::string& path, std::uint64_t limit)
 bool GuestFiles::walk(exec::Walk request, const Sink<exec::Entry>& sink) const {
   const auto what = cannot("read", request.path);
   request.path = where_.path_of(request.path);
-  request.user = where_.user;
+  request.user = where_.account.ids;
   Operation operation{*init_, request};
   while (const auto piece = operation.read()) {
     for (std::string_view rest = piece->data; !rest.empty();) {
@@ -98,7 +139,7 @@ bool GuestFiles::is_folder(const std::string& path) const {
 
 std::vector<FileInfo> GuestFiles::inspect(const std::string& path, unsigned depth) const {
   const auto what = cannot("read", path), top = where_.path_of(path);
-  Operation operation{*init_, exec::Inspect{top, where_.user, depth}};
+  Operation operation{*init_, exec::Inspect{top, where_.account.ids, depth}};
   std::vector<FileInfo> found;
   for (std::size_t bytes = 0; const auto piece = operation.read();) {
     for (std::string_view rest = piece->data; !rest.empty();) {
@@ -116,15 +157,15 @@ std::vector<FileInfo> GuestFiles::inspect(const std::string& path, unsigned dept
 
 void GuestFiles::remove(const std::string& path) const {
   if (path.empty()) throw RequestError{"the path to remove is empty"};
-  Operation{*init_, exec::Remove{where_.path_of(path), where_.user}}.finish(cannot("remove", path));
+  Operation{*init_, exec::Remove{where_.path_of(path), where_.account.ids}}.finish(cannot("remove", path));
 }
 
 void GuestFiles::rename(const std::string& from, const std::string& to) const {
-  Operation{*init_, exec::Rename{where_.path_of(from), where_.path_of(to), where_.user}}.finish(cannot("rename", from));
+  Operation{*init_, exec::Rename{where_.path_of(from), where_.path_of(to), where_.account.ids}}.finish(cannot("rename", from));
 }
 
 Watch GuestFiles::watch(const std::string& folder, bool recursive) const {
-  return {std::make_unique<Operation>(*init_, exec::Watch{where_.path_of(folder), where_.user, recursive}),
+  return {std::make_unique<Operation>(*init_, exec::Watch{where_.path_of(folder), where_.account.ids, recursive}),
           cannot("watch", folder)};
 }
 

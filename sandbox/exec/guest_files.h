@@ -10,6 +10,10 @@
 
 namespace thaw {
 
+// Who USER[:GROUP] is, by the guest's own /etc/passwd and /etc/group. Nothing is root.
+// Throws RequestError for a name that is not there.
+Account find_account(InitClient& init, std::string_view spelled);
+
 // The guest's files, as one user in one folder sees them. Each call throws as `Operation::finish` does.
 class GuestFiles {
  public:
@@ -17,8 +21,7 @@ class GuestFiles {
   template <typename Item>
   using Sink = std::function<bool(Item)>;
 
-  explicit GuestFiles(InitClient& init, const Command& defaults = {})
-      : init_{init.shared_from_this()}, where_{defaults} {}
+  explicit GuestFiles(InitClient& init, const Command& defaults = {});
 
   // The caller writes a file's contents, closes the input, and finishes.
   std::unique_ptr<Operation> create(exec::Entry entry) const;

@@ -89,6 +89,7 @@ void InitClient::send(std::string_view frames) {
   if (has_jumped && (!peer_.was_held || !peer_.was_held())) unsent_wake_ = new_wake();
   if (auto wake = std::exchange(unsent_wake_, std::nullopt)) {
     clock_offset_ = wall_clock_offset();
+    wake->allows_sudo = peer_.allows_sudo;
     wake->unix_ns = std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count();
     return send(exec::pack({exec::Type::kWake, 0, encode_version(revision(), *wake)}).append(frames));
   }

@@ -42,6 +42,7 @@ class InitClient : public std::enable_shared_from_this<InitClient> {
     std::function<bool(ByteQueue&)> skip_preamble;
     std::uint32_t revision = exec::kRevision;
     Variables image_env;  // They go under those of every command.
+    bool allows_sudo = false;
   };
 
   InitClient(Peer peer, Connection connection);

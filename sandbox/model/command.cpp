@@ -12,21 +12,27 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr exec::User kUser{.uid = 1000, .gid = 1000};
+constexpr exec::User kUser{.uid = 1000, .gid = 1000}, kNobody{.uid = 65534, .gid = 65534};
 
 std::string without_nul(std::string text, std::string_view what) {
   if (text.find('\0') != std::string::npos) throw RequestError{what, " cannot hold a NUL character"};
   return text;
 }
 
-exec::User parse_user(std::string_view text) {
-  const auto id = [&](std::string_view part) {
-    const auto number = part == "user" ? kUser.uid : part == "root" ? 0 : parse_number(part).value_or(~0ULL);
-    if (number >= 1U << 31) throw RequestError{"`user`: ", quote(text), " is unknown; give user, root or UID[:GID]"};
-    return static_cast<std::uint32_t>(number);
-  };
-  const auto colon = text.find(':');
-  return {id(text.substr(0, colon)), id(text.substr(colon + 1))};
+// None for another name.
+std::optional<std::uint32_t> usual_id(std::string_view part, std::string_view whole) {
+  if (part == "user" || part == "root") return part == "user" ? kUser.uid : 0;
+  if (const auto number = parse_number(part); number && *number < 1U << 31) return static_cast<std::uint32_t>(*number);
+  const auto is_odd = [](unsigned char c) { return c <= ' ' || c == ':' || c == '/' || c == ','; };
+  if (part.find_first_not_of("0123456789") == std::string::npos || part.starts_with('-') || std::ranges::any_of(part, is_odd)) {
+    throw RequestError{"`user`: ", quote(whole), " is no account; give NAME[:GROUP] or UID[:GID]"};
+  }
+  return std::nullopt;
+}
+
+const char* usual_workdir(const Command& command) {
+  const auto user = command.user.value_or("user");
+  return usual_id(user.substr(0, user.find(':')), user) ? "/home/user" : "~";
 }
 
 std::uint64_t checked_ms(std::string_view option, std::chrono::milliseconds time) {
@@ -51,16 +57,14 @@ std::string tool_names(const Command& command) {
 // How the name begins of a secret that is masked, but is no variable any more. No variable's name has an equals sign.
 constexpr std::string_view kReplaced = "replaced=";
 
-const char* home_of(exec::User user) { return user.uid == kUser.uid ? "/home/user" : user.uid == 0 ? "/root" : "/tmp"; }
-
-std::vector<std::string> environment(const Command& command, exec::User user) {
+std::vector<std::string> environment(const Command& command, const Account& account) {
   auto env = command.secrets;
   std::erase_if(env, [](const auto& secret) { return secret.first.starts_with(kReplaced); });
   env.insert(command.env.begin(), command.env.end());
   // pip puts its programs there.
-  env.try_emplace("PATH", concat(user.uid == kUser.uid ? "/home/user/.local/bin:" : "", kUsualPath));
-  env.try_emplace("HOME", home_of(user));
-  env.try_emplace("USER", user.uid == kUser.uid ? "user" : user.uid == 0 ? "root" : concat(user.uid));
+  env.try_emplace("PATH", concat(account.ids.uid == 0 || account.home == "/tmp" ? "" : account.home + "/.local/bin:", kUsualPath));
+  env.try_emplace("HOME", account.home);
+  env.try_emplace("USER", account.name);
   env.try_emplace("LANG", "C.UTF-8");
   std::vector<std::string> entries;
   for (const auto& [name, value] : env) {
@@ -70,12 +74,11 @@ std::vector<std::string> environment(const Command& command, exec::User user) {
   return entries;
 }
 
-exec::Exec settings_of(const Command& command) {
-  const UserAndDir where{command};
+exec::Exec settings_of(const Command& command, const UserAndDir& where) {
   if (command.processes == 0U) throw RequestError{"`processes`: give a number above zero"};
-  return {.env = environment(command, where.user),
+  return {.env = environment(command, where.account),
           .workdir = where.workdir,
-          .user = where.user,
+          .user = where.account.ids,
           .timeout_ms = checked_ms("`timeout`", command.timeout.value_or(kForever)),
           .cpu_ms = command.cpu_time ? checked_ms("`cpu_time`", *command.cpu_time) : 0,
           .processes = command.processes.value_or(exec::kUsualProcesses),
@@ -136,34 +139,51 @@ Command without_secrets(Command defaults) {
 }
 
 Command with_defaults(Command command, const Command& defaults) {
+  command = merge_defaults(std::move(command), defaults);
   const Command usual{.user = "user",
-                      .workdir = "/home/user",
+                      .workdir = usual_workdir(command),
                       .timeout = 60s,
                       .processes = exec::kUsualProcesses,
                       .artifact_limit = 5 * kMiB};
-  return merge_defaults(merge_defaults(std::move(command), defaults), usual);
+  return merge_defaults(std::move(command), usual);
 }
 
-UserAndDir::UserAndDir(const Command& command) : user{parse_user(command.user.value_or("user"))} {
-  if (command.workdir) workdir = path_of(*command.workdir);
+std::optional<Account> usual_account(std::string_view spelled) {
+  const auto colon = spelled.find(':');
+  const auto uid = usual_id(spelled.substr(0, colon), spelled), gid = usual_id(spelled.substr(colon + 1), spelled);
+  if (!uid || !gid) return std::nullopt;
+  if (*uid == kUser.uid) return Account{{*uid, *gid}, "user", "/home/user"};
+  return *uid == 0 ? Account{{0, *gid}, "root", "/root"} : Account{{*uid, *gid}, concat(*uid), "/tmp"};
 }
 
-std::string UserAndDir::home() const { return home_of(user); }
+UserAndDir::UserAndDir(const Command& command)
+    : UserAndDir{command, usual_account(command.user.value_or("user")).value_or(Account{kNobody, "", "~"})} {}
 
-std::string UserAndDir::path_of(const std::string& name) const {
-  if (name == "~" || name.starts_with("~/")) return home() + without_nul(name, "a path").substr(1);
+UserAndDir::UserAndDir(const Command& command, Account found) : account{std::move(found)} {
+  workdir = expand(usual_workdir(command));
+  if (command.workdir) workdir = expand(*command.workdir);
+}
+
+std::string UserAndDir::expand(const std::string& name) const {
+  if (name == "~" || name.starts_with("~/")) return account.home + without_nul(name, "a path").substr(1);
   return without_nul(name, "a path").starts_with('/') ? name : concat(workdir, '/', name);
 }
 
+std::string UserAndDir::path_of(const std::string& name) const {
+  auto path = expand(name);
+  if (path.starts_with('/')) return path;
+  throw RequestError{quote(name), " depends on the home of this `user`, which only the guest knows; give an absolute path"};
+}
+
 void check_defaults(const Command& defaults) {
-  settings_of(defaults);
+  settings_of(defaults, UserAndDir{defaults});
   tool_names(defaults);
 }
 
-exec::Exec request_for(const Command& command, const std::optional<Script>& script) {
+exec::Exec request_for(const Command& command, const std::optional<Script>& script, const std::optional<UserAndDir>& where) {
   if (!script && command.context) throw RequestError{"a cell needs code"};
   if (!script && command.argv.empty()) throw RequestError{"a command needs at least a program's name"};
-  auto request = settings_of(command);
+  auto request = settings_of(command, where ? *where : UserAndDir{command});
   if (command.terminal) request.terminal = {command.terminal->rows, command.terminal->columns};
   if (script) add_script(request, command, *script);
   for (const auto& word : command.argv) request.argv.push_back(without_nul(word, "an argument"));

@@ -18,14 +18,26 @@ Command replace_defaults(const Command& newer, const Command& older);
 // The secrets stay masked, but are no longer given to commands.
 Command without_secrets(Command defaults);
 
+struct Account {
+  exec::User ids;
+  std::string name, home;
+};
+
+// For `user`, `root` and numbers, which mean the same in every image. Only the guest knows any other name.
+std::optional<Account> usual_account(std::string_view spelled);
+
 // Who acts, and where.
 struct UserAndDir {
+  // Without a guest. An account that only it knows gets the home `~`, and the numbers of nobody.
   explicit UserAndDir(const Command& command);
-  std::string home() const;
+  UserAndDir(const Command& command, Account found);
   std::string path_of(const std::string& name) const;  // Absolute. A leading `~` is the home.
 
-  exec::User user;
-  std::string workdir = "/home/user";
+  Account account;
+  std::string workdir;
+
+ private:
+  std::string expand(const std::string& name) const;
 };
 
 inline bool wants_artifacts(const Command& command) {
@@ -36,6 +48,6 @@ inline bool wants_artifacts(const Command& command) {
 void check_defaults(const Command& defaults);
 
 // `script` is that of its code, if it has any.
-exec::Exec request_for(const Command& command, const std::optional<Script>& script);
+exec::Exec request_for(const Command& command, const std::optional<Script>& script, const std::optional<UserAndDir>& where = {});
 
 }  // namespace thaw

@@ -18,15 +18,16 @@ struct StoredExpiry {
 
 // What a sandbox is, apart from its machine's state.
 struct Manifest {
-  static constexpr std::uint32_t kVersion = 3;
+  static constexpr std::uint32_t kVersion = 4;
 
   void fields(auto& codec) {
     const auto groups = option_groups(options);
     auto& [image, memory_bytes, disk_bytes, cpus] = groups.shape;
-    auto& [defaults, require_jail, mounts, network] = groups.stored;
+    auto& [defaults, require_jail, mounts, network, sudo] = groups.stored;
     codec(image, image_digest, memory_bytes, disk_bytes, cpus, defaults, created, expiry.idle, expiry.lifetime, lived);
     codec.since(2, require_jail, mounts, network);
     codec.since(3, init_revision, resumes_on_use);
+    codec.since(4, sudo);
   }
 
   SandboxOptions options;

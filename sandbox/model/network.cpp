@@ -26,6 +26,18 @@ PublishedPort parse_published_port(std::string_view text) {
   return {.address = address->text(), .host_port = *host_port, .guest_port = *guest_port};
 }
 
+std::string ForwardedPort::text() const { return concat(guest_port, ':', net::Target{host, host_port}.text()); }
+
+ForwardedPort parse_forwarded_port(std::string_view text) {
+  const auto colon = text.find(':');
+  const auto guest_port = net::parse_port(text.substr(0, colon));
+  const auto target = net::Target::split(text.substr(colon + 1)).value_or(net::Target{});
+  if (!guest_port || target.port == 0 || !target.has_valid_host()) {
+    throw RequestError{"`forward`: ", quote(text), " is not PORT:HOST:HOSTPORT, as in 5432:db.internal:5432"};
+  }
+  return {*guest_port, target.host, target.port};
+}
+
 std::vector<std::string> connection_problems(const Outcome& outcome) {
   constexpr std::size_t kMost = 5;
   std::vector<std::string> lines;
@@ -43,6 +55,14 @@ void check_network(const Network& network) {
   const net::Policy checked{network};
   for (const auto& port : network.publish) parse_published_port(port.text());
   if (network.publish.size() > net::kMaxPorts) throw RequestError{"`publish`: give at most ", net::kMaxPorts, " ports"};
+  if (network.forward.size() > net::kMaxPorts) throw RequestError{"`forward`: give at most ", net::kMaxPorts, " ports"};
+  for (const auto& port : network.forward) {
+    parse_forwarded_port(port.text());
+    if (port.guest_port == exec::kProxyPort) throw RequestError{"`forward`: the port ", port.guest_port, " is the proxy's; give another"};
+    if (std::ranges::count(network.forward, port.guest_port, &ForwardedPort::guest_port) > 1) {
+      throw RequestError{"`forward`: the port ", port.guest_port, " is given twice"};
+    }
+  }
   if (network.connection_limit == 0 || network.connection_limit > net::kMaxOutgoing) {
     throw RequestError{"`connection_limit`: give a number from 1 to ", net::kMaxOutgoing};
   }

@@ -21,9 +21,9 @@ struct OptionGroups {
 // Tuples of references. `progress` is in no group, since it stays in the caller's process.
 auto option_groups(auto& options) {
   auto& [image, memory_bytes, disk_bytes, cpus, from, defaults, cold, workload, locations, tuning, progress,
-         require_jail, mounts, network, upstream] = options;
+         require_jail, mounts, network, upstream, sudo] = options;
   auto shape = std::tie(image, memory_bytes, disk_bytes, cpus);
-  auto stored = std::tie(defaults, require_jail, mounts, network);
+  auto stored = std::tie(defaults, require_jail, mounts, network, sudo);
   auto launch = std::tie(from, cold, locations, tuning, upstream);
   auto hints = std::tie(workload);
   return OptionGroups<decltype(shape), decltype(stored), decltype(launch), decltype(hints)>{shape, stored, launch,
@@ -37,7 +37,7 @@ auto inherited_options(auto& command) {
   return std::tie(user, workdir, timeout, cpu_time, processes, output_limit, artifact_limit);
 }
 
-// These four are part of a manifest, so a new field goes in `codec.since`, with a new version of that format.
+// These are part of a manifest, so a new field goes in `codec.since`, with a new version of that format.
 
 // As a sandbox's defaults, which have no tools.
 void fields(auto& codec, Command& command) {
@@ -55,9 +55,15 @@ void fields(auto& codec, PublishedPort& port) {
   codec(address, host_port, guest_port);
 }
 
+void fields(auto& codec, ForwardedPort& port) {
+  auto& [guest_port, host, host_port] = port;
+  codec(guest_port, host, host_port);
+}
+
 void fields(auto& codec, Network& network) {
-  auto& [allow, deny, only, always_proxy, connection_limit, byte_limit, publish] = network;
+  auto& [allow, deny, only, always_proxy, connection_limit, byte_limit, publish, forward] = network;
   codec(allow, deny, only, always_proxy, connection_limit, byte_limit, publish);
+  codec.since(4, forward);
 }
 
 // These only go to a keeper of the same release.

@@ -1,17 +1,14 @@
 #include "sandbox/model/policy.h"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
-#include <cstring>
 
 #include "base/text.h"
+#include <set>
 
 namespace thaw::net {
 namespace {
 
-constexpr std::size_t kFourAt = 12, kMaxName = 253;
-constexpr Address kMapped{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff}};
+constexpr std::size_t kMaxName = 253;
 
 constexpr std::string_view kLoopback = "a loopback address", kPrivate = "a private address",
                            kLinkLocal = "a link-local address", kReserved = "a reserved address";
@@ -65,60 +62,6 @@ bool any_matches(const std::vector<Rule>& rules, const Target& target, const std
 
 }  // namespace
 
-std::optional<Address> Address::parse(std::string_view text) {
-  const std::string whole{text};
-  auto address = kMapped;
-  const bool is_valid = ::inet_pton(AF_INET, whole.c_str(), &address.bytes.at(kFourAt)) == 1 ||
-                        ::inet_pton(AF_INET6, whole.c_str(), address.bytes.data()) == 1;
-  return is_valid && whole.find('\0') == std::string::npos ? std::optional{address} : std::nullopt;
-}
-
-std::optional<Address> Address::of(const sockaddr* address) {
-  auto found = kMapped;
-  if (address != nullptr && address->sa_family == AF_INET) {
-    std::memcpy(&found.bytes.at(kFourAt), &reinterpret_cast<const sockaddr_in*>(address)->sin_addr, sizeof(in_addr));
-  } else if (address != nullptr && address->sa_family == AF_INET6) {
-    std::memcpy(found.bytes.data(), &reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr, sizeof(in6_addr));
-  } else {
-    return std::nullopt;
-  }
-  return found;
-}
-
-bool Address::is_four() const { return Range{kMapped, 8 * kFourAt}.holds(*this); }
-
-std::string Address::text() const {
-  std::array<char, INET6_ADDRSTRLEN> text{};
-  return ::inet_ntop(is_four() ? AF_INET : AF_INET6, &bytes.at(is_four() ? kFourAt : 0), text.data(), text.size());
-}
-
-SocketAddress::SocketAddress(const Address& address, std::uint16_t port) {
-  sockaddr_in four{.sin_family = AF_INET, .sin_port = htons(port)};
-  sockaddr_in6 six{.sin6_family = AF_INET6, .sin6_port = htons(port)};
-  std::memcpy(&four.sin_addr, &address.bytes.at(kFourAt), sizeof four.sin_addr);
-  std::memcpy(&six.sin6_addr, address.bytes.data(), sizeof six.sin6_addr);
-  size = address.is_four() ? sizeof four : sizeof six;
-  std::memcpy(&storage, address.is_four() ? static_cast<const void*>(&four) : &six, size);
-}
-
-std::optional<Range> Range::parse(std::string_view text) {
-  const auto spelled = text.substr(0, text.find('/'));
-  const auto first = Address::parse(spelled);
-  if (!first) return std::nullopt;
-  if (spelled.size() == text.size()) return Range{*first};
-  const unsigned skipped = spelled.find(':') == std::string_view::npos ? 8 * kFourAt : 0;
-  const auto bits = parse_number(text.substr(spelled.size() + 1));
-  if (!bits || *bits > 128 - skipped) return std::nullopt;
-  return Range{*first, skipped + static_cast<unsigned>(*bits)};
-}
-
-bool Range::holds(const Address& address) const {
-  for (unsigned bit = 0; bit < bits; ++bit) {
-    if (((first.bytes.at(bit / 8) ^ address.bytes.at(bit / 8)) & (0x80 >> (bit % 8))) != 0) return false;
-  }
-  return true;
-}
-
 std::optional<std::uint16_t> parse_port(std::string_view text) {
   const auto number = parse_number(text).value_or(0);
   return number == 0 || number > UINT16_MAX ? std::nullopt : std::optional{static_cast<std::uint16_t>(number)};
@@ -142,6 +85,7 @@ bool Target::has_valid_host() const {
 }
 
 std::string Target::text() const {
+  if (port == 0) return host;
   return host.find(':') == std::string::npos ? concat(host, ':', port) : concat('[', host, "]:", port);
 }
 
@@ -178,18 +122,26 @@ bool Rule::singles_out(const Target& target, const Address& address, const Range
 
 bool Rule::mentions(const std::string& host) const {
   const auto address = Address::parse(host);
-  return address ? range_ && range_->holds(*address) && is_loopback(range_->first) : name_ == host;
+  return address ? range_ && range_->holds(*address) && is_on_loopback() : name_ == host;
+}
+
+bool Rule::is_on_loopback() const { return range_ && is_loopback(range_->first); }
+
+std::optional<Target> Rule::loopback_port() const {
+  const bool is_one_address = range_ && range_->bits == Range{}.bits && is_on_loopback();
+  if (port_ == 0 || port_ == exec::kProxyPort || (name_ != "localhost" && !is_one_address)) return std::nullopt;
+  return Target{range_ ? range_->first.text() : name_, port_};
 }
 
 Policy::Policy(const Network& network, std::vector<Address> own)
-    : allow_{rules_of(network.allow)}, deny_{rules_of(network.deny)}, own_{std::move(own)} {
+    : allow_{rules_of(network.allow)}, deny_{rules_of(network.deny)}, forward_{network.forward}, own_{std::move(own)} {
   if (network.only) only_ = rules_of(*network.only);
 }
 
 std::optional<std::string> Policy::refuse_name(const Target& target) const {
   if (!target.has_valid_host()) return "that is no host's name";
   const auto address = Address::parse(target.host);
-  if (!any_matches(allow_, target, address)) return concat("no rule allows it; add ", target.text(), " to `allow`");
+  if (!any_matches(allow_, target, address) && !is_forwarded(target)) return concat("no rule allows it; add ", target.text(), " to `allow`");
   if (any_matches(deny_, target, address)) return "a rule denies it";
   const auto may_match = [&](const Rule& rule) {
     return rule.matches(target, address) || (!address && rule.is_range());
@@ -198,13 +150,26 @@ std::optional<std::string> Policy::refuse_name(const Target& target) const {
   return std::nullopt;
 }
 
+std::optional<std::string> Policy::refuse_look_up(const std::string& host) const {
+  std::set<std::uint16_t> ports;
+  for (const auto& rule : allow_) ports.insert(rule.port());
+  for (const auto& port : forward_) ports.insert(port.host_port);
+  for (const auto& rule : only_.value_or(std::vector<Rule>{})) ports.insert(rule.port());
+  const bool passes = std::ranges::any_of(ports, [&](std::uint16_t port) { return !refuse_name({host, port}); });
+  return passes ? std::nullopt : refuse_name({host});
+}
+
+bool Policy::is_forwarded(const Target& target) const {
+  return std::ranges::any_of(forward_, [&](const auto& port) { return Target{lower_case(port.host), port.host_port} == target; });
+}
+
 std::optional<std::string> Policy::refuse_address(const Target& target, const std::optional<Address>& address) const {
   const auto real = address ? std::optional{untranslated(*address)} : std::nullopt;
   if (any_matches(deny_, target, address) || any_matches(deny_, target, real)) return "a rule denies it";
   if (only_ && !any_matches(*only_, target, real)) return "the sandbox's own rules do not allow it";
   if (real) return refuse_special(target, *real);
   const auto names_it = [&](const Rule& rule) { return !rule.is_any() && rule.matches(target, std::nullopt); };
-  if (std::ranges::any_of(allow_, names_it)) return std::nullopt;
+  if (std::ranges::any_of(allow_, names_it) || is_forwarded(target)) return std::nullopt;
   return concat("the host cannot look up its name, so a rule has to name it; add ", target.text(), " to `allow`");
 }
 
@@ -213,15 +178,42 @@ std::optional<std::string> Policy::refuse_special(const Target& target, const Ad
   if (!block && std::ranges::count(own_, address) != 0) block = {Range{address}, "the host's own address"};
   const auto is_named = [&](const Rule& rule) { return rule.singles_out(target, address, block->first); };
   if (!block || std::ranges::any_of(allow_, is_named)) return std::nullopt;
+  // A name may have any answer, so it does not lead to a cloud's metadata.
+  const bool is_for_servers = block->second != kLinkLocal && block->second != kReserved;
+  if (is_forwarded(target) && (is_for_servers || Address::parse(target.host))) return std::nullopt;
   return concat(address.text(), " is ", block->second, ", which a rule has to name; add ",
                 Target{address.text(), target.port}.text(), " to `allow`");
 }
 
-std::vector<std::string> Policy::names_kept_by_guest() const {
-  std::vector<std::string> names{"localhost", "127.0.0.1", "::1", "0.0.0.0", "sandbox"};
-  std::erase_if(names, [this](const std::string& name) {
-    return std::ranges::any_of(allow_, [&](const Rule& rule) { return rule.mentions(name); });
-  });
+std::vector<exec::Forward> Policy::forwards() const {
+  std::vector<exec::Forward> all;
+  const auto add = [&](const Target& inside, const Target& target) {
+    for (const auto& address : inside.host == "localhost" ? std::vector<std::string>{"127.0.0.1", "::1"} : std::vector{inside.host}) {
+      const auto is_same = [&](const exec::Forward& one) { return one.address == address && one.port == inside.port; };
+      if (std::ranges::none_of(all, is_same)) all.push_back({address, inside.port, target.text()});
+    }
+  };
+  for (const auto& port : forward_) add({"localhost", port.guest_port}, {port.host, port.host_port});
+  for (const auto& rule : allow_) {
+    if (const auto port = rule.loopback_port()) add(*port, *port);
+  }
+  return all;
+}
+
+// A rule about loopback that gets no forward can take effect only through the proxy. The private ranges may be the
+// guest's own, as for its containers; where they are not, its router takes them to the same check.
+std::vector<std::string> Policy::not_for_the_proxy(std::uint32_t init_revision) const {
+  const bool has_router = init_revision >= exec::kRoutingRevision;
+  const auto needs_proxy = [&](const std::string& name) {
+    return std::ranges::any_of(allow_, [&](const Rule& rule) { return rule.mentions(name) && !(has_router && rule.loopback_port()); });
+  };
+  std::vector<std::string> names{"localhost", "127.0.0.1", "127.0.1.1", "::1", "0.0.0.0", "sandbox"};
+  std::erase_if(names, needs_proxy);
+  if (!has_router) return names;
+  names.insert(names.end(), {exec::kGuestAddress, "198.18.0.0/15", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"});
+  if (std::ranges::none_of(allow_, [](const Rule& rule) { return rule.is_on_loopback() && !rule.loopback_port(); })) {
+    names.emplace_back("127.0.0.0/8");
+  }
   return names;
 }
 

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <sys/socket.h>
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -10,40 +8,10 @@
 #include <vector>
 
 #include "thaw/network.h"
+#include "base/address.h"
+#include "guest/protocol/tunnel.h"
 
 namespace thaw::net {
-
-// One of IPv4 is kept as IPv6 maps it, so that both spellings of it are the same.
-struct Address {
-  // Only the usual notations.
-  static std::optional<Address> parse(std::string_view text);
-  static std::optional<Address> of(const sockaddr* address);
-
-  bool is_four() const;
-  std::string text() const;
-  bool operator==(const Address&) const = default;
-
-  std::array<std::uint8_t, 16> bytes{};
-};
-
-struct SocketAddress {
-  SocketAddress(const Address& address, std::uint16_t port);
-  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
-
-  sockaddr_storage storage{};
-  socklen_t size = 0;
-};
-
-struct Range {
-  // ADDRESS[/BITS].
-  static std::optional<Range> parse(std::string_view text);
-
-  bool holds(const Address& address) const;
-  bool holds(const Range& other) const { return other.bits >= bits && holds(other.first); }
-
-  Address first;
-  unsigned bits = 128;
-};
 
 // Where a connection is to go.
 struct Target {
@@ -52,9 +20,10 @@ struct Target {
 
   bool has_valid_host() const;
   std::string text() const;
+  bool operator==(const Target&) const = default;
 
   std::string host;
-  std::uint16_t port = 0;
+  std::uint16_t port = 0;  // None if only its name is asked for.
 };
 
 std::optional<std::uint16_t> parse_port(std::string_view text);  // From 1.
@@ -70,7 +39,11 @@ class Rule {
   bool singles_out(const Target& target, const Address& address, const Range& block) const;
   // Whether it is about this host and not much else, at whichever port.
   bool mentions(const std::string& host) const;
+  // `localhost` or a loopback address, and a port, if it is about no more than that.
+  std::optional<Target> loopback_port() const;
+  std::uint16_t port() const { return port_; }
   bool is_any() const { return name_ == "*"; }
+  bool is_on_loopback() const;  // Of an address or a range.
   bool is_range() const { return range_.has_value(); }
 
  private:
@@ -93,14 +66,21 @@ class Policy {
   // For an address of a target that has passed. Without one, for a name that only an upstream proxy can look up.
   std::optional<std::string> refuse_address(const Target& target, const std::optional<Address>& address) const;
 
-  // The guest's names for its own loopback, less those that a rule takes for the host's.
-  std::vector<std::string> names_kept_by_guest() const;
+  // For the guest's name server. A name passes if it would at some port.
+  std::optional<std::string> refuse_look_up(const std::string& host) const;
+
+  // The ports of the guest's loopback that lead out: the forwarded ones, and those that a rule names on loopback.
+  std::vector<exec::Forward> forwards() const;
+  // What the guest's programs do not take to the HTTP proxy, in the words of `no_proxy`.
+  std::vector<std::string> not_for_the_proxy(std::uint32_t init_revision = exec::kRevision) const;
 
  private:
+  bool is_forwarded(const Target& target) const;
   std::optional<std::string> refuse_special(const Target& target, const Address& address) const;
 
   std::vector<Rule> allow_, deny_;
   std::optional<std::vector<Rule>> only_;
+  std::vector<ForwardedPort> forward_;
   std::vector<Address> own_;
 };
 

@@ -21,8 +21,8 @@ void fields(auto& codec, Connection& connection) {
 
 namespace thaw::net {
 
-// Together they leave a monitor some of its 256 connections for a live sandbox's clients.
-constexpr std::size_t kMaxOutgoing = 96, kMaxIncoming = 96;
+// Together they leave a monitor some of its 2,048 connections for a live sandbox's clients.
+constexpr std::size_t kMaxOutgoing = 1024, kMaxIncoming = 512;
 constexpr std::size_t kMaxPorts = 32;
 
 constexpr std::size_t kMaxListed = 10'000;

@@ -1,7 +1,5 @@
 #include "sandbox/network/gateway.h"
 
-#include <netinet/in.h>
-
 #include "base/environment.h"
 #include "base/io.h"
 #include "base/quiet_thread.h"
@@ -14,7 +12,7 @@ namespace {
 constexpr std::chrono::seconds kAnswerTimeout{30};
 
 // Each connection has a thread, and buffers in the kernel.
-constexpr jail::Bounds kProxyBounds{.cpus = 2, .tasks = 512, .memory_bytes = 1ULL << 30};
+constexpr jail::Bounds kProxyBounds{.cpus = 2, .tasks = 2048, .memory_bytes = 1ULL << 30};
 
 // Fills in a port that was left to the kernel.
 UniqueFd listen_on(PublishedPort& port) {
@@ -27,8 +25,8 @@ UniqueFd listen_on(PublishedPort& port) {
     throw RequestError{"`publish`: cannot listen on ", Target{port.address, port.host_port}.text(), ": ",
                        describe_errno(error), "; free that port, or give another, or 0 for any"};
   }
-  check(::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address.storage), &address.size), "getsockname");
-  port.host_port = ntohs(reinterpret_cast<const sockaddr_in*>(&address.storage)->sin_port);  // As in IPv6.
+  check(::getsockname(socket.get(), address.get(), &address.size), "getsockname");
+  port.host_port = address.port();
   return socket;
 }
 
@@ -79,10 +77,10 @@ Traffic Gateway::traffic_since(Clock::time_point time) {
 }
 
 // Programs disagree on the case. Node.js reads them only when it is told to.
-Variables proxy_variables(const Network& network) {
+Variables proxy_variables(const Network& network, std::uint32_t init_revision) {
   if (!network.has_proxy()) return {};
   const auto url = concat("http://127.0.0.1:", exec::kProxyPort);
-  const auto direct = joined(Policy{network}.names_kept_by_guest(), ",");
+  const auto direct = joined(Policy{network}.not_for_the_proxy(init_revision), ",");
   return {{"http_proxy", url},  {"HTTP_PROXY", url},  {"https_proxy", url},       {"HTTPS_PROXY", url},
           {"no_proxy", direct}, {"NO_PROXY", direct}, {"NODE_USE_ENV_PROXY", "1"}};
 }

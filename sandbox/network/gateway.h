@@ -7,6 +7,7 @@
 #include "base/socket.h"
 #include "sandbox/model/proxy_messages.h"
 #include "sandbox/network/tunnel.h"
+#include "guest/protocol.h"
 
 namespace thaw::net {
 
@@ -36,7 +37,7 @@ class Gateway {
 };
 
 // What makes the guest's programs use the proxy. None, if the network has none.
-Variables proxy_variables(const Network& network);
+Variables proxy_variables(const Network& network, std::uint32_t init_revision = exec::kRevision);
 
 // Those of this process's variables that name the host's own proxy.
 Variables own_upstream();

@@ -46,6 +46,12 @@ void add_program(Digest& digest, const Command& command) {
   digest.add_field(command.workdir.value_or(""));
 }
 
+std::vector<std::string> forwards_of(const SandboxOptions& options) {
+  std::vector<std::string> texts;
+  for (const auto& port : options.network.value_or(Network{}).forward) texts.push_back(port.text());
+  return texts;
+}
+
 void add_limits(Digest& digest, const Limits& limits) {
   digest.add_field(concat(limits.timeout.count(), ' ', limits.cpu_time ? concat(limits.cpu_time->count()) : "-", ' ',
                           limits.memory_bytes, ' ', limits.disk_bytes, ' ', limits.cpus, ' ', limits.processes, ' ',
@@ -59,7 +65,7 @@ Provenance provenance_of(const Recipe& recipe) {
   const auto groups = option_groups(recipe.sandbox);
   // The image counts by its digest, the defaults are in the command, and the jail changes no result.
   const auto& [image, memory_bytes, disk_bytes, cpus] = groups.shape;
-  const auto& [defaults, require_jail, mounts, network] = groups.stored;
+  const auto& [defaults, require_jail, mounts, network, sudo] = groups.stored;
   const Limits limits{.timeout = command.timeout.value_or(kForever),
                       .cpu_time = command.cpu_time,
                       .memory_bytes = memory_bytes,
@@ -84,6 +90,8 @@ Provenance provenance_of(const Recipe& recipe) {
   for (const auto& mount : mounts) digest.add_field(concat("mount ", mount.digest, ' ', mount.guest_path));
   const auto rules = network.value_or(Network{}).allow;
   for (const auto& rule : rules) digest.add_field("allow " + rule);
+  for (const auto& port : forwards_of(recipe.sandbox)) digest.add_field("forward " + port);
+  if (sudo) digest.add_field("sudo");
   return {.image = recipe.image,
           .request = digest.finish(),
           .limits = limits,
@@ -248,7 +256,9 @@ Record read_fields(const Json& json) {
   for (const auto& file : json.at("files")) record.recipe.inputs.push_back(read_input_file(file));
   for (const auto& path : json.value("mounts", Json::array()))
     record.recipe.sandbox.mounts.push_back({.guest_path = read_bytes(path)});
-  record.recipe.sandbox.network = Network{.allow = json.value("allow", std::vector<std::string>{})};
+  auto& network = record.recipe.sandbox.network.emplace(Network{.allow = json.value("allow", std::vector<std::string>{})});
+  for (const auto& port : json.value("forward", std::vector<std::string>{})) network.forward.push_back(parse_forwarded_port(port));
+  record.recipe.sandbox.sudo = json.value("sudo", false);
   return record;
 }
 
@@ -299,6 +309,8 @@ void write_record(const std::string& path, const Record& record) {
       {"files", std::move(files)},
       {"mounts", std::move(mounts)},
       {"allow", recipe.sandbox.network.value_or(Network{}).allow},
+      {"forward", forwards_of(recipe.sandbox)},
+      {"sudo", recipe.sandbox.sudo},
       {"stdin",
        {{"size", record.input_size}, {"digest", recipe.input_digest}, {"data", writer.bytes_or_null(record.input)}}},
       {"digests", record.digests},

@@ -121,6 +121,9 @@ void supply_host(Recipe& recipe, const ReplayOptions& options) {
     if (std::ranges::none_of(given, is_there))
       throw RequestError{"the run had a mount; give `mounts` a folder for ", printable(mount.guest_path)};
   }
+  if (sandbox.network && !sandbox.network->forward.empty() && !options.network) {
+    throw RequestError{"the run had a network; give `forward` its ports again, such as ", sandbox.network->forward.front().text()};
+  }
   if (sandbox.network && !sandbox.network->allow.empty() && !options.network) {
     throw RequestError{"the run had a network; give `allow` its rules again, such as ",
                        printable(sandbox.network->allow.front())};

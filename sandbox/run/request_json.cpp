@@ -173,6 +173,7 @@ bool read_network_option(const Field& field, std::optional<Network>& option) {
   const auto network = [&]() -> Network& { return option ? *option : option.emplace(); };
   if (name == "allow") return network().allow = field.words(), true;
   if (name == "publish") return network().publish = field.each(parse_published_port), true;
+  if (name == "forward") return network().forward = field.each(parse_forwarded_port), true;
   if (name == "connection_limit") return network().connection_limit = field.count(), true;
   if (name == "byte_limit") return network().byte_limit = field.size(), true;
   return false;
@@ -181,12 +182,13 @@ bool read_network_option(const Field& field, std::optional<Network>& option) {
 // Defaults come from a command's fields. No field gives `cold`, `workload`, `tuning`, `progress` or `upstream`.
 bool read_sandbox_option(const Field& field, Author author, SandboxOptions& options) {
   auto& [image, memory_bytes, disk_bytes, cpus, from, defaults, cold, workload, locations, tuning, progress,
-         require_jail, mounts, network, upstream] = options;
+         require_jail, mounts, network, upstream, sudo] = options;
   const auto& name = field.name();
   if (name == "image") return image = field.text(), true;
   if (name == "memory") return memory_bytes = field.size(), true;
   if (name == "disk") return disk_bytes = field.size(), true;
   if (name == "cpus") return cpus = field.count(), true;
+  if (name == "sudo") return sudo = field.flag(), true;
   if (author != Author::kEmbedder) return false;
   if (name == "from") return from = field.text(), true;
   if (name == "prefix") return locations.prefix = field.text(), true;

@@ -9,6 +9,7 @@
 #include "sandbox/images/mounts.h"
 #include "sandbox/images/warm_up.h"
 #include "sandbox/vm/templates.h"
+#include "sandbox/model/policy.h"
 
 namespace thaw {
 namespace {
@@ -18,9 +19,10 @@ SandboxOptions resumed_options(const SandboxOptions& given, const SandboxOptions
   auto options = given;
   auto groups = option_groups(options);
   groups.shape = option_groups(saved).shape;
-  auto& [defaults, require_jail, mounts, network] = groups.stored;
+  auto& [defaults, require_jail, mounts, network, sudo] = groups.stored;
   defaults = replace_defaults(defaults, saved.defaults);
   require_jail = require_jail || saved.require_jail;
+  sudo = sudo || saved.sudo;
   mounts.insert(mounts.begin(), saved.mounts.begin(), saved.mounts.end());
   if (!network) network = saved.network;
   return options;
@@ -34,8 +36,11 @@ VmSpec spec_for(Snapshot& snapshot) {
   return spec;
 }
 
-void open_proxy_port(InitClient& init, bool is_open) {
-  Operation{init, exec::Listen{is_open}}.finish("cannot give a network to the sandbox");
+void open_ways_out(InitClient& init, const Network& network) {
+  if (!network.forward.empty() && init.revision() < exec::kRoutingRevision) throw too_old_an_init();
+  const exec::Listen request{network.has_proxy(), net::Policy{network}.forwards()};
+  Operation{init, request}.finish(concat("cannot give a network to the sandbox",
+                                         request.forwards.empty() ? "" : ", with the ports that lead out of its loopback"));
 }
 
 }  // namespace
@@ -101,6 +106,7 @@ LocalBackend::LocalBackend(const SandboxOptions& options) {
     auto saved = SnapshotStore{options.locations}.open(SnapshotKind::kSaved, options.from);
     auto& stored = saved.manifest.options;
     stored.defaults = without_secrets(std::move(stored.defaults));
+    stored.sudo = false;
     auto given = options;
     if (stored.network && !given.network) given.network.emplace();
     with_context(cannot_resume(options.from), [&] { resume_from(given, saved, requested); });
@@ -175,9 +181,7 @@ void LocalBackend::replace_vm(const Snapshot& snapshot) {
   if (!std::ranges::includes(std::views::keys(jail_gaps_), std::views::keys(gaps))) {
     throw HostError{"the host no longer allows all the layers of this sandbox's jail; see thaw doctor"};
   }
-  if (snapshot.manifest.options.network.value_or(Network{}).has_proxy() != network_.has_proxy()) {
-    open_proxy_port(next->init(), network_.has_proxy());
-  }
+  if (snapshot.manifest.options.network.value_or(Network{}) != network_) open_ways_out(next->init(), network_);
   auto restored = next->take_base();
   {
     const std::lock_guard swapping{mutex_};
@@ -206,7 +210,7 @@ void LocalBackend::set_network(const Network& network) {
   const bool had_proxy = std::exchange(network_, {}).has_proxy();
   const bool needs_gateway = network.has_proxy() || !network.publish.empty();
   gateway_.reset();
-  if (had_proxy || needs_gateway) open_proxy_port(*init(), network.has_proxy());
+  if (had_proxy || needs_gateway) open_ways_out(*init(), network);
   if (!needs_gateway) return;
   const auto& options = base_.manifest.options;  // No replacement changes these.
   gateway_ = std::make_unique<net::Gateway>(

@@ -62,14 +62,14 @@ Process Sandbox::start(const Command& command) {
   ExecContext context{.masked = options_.defaults.secrets, .disk_bytes = options_.disk_bytes};
   if (command.context) context.given = {.env = command.env, .user = command.user, .workdir = command.workdir};
   if (const auto now = network(); now.has_proxy()) {
-    whole.env.merge(net::proxy_variables(now));
+    whole.env.merge(net::proxy_variables(now, backend_->init()->revision()));
     context.traffic = [weak = std::weak_ptr{backend_}](Clock::time_point since) {
       const auto backend = weak.lock();
       return backend ? backend->traffic_since(since) : net::Traffic{.truncated = true};
     };
   }
   // Mounted files are another user's, which git would refuse.
-  if (!options_.mounts.empty() && UserAndDir{whole}.user.uid != 1000 && !whole.env.contains("GIT_CONFIG_COUNT")) {
+  if (!options_.mounts.empty() && UserAndDir{whole}.account.ids.uid != 1000 && !whole.env.contains("GIT_CONFIG_COUNT")) {
     whole.env.insert({{"GIT_CONFIG_COUNT", "1"}, {"GIT_CONFIG_KEY_0", "safe.directory"}, {"GIT_CONFIG_VALUE_0", "*"}});
   }
   return start_process(*backend_->init(), std::move(whole), std::move(context));
@@ -151,6 +151,8 @@ void Sandbox::provide_folder(const std::string& path) {
 void Sandbox::make_link(const std::string& path, const std::string& target) {
   files_of(*backend_, options_).write({.path = path, .kind = exec::Entry::Kind::kLink, .target = target});
 }
+
+std::string Sandbox::home() { return files_of(*backend_, options_).where().account.home; }
 
 bool Sandbox::is_folder(const std::string& path) { return files_of(*backend_, options_).is_folder(path); }
 

@@ -43,7 +43,7 @@ struct VmSpec {
 
   Shape shape;
   Tuning tuning;
-  bool require_jail;
+  bool require_jail, sudo;
   Installation installation;
   Asset image, kernel, initrd;
   ImageSettings image_settings;

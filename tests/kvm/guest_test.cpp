@@ -52,6 +52,46 @@ TEST_F(InGuest, ProgramsHaveAvx2WhereTheHostHas) {
 
 TEST_F(InGuest, TheLocaleIsUtf8) { EXPECT_EQ(output_of({.argv = {"wc", "-m"}}, "żółw"), "4\n"); }
 
+TEST_F(InGuest, TheEverydayToolsAndPackagesAreThere) {
+  EXPECT_EQ(output_of(shell("for tool in npm npx make cc c++ sudo wget unzip zip xz jq less patch file sqlite3 ss ip mount ssh pytest; "
+                            "do type -P $tool >/dev/null || echo $tool; done; LC_ALL=en_US.UTF-8 locale charmap")),
+            "UTF-8\n");
+  EXPECT_EQ(output_of(python("from importlib.util import find_spec\n"
+                             "print([n for n in 'requests yaml bs4 openpyxl scipy PIL IPython tqdm jinja2'.split() if not find_spec(n)])")),
+            "[]\n");
+}
+
+// Each call gets arguments that cannot work, so only its absence gives ENOSYS.
+TEST_F(InGuest, TheKernelHasWhatProgramsCall) {
+  const auto* code = R"(
+import ctypes, errno, fcntl, os, socket
+libc = ctypes.CDLL(None, use_errno=True)
+calls = dict(bpf=321, io_uring_setup=425, landlock_create_ruleset=444, userfaultfd=323, rseq=334, fanotify_init=300,
+             keyctl=250, kcmp=312, name_to_handle_at=303, acct=163, cachestat=451, setns=308)
+print([name for name, number in calls.items()
+       if libc.syscall(number, -1, -1, -1, -1, -1) < 0 and ctypes.get_errno() in (errno.ENOSYS, errno.EOPNOTSUPP)])
+fcntl.fcntl(os.open(".", os.O_RDONLY), fcntl.F_NOTIFY, fcntl.DN_CREATE)
+for family in 4, 12:  # NETLINK_SOCK_DIAG, NETLINK_NETFILTER
+    socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, family)
+print(sorted(os.listdir("/proc/self/ns")), os.access("/dev/fuse", os.W_OK), os.access("/dev/net/tun", os.W_OK))
+)";
+  EXPECT_EQ(output_of(python(code)), "[]\n['cgroup', 'ipc', 'mnt', 'net', 'pid', 'pid_for_children', 'time', "
+                                     "'time_for_children', 'user', 'uts'] True True\n");
+  EXPECT_EQ(output_of(shell("unshare -rn ip link add a type veth && ulimit -c unlimited && cd $(mktemp -d) && "
+                            "{ sh -c 'kill -SEGV $$'; ls; }")),
+            "core\n");
+}
+
+TEST_F(InGuest, A32BitProgramRunsUnderTheSameFilter) {
+  const auto run = [](int call) {
+    return sandbox().run(shell(concat("cd /tmp; as --32 -o 32.o <<<'mov $", call,
+                                      ", %eax; mov $42, %ebx; int $128' && ld -m elf_i386 -o 32 32.o; exec ./32")));
+  };
+  constexpr int kExit = 1, kReboot = 88;
+  EXPECT_EQ(run(kExit).exit_code, 42);
+  EXPECT_EQ(run(kReboot).signal, SIGSYS);
+}
+
 TEST_F(InGuest, TheUsualDeviceFilesWork) {
   const auto result =
       sandbox().run(shell("cat <(echo a) /dev/stdin >/dev/stdout; echo c >/dev/stderr; : >/tmp/d"), "b\n");

@@ -75,11 +75,18 @@ TEST(Version2, Manifest) {
 }
 
 TEST(Version3, Manifest) {
-  const auto file = open_file(checked_out("tests/fixtures/v3/manifest"), O_RDONLY), again = memory_file();
-  const auto manifest = read_manifest(file.get());
+  const auto manifest = read_manifest(open_file(checked_out("tests/fixtures/v3/manifest"), O_RDONLY).get());
   EXPECT_EQ(manifest.options.network.value().byte_limit, 12U);
   EXPECT_EQ(manifest.init_revision, 1U);
   EXPECT_TRUE(manifest.resumes_on_use);
+  EXPECT_FALSE(manifest.options.sudo);
+}
+
+TEST(Version4, Manifest) {
+  const auto file = open_file(checked_out("tests/fixtures/v4/manifest"), O_RDONLY), again = memory_file();
+  const auto manifest = read_manifest(file.get());
+  EXPECT_THAT(manifest.options.network.value().forward, ElementsAre(FieldsAre(15, "c.example.org", 16)));
+  EXPECT_TRUE(manifest.options.sudo);
   write_manifest(again.get(), manifest);
   EXPECT_EQ(contents_of(again.get()), contents_of(file.get()));
 }

@@ -128,9 +128,53 @@ TEST(Policy, ARangeHoldsWhatItsMaskSays) {
 }
 
 TEST(Policy, TheGuestKeepsItsOwnLoopbackUnlessARuleNamesTheHosts) {
-  const auto kept = [](const Rules& rules) { return net::Policy{{.allow = rules}}.names_kept_by_guest(); };
-  EXPECT_THAT(kept({"*", "0.0.0.0/0"}), ElementsAre("localhost", "127.0.0.1", "::1", "0.0.0.0", "sandbox"));
-  EXPECT_THAT(kept({"127.0.0.1:80"}), ElementsAre("localhost", "::1", "0.0.0.0", "sandbox"));
+  using ::testing::Contains;
+  const auto kept = [](const Rules& rules, std::uint32_t revision = exec::kRevision) {
+    return net::Policy{{.allow = rules}}.not_for_the_proxy(revision);
+  };
+  EXPECT_THAT(kept({"*", "0.0.0.0/0", "127.0.0.1:80", "localhost:81"}),
+              ::testing::IsSupersetOf({"localhost", "127.0.0.1", "127.0.1.1", "::1", "127.0.0.0/8", "198.18.0.2"}));
+  EXPECT_THAT(kept({"127.0.0.1"}), AllOf(Contains("localhost"), Not(Contains("127.0.0.1")), Not(Contains("127.0.0.0/8"))));
+  EXPECT_THAT(kept({"127.0.0.1:80"}, 2), ElementsAre("localhost", "127.0.1.1", "::1", "0.0.0.0", "sandbox"));
+}
+
+TEST(Policy, OnlyALoopbackAddressWithAPortLeadsOutOfTheGuest) {
+  const net::Policy policy{{.allow = {"localhost", "127.0.0.0/8:1", "10.0.0.1:2", "127.0.0.9:3", "localhost:4", "[::1]:4"},
+                            .forward = {{5, "db.internal", 6}}}};
+  EXPECT_THAT(policy.forwards(),
+              ElementsAre(FieldsAre("127.0.0.1", 5, "db.internal:6"), FieldsAre("::1", 5, "db.internal:6"),
+                          FieldsAre("127.0.0.9", 3, "127.0.0.9:3"), FieldsAre("127.0.0.1", 4, "localhost:4"),
+                          FieldsAre("::1", 4, "localhost:4")));
+}
+
+TEST(Policy, AForwardAllowsOnePlaceAndNothingElse) {
+  Network network{.forward = {{1, "db.internal", 443}, {2, "10.0.0.9", 80}}};
+  EXPECT_EQ(verdict(network, "db.internal", "10.1.2.3"), "allowed");
+  EXPECT_THAT(verdict(network, "db.internal", "169.254.169.254"), HasSubstr("link-local"));
+  EXPECT_THAT(verdict(network, "db.internal:444", "10.1.2.3"), HasSubstr("no rule allows it"));
+  EXPECT_THAT(verdict(network, "10.1.2.3", "10.1.2.3"), HasSubstr("no rule allows it"));
+  EXPECT_THAT(verdict(network, "10.0.0.9:443", "10.0.0.9"), HasSubstr("no rule allows it"));
+  network.only = Rules{"example.org"};
+  EXPECT_THAT(verdict(network, "db.internal", "10.1.2.3"), HasSubstr("own rules"));
+}
+
+TEST(Policy, ANameIsLookedUpIfSomePortOfItIsAllowed) {
+  const net::Policy policy{{.allow = {"a.org:5432", "*.b.org", "c.org", "10.0.0.0/8"},
+                            .deny = {"x.b.org", "y.b.org:80"},
+                            .only = Rules{"a.org", "*.b.org:22"}}};
+  for (const char* name : {"a.org", "y.b.org"}) EXPECT_EQ(policy.refuse_look_up(name), std::nullopt) << name;
+  for (const char* name : {"b.org", "x.b.org", "c.org", "secret.a.org"}) EXPECT_TRUE(policy.refuse_look_up(name)) << name;
+  EXPECT_EQ(policy.refuse_look_up("d.org"), "no rule allows it; add d.org to `allow`");
+}
+
+TEST(ForwardedPort, NamesBothEnds) {
+  EXPECT_THAT(parse_forwarded_port("1:DB.internal:2"), FieldsAre(1, "db.internal", 2));
+  EXPECT_EQ(parse_forwarded_port("1:[::1]:2").text(), "1:[::1]:2");
+  for (const char* text : {"", "80", "80:81", "80:a.org", "a.org:80", "0:a.org:80", "80:*.org:80", "80:a b:80", "80:a:65536"}) {
+    EXPECT_THAT(error_of([&] { parse_forwarded_port(text); }), HasSubstr("is not PORT:HOST:HOSTPORT")) << text;
+  }
+  EXPECT_THAT(error_of([] { check_network({.forward = {{1, "a", 2}, {1, "b", 2}}}); }), HasSubstr("given twice"));
+  EXPECT_THAT(error_of([] { check_network({.forward = {{exec::kProxyPort, "a", 2}}}); }), HasSubstr("the proxy's"));
 }
 
 TEST(Policy, RefusesARuleThatCouldBeMisread) {

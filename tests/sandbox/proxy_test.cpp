@@ -122,6 +122,18 @@ TEST(Proxy, AnswersWhatIsNoRequestAndGoesOn) {
   });
 }
 
+TEST(Proxy, ConfirmsOnlyAnAllowedNameThatExists) {
+  with_only_loopback([] {
+    Proxied proxy{{.allow = {"localhost:5432", "absent.invalid"}}};
+    const auto answer = [&](const char* name) { return receive(proxy.ask(concat("RESOLVE ", name, " HTTP/1.1", kBlank)).get()); };
+    EXPECT_EQ(answer("localhost"), exec::kAgreement);
+    EXPECT_THAT(answer("absent.invalid"), StartsWith("HTTP/1.1 502"));
+    EXPECT_THAT(answer("other.invalid"), StartsWith("HTTP/1.1 403"));
+    EXPECT_THAT(proxy.connections(), ElementsAre(FieldsAre("absent.invalid", 0, true, "", _, _, 0),
+                                                 FieldsAre("other.invalid", 0, false, "", _, 0, 0)));
+  });
+}
+
 TEST(Proxy, ThatCannotStartIsAnError) {
   EXPECT_THAT(error_of([] { net::Gateway{"/bin/false", {}, {}}; }), StartsWith("the proxy exited"));
 }

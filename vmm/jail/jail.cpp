@@ -13,6 +13,7 @@
 #include "base/jail/jailed_process.h"
 #include "base/units.h"
 #include "vmm/pagemap.h"
+#include "base/io.h"
 
 namespace thaw {
 
@@ -104,6 +105,7 @@ Jail::Jail(jail::Gaps launchers_gaps, bool is_required) : gaps_{std::move(launch
 void Jail::seal(const Needs& needs) {
   limit(RLIMIT_AS, needs.memory_bytes + needs.threads * thread_stack_bytes() + 512 * kMiB);
   limit(RLIMIT_FSIZE, needs.memory_bytes + needs.disk_bytes + 16 * kMiB);
+  raise_descriptor_limit();
   limit(RLIMIT_NOFILE, kMostDescriptors);
   for (const int resource : {RLIMIT_MEMLOCK, RLIMIT_MSGQUEUE}) limit(resource, 0);
   jail::install_filter(kMonitorFilter);

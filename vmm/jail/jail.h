@@ -12,7 +12,7 @@ namespace thaw {
 class Jail {
  public:
   // For vsock's connections, the disks, the vCPUs and the owner's files.
-  static constexpr int kMostDescriptors = 384;
+  static constexpr int kMostDescriptors = 2176;
 
   struct Needs {
     std::uint64_t memory_bytes = 0, disk_bytes = 0;  // The guest's RAM, and its writable disks.

@@ -26,10 +26,8 @@ GuestUser::GuestUser(const Call& call) : instance_{*call.instance} {
   settings_.user = named_user(call.head());
   const auto user = settings_.user.value_or(defaults.user.value_or("user"));
   const bool is_root = user == "root" || user == "0";
-  if (!is_root && user != "user" && user.find_first_of("0123456789") != 0 && user.find(':') == std::string::npos) {
-    throw http::Error{400, "the user ", quote(user), " is unknown; give user, root or a number"};
-  }
-  home_ = is_root ? "/root" : "/home/user";
+  const bool is_usual = user == "user" || user.find_first_of("0123456789") == 0 || user.starts_with("root:");
+  home_ = is_root ? "/root" : is_usual ? "/home/user" : guest().home();
   workdir_ = defaults.workdir ? (std::filesystem::path{"/home/user"} / *defaults.workdir).string() : home_;
 }
 

@@ -114,7 +114,7 @@ void run_in_live(Call& call) {
     throw sandbox_paused();
   call.enter(sandbox.instance());
   auto fields = call.fields(kMaxPayloadBody);
-  for (const char* name : {"image", "memory", "disk", "cpus", "allow"}) {
+  for (const char* name : {"image", "memory", "disk", "cpus", "allow", "sudo"}) {
     if (fields.has(name)) throw http::Error{400, name, ": that is settled when the sandbox is created"};
   }
   const auto context = fields.text("context");

@@ -109,7 +109,7 @@ void add_root_defaults(Tree& tree) {
   home.uid = home.gid = kGuestUser;
   home.mode |= 0700;
   // The init writes these, which it could not do over a folder.
-  for (const char* path : {"/etc/hostname", "/etc/hosts"}) tree.add(path, {.mode = S_IFREG | 0644});
+  for (const char* path : {"/etc/hostname", "/etc/hosts", "/etc/resolv.conf"}) tree.add(path, {.mode = S_IFREG | 0644});
   add_accounts(tree);
 }
 

@@ -37,7 +37,7 @@ struct Command {
 
   Variables env;                    // PATH, HOME, USER and LANG are preset. Nothing is inherited.
   Variables secrets;                // More variables, whose values are masked in all that comes back but files.
-  std::optional<std::string> user;  // "user", "root", or "UID[:GID]".
+  std::optional<std::string> user;  // USER[:GROUP], each a name or a number.
   std::optional<std::string> workdir;
   std::map<std::string, Tool> tools;  // Functions that Python and JavaScript code, and any cell, can call.
 

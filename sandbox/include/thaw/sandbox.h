@@ -73,6 +73,8 @@ struct SandboxOptions {
   std::optional<Network> network;  // If unset, it has no network.
   // The host's own `http_proxy`, `https_proxy` and `no_proxy`, for allowed connections. By default this process's.
   std::optional<Variables> upstream;
+  // `sudo` works without a password, and set-uid bits hold. It lasts through a pause and a fork, but not into `from`.
+  bool sudo = false;
 };
 
 // The options that are settled when a guest boots. A saved sandbox keeps its own.
@@ -122,6 +124,7 @@ class Sandbox {
   void provide_folder(const std::string& path);  // Makes it for the user, even where the user could not.
   void make_link(const std::string& path, const std::string& target);
   bool is_folder(const std::string& path);
+  std::string home();  // The default user's.
   Upload upload(const std::string& path, std::optional<std::uint32_t> mode = {});
   void download(const std::string& path, const std::function<bool(std::string_view)>& take);  // Until that is false.
   FileInfo file_info(const std::string& path);                                                // Of a link itself.

@@ -15,7 +15,8 @@
 //   from           the name of a saved sandbox to go on from
 //   require_jail   true to refuse a host that forbids a layer of the jail
 //   mounts         a list of "HOST:GUEST"
-//   allow, publish lists, as the flags; and connection_limit and byte_limit
+//   sudo           true to let sudo work
+//   allow, forward, publish  lists, as the flags; and connection_limit and byte_limit
 //   context        makes `code` a cell of the interpreter with this name
 //   out            a host folder for the artifacts
 //   host_files     an object from guest paths to the host's files or folders

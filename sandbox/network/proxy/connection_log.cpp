@@ -33,6 +33,11 @@ void ConnectionLog::Entry::note(bool allowed, std::string address, std::string p
   line_->connection.problem = std::move(problem);
 }
 
+void ConnectionLog::Entry::unlist() {
+  const std::lock_guard held{log_.mutex_};
+  std::erase(log_.lines_, line_);
+}
+
 bool ConnectionLog::Entry::count(std::size_t sent, std::size_t received) {
   const std::lock_guard held{log_.mutex_};
   log_.bytes_ += sent + received;

@@ -28,6 +28,7 @@ class ConnectionLog {
     // Why the limits leave no room for it, if so.
     const std::optional<std::string>& excess() const { return excess_; }
     void note(bool allowed, std::string address, std::string problem);
+    void unlist();  // For what has turned out to be no connection.
     // Returns false, and notes why, if the sandbox has used up its bytes.
     bool count(std::size_t sent, std::size_t received);
 

@@ -70,6 +70,7 @@ std::optional<Upstream> Upstream::choose(const Variables& variables, bool is_tun
 constexpr int kBadRequest = 400, kForbidden = 403, kTooMany = 429, kBadGateway = 502;
 constexpr std::chrono::seconds kConnectTimeout{10}, kLingerTimeout{2};
 constexpr std::size_t kMostAddresses = 4;
+constexpr const char* kUnknownName = "the host cannot look up its name";
 
 struct Failure {
   int status;
@@ -102,7 +103,7 @@ std::vector<Address> look_up(const std::string& host) {
 
 // To the first that answers. Throws RequestError.
 std::pair<UniqueFd, Address> connect_to(std::span<const Address> addresses, std::uint16_t port) {
-  std::string why = "the host cannot look up its name";
+  std::string why = kUnknownName;
   for (const auto& address : addresses.first(std::min(addresses.size(), kMostAddresses))) {
     const SocketAddress where{address, port};
     UniqueFd socket{::socket(where.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0)};
@@ -140,9 +141,10 @@ class Exchange {
 
   // Returns false if the guest was answered with a failure.
   bool run(const Policy& policy, const Variables& variables) {
-    auto failure = check_target(policy);
-    if (!failure) failure = connect(variables);
-    if (!failure) return pass_on(), true;
+    const bool is_look_up = request_.target.port == 0;
+    auto failure = is_look_up ? check_name(policy, variables) : check_target(policy);
+    if (!failure && !is_look_up) failure = connect(variables);
+    if (!failure) return (is_look_up ? confirm_name() : pass_on()), true;
     const bool was_allowed = failure->status == kBadGateway;
     entry_.note(was_allowed, "", failure->why);
     answer(guest_, failure->status,
@@ -152,6 +154,22 @@ class Exchange {
 
  private:
   bool is_tunnel() const { return request_.path.empty(); }
+
+  // The guest learns only whether there is such a name. The host's own proxy may know one that the host does not.
+  std::optional<Failure> check_name(const Policy& policy, const Variables& variables) {
+    const auto& target = request_.target;
+    if (const auto why = policy.refuse_look_up(target.host)) return Failure{kForbidden, *why};
+    if (const auto& why = entry_.excess()) return Failure{kTooMany, *why};
+    entry_.note(true, "", "its name was still being looked up");
+    entry_.count(target.host.size(), 0);  // A name can carry data out.
+    if (!look_up(target.host).empty() || Upstream::choose(variables, true, target, std::nullopt)) return std::nullopt;
+    return Failure{kBadGateway, kUnknownName};
+  }
+
+  void confirm_name() {
+    entry_.unlist();
+    send_all(guest_, exec::kAgreement);
+  }
 
   // The name is looked up once, and only the addresses that have passed are kept.
   std::optional<Failure> check_target(const Policy& policy) {
@@ -213,7 +231,7 @@ class Exchange {
                                             request_.headers, "\r\n", body);
     if (!entry_.count(first.size(), early_answer_.size())) return;
     relay(guest_, outside_.get(), Flow{first, limit - body.size()},
-          Flow{concat(is_tunnel() ? "HTTP/1.1 200 OK\r\n\r\n" : "", early_answer_)},
+          Flow{concat(is_tunnel() ? exec::kAgreement : "", early_answer_)},
           [this](std::size_t sent, std::size_t received) { return entry_.count(sent, received); });
   }
 

@@ -131,6 +131,7 @@ int main(int argc, char** argv) {
     }
     if (fds.size() < 3)
       throw RequestError{"a sandbox with a network starts this program, and it cannot be run by hand"};
+    raise_descriptor_limit();
     grow_descriptor_table(1023);
     auto config = decode<net::ProxyConfig>(read_whole(fds[0], net::kMaxEncoded));
     net::confine();

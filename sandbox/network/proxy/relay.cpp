@@ -24,6 +24,7 @@ void relay(int guest, int outside, Flow from_guest, Flow to_guest, const Meter& 
   ::setsockopt(outside, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   ::setsockopt(outside, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
   while (meter(from_guest.read_from(guest), to_guest.read_from(outside))) {
+    if (to_guest.read_failed()) return;  // The guest takes a close without a shutdown for a reset.
     from_guest.write_to(outside);
     to_guest.write_to(guest);
     if (from_guest.is_over() && (to_guest.is_over() || has_hung_up(guest))) return;

@@ -56,8 +56,9 @@ Request read_request(int socket) {
   http::request_parser<http::empty_body> parser;
   Request request{.rest = read_head(socket, parser)};
   const auto& head = parser.get();
-  const bool is_tunnel = head.method() == http::verb::connect;
   request.method = text_of(head.method_string());
+  const bool is_look_up = request.method == exec::kResolveMethod;
+  const bool is_tunnel = head.method() == http::verb::connect || is_look_up;
   request.version = head.version() == 10 ? "HTTP/1.0" : "HTTP/1.1";
   auto authority = text_of(head.target());
   if (!is_tunnel) {
@@ -73,6 +74,7 @@ Request read_request(int socket) {
   const auto target = Target::split(authority, is_tunnel ? 443 : 80);
   if (!target || !target->has_valid_host()) throw RequestError{"the request names no host"};
   request.target = *target;
+  if (is_look_up) request.target.port = 0;
   return request;
 }
 

@@ -11,7 +11,7 @@ namespace thaw::net {
 struct Request {
   Target target;
   std::string method, version;
-  std::string path;                         // Empty for CONNECT.
+  std::string path;                         // Empty for CONNECT and RESOLVE.
   std::string headers;                      // Those that go on, each with its line's end.
   std::optional<std::uint64_t> body_bytes;  // None if the stream goes on for as long as it likes.
   std::string rest;                         // What has come after the head.
