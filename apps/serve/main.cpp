@@ -80,6 +80,7 @@ void make_room_for_descriptors() {
   // The address is taken first, as the template may take a while.
   make_room_for_descriptors();
   http::Listener listener{line.value("listen").value_or("127.0.0.1:8429"), limits};
+  int exit_code = 0;
   {
     Services services{base, max_sandboxes, pool_size,
                       line.value("domain").value_or(concat("localhost:", listener.port()))};
@@ -95,9 +96,10 @@ void make_room_for_descriptors() {
     write_all(STDOUT_FILENO, concat("export E2B_API_URL=", listener.url(), " E2B_SANDBOX_URL=", listener.url(),
                                     given_key.empty() ? " E2B_API_KEY=" + key : "", '\n'));
     listener.run(service);
+    if (services.registry.has_left_one()) exit_code = 125;
   }
   log_event("stopped");
-  ::_exit(0);
+  ::_exit(exit_code);
 }
 
 void start(cli::Words words) {

@@ -252,6 +252,7 @@ void SandboxEntry::close() {
     follow_keeper();
     if (state() == kRunning) pause_locked();
   } catch (const std::exception&) {
+    if (state() == kRunning) launcher_.live().disown(id_);
     release(kOver);
     throw;
   }
@@ -326,6 +327,7 @@ void Registry::close() {
       sandbox->close();
     } catch (const std::exception& error) {
       log_failed_pause(*sandbox, error);
+      has_left_one_ = true;
     }
   }
 }

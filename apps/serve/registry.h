@@ -70,7 +70,7 @@ class SandboxEntry {
   // Whether its time is up, its guest has failed, or its pause has been removed. `expire` then pauses or ends it.
   bool is_due();
   void expire();
-  void close();  // Pauses it, for the server's stop.
+  void close();  // Pauses it, for the server's stop. If that fails, it goes on without the server.
 
   std::atomic<bool> is_expiring = false;
 
@@ -116,6 +116,7 @@ class Registry {
 
   void expire_those_due(http::Workers& workers);
   void close();
+  bool has_left_one() const { return has_left_one_; }  // That `close` could not pause.
 
  private:
   void expire(SandboxEntry& sandbox);
@@ -123,7 +124,7 @@ class Registry {
   Launcher& launcher_;
   RecordStore& records_;
   Table<std::string, SandboxEntry> sandboxes_;
-  std::atomic<bool> is_closed_ = false;
+  std::atomic<bool> is_closed_ = false, has_left_one_ = false;
   std::array<UniqueFd, 4> spare_descriptors_;  // So that `close` can pause when they have run out.
 };
 

@@ -96,8 +96,9 @@ std::int64_t Baselines::take(const std::string& workdir) {
   std::size_t names = 0;
   walk.enter(AT_FDCWD, workdir.c_str(), 0, "");
   for (auto item = walk.next(); item && ++names < kMostNames; item = walk.next()) {
-    if (!item->is_folder) continue;
-    folders.insert(item->path);
+    struct stat status{};
+    if (!item->is_folder || ::fstatat(item->parent, item->name, &status, AT_SYMLINK_NOFOLLOW) < 0) continue;
+    folders.emplace(item->path, status.st_ino);
     if (item->path != "proc" && item->path != "sys") walk.enter(*item);
   }
   const auto time = mark_time();
@@ -140,7 +141,7 @@ bool Walker::is_left_out(const TreeWalk::Item& folder) const {
   return lower_case(folder.name) == ".git" || std::ranges::count(*no_outputs_, folder.path) != 0;
 }
 
-// A folder that has taken another's place shows by a change that is not one of its contents.
+// Without a baseline, a folder that has moved shows only by a change that is not one of its contents.
 void Walker::add_if_changed(const TreeWalk::Item& item, const struct stat& status, std::int64_t since) {
   const auto depth = walk_.depth();
   if (depth <= moved_depth_) moved_depth_ = SIZE_MAX;
@@ -152,8 +153,8 @@ void Walker::add_if_changed(const TreeWalk::Item& item, const struct stat& statu
     return;
   }
   if (is_left_out(item) || status.st_dev != device_) return;
-  const bool is_new = folders_before_ && !folders_before_->contains(item.path);
-  if (has_changed && (is_new || changed > to_nanoseconds(status.st_mtim))) moved_depth_ = std::min(moved_depth_, depth);
+  const bool is_new = folders_before_ ? (*folders_before_)[item.path] != status.st_ino : changed > to_nanoseconds(status.st_mtim);
+  if (has_changed && is_new) moved_depth_ = std::min(moved_depth_, depth);
   const bool is_open = walk_.enter(item);
   if (!no_outputs_ || !has_changed) return;
   is_open ? add(item, status) : void(found_ += encode(exec::Entry{.path = item.path, .kind = Kind::kUnreadable}));

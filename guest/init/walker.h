@@ -6,7 +6,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -72,7 +71,7 @@ class TreeOperation : public Operation {
 // The working folders of recent commands as those began. A file's times do not show that its folder has moved.
 class Baselines {
  public:
-  using Folders = std::set<std::string>;
+  using Folders = std::map<std::string, ino_t>;
 
   // Returns the time of the command's start, as `Exited::begun_unix_ns`.
   std::int64_t take(const std::string& workdir);

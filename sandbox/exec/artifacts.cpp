@@ -8,6 +8,7 @@
 
 #include "base/io.h"
 #include "base/units.h"
+#include <set>
 
 namespace thaw {
 namespace {
@@ -81,10 +82,11 @@ class Collection {
     if (outcome_.artifacts_truncated) fail("not all of the outputs could be listed; pack many files in an archive");
     std::ranges::sort(entries_, {}, &exec::Entry::path);
     for (const auto& entry : entries_) {
+      if (entry.kind == Kind::kFolder && rules_.out) attempt([&] { add_other(*rules_.out, entry); });
       if (entry.kind == Kind::kFile) attempt([&] { add_file(entry); });
     }
     if (!rules_.out) return;
-    // Folders come last, for their times.
+    // Folders come again, for their times.
     for (const auto& entry : std::views::reverse(entries_)) {
       if (entry.kind != Kind::kFile) attempt([&] { add_other(*rules_.out, entry); });
     }
@@ -101,19 +103,32 @@ class Collection {
     }
     const auto most = rules_.out ? ArtifactRules::kMaxOutputs : ArtifactRules::kMaxCount;
     std::size_t bytes = 0;
-    try {
-      return guest_.walk(request, [&](exec::Entry entry) {
+    const auto take = [&](exec::Entry entry) {
         const auto size = entry.path.size() + entry.target.size();
         const bool is_sound = stays_within(entry.path) && size <= 2 * PATH_MAX && (bytes += size) <= kMaxPathBytes;
         if (!is_sound || entries_.size() == most || Clock::now() >= deadline_) return false;
         if (!rules_.out || !is_of_git(entry.path)) entries_.push_back(std::move(entry));
         return true;
-      });
+      };
+    try {
+      if (!guest_.walk(request, take)) return false;
+      return !request.no_outputs || guest_.init_revision() >= 3 || list_the_rest(since_ns, *request.no_outputs, take);
     } catch (const FileError& error) {
       return error.code().value() == ENOENT;
     } catch (const GuestError&) {
       return false;
     }
+  }
+
+  // An earlier release's init lists only the artifacts. The other outputs are found in the whole tree, by their times.
+  bool list_the_rest(std::int64_t since_ns, const std::vector<std::string>& no_outputs, const GuestFiles::Sink<exec::Entry>& take) {
+    std::set<std::string> known;
+    for (const auto& entry : entries_) known.insert(entry.path);
+    return guest_.walk({.path = "."}, [&](exec::Entry entry) {
+      const bool is_left_out = std::ranges::count(no_outputs, entry.path.substr(0, entry.path.find('/'))) != 0;
+      const bool is_new = entry.modified_ns >= since_ns && !entry.path.empty() && !known.contains(entry.path);
+      return is_new && !is_left_out ? take(std::move(entry)) : Clock::now() < deadline_;
+    });
   }
 
   // Whatever goes wrong costs only one file, and the command's result stands.
@@ -175,6 +190,7 @@ class Collection {
   }
 
   void add_other(const Destination& out, exec::Entry entry) {
+    if (Clock::now() >= deadline_) return fail("the outputs have taken 10 minutes");
     if (entry.kind == Kind::kUnreadable) throw FileError{EACCES, cannot("read", entry.path)};
     if (entry.kind == Kind::kFolder) return out.add_folder(entry);
     if (const auto target = entry.kind == Kind::kLink ? inner_target(entry, guest_.where().workdir) : std::nullopt) {

@@ -58,13 +58,24 @@ void Destination::require(long result, const std::string& path) const {
   throw_path_error(error, concat("cannot write ", quote(concat(path_, '/', path))));
 }
 
+// One long path asks for thousands.
+void Destination::make_folder(int parent, const std::string& name, std::uint32_t mode, const std::string& path) const {
+  constexpr std::size_t kMostFolders = 1'000'000;
+  if (folders_made_ == kMostFolders) throw RequestError{"cannot write ", quote(path_), ": that is over a million folders"};
+  if (::mkdirat(parent, name.c_str(), mode) == 0) {
+    ++folders_made_;
+  } else if (errno != EEXIST) {
+    require(-1, path);
+  }
+}
+
 Destination::Parent Destination::open_parent(const std::string& path) const {
   errno = EINVAL;
   require(stays_within(path) ? 0 : -1, path);
   Parent parent{duplicate(root_.get()), path};
   for (auto slash = parent.name.find('/'); slash != std::string::npos; slash = parent.name.find('/')) {
     const auto step = parent.name.substr(0, slash);
-    if (::mkdirat(parent.folder.get(), step.c_str(), 0777) < 0 && errno != EEXIST) require(-1, path);
+    make_folder(parent.folder.get(), step, 0777, path);
     const int next = ::openat(parent.folder.get(), step.c_str(), O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     require(next, path);
     parent = {UniqueFd{next}, parent.name.substr(slash + 1)};
@@ -74,7 +85,7 @@ Destination::Parent Destination::open_parent(const std::string& path) const {
 
 void Destination::add_folder(const exec::Entry& entry) const {
   const auto [folder, name] = open_parent(entry.path);
-  if (::mkdirat(folder.get(), name.c_str(), (entry.mode & 0777) | 0700) < 0 && errno != EEXIST) require(-1, entry.path);
+  make_folder(folder.get(), name, (entry.mode & 0777) | 0700, entry.path);
   set_time(folder.get(), name, entry);
 }
 
@@ -227,8 +238,11 @@ void copy_out(const GuestFiles& guest, const std::string& from, const std::strin
   }
   // An earlier copy may have left a link of the guest's under this name.
   if (target != to && fs::is_symlink(target, absent)) throw RequestError{quote(target), " is a link; remove it first"};
+  const bool is_new = !fs::exists(target, absent);
   const Destination destination{target};
+  const auto top = entries.front();
   entries.pop_front();
+  if (is_new) fs::permissions(target, static_cast<fs::perms>(~top.mode & 077), fs::perm_options::remove, absent);
   for (const auto& entry : entries) {
     if (entry.kind == Kind::kFolder) destination.add_folder(entry);
     if (entry.kind == Kind::kLink) destination.add_link(entry);
@@ -238,6 +252,7 @@ void copy_out(const GuestFiles& guest, const std::string& from, const std::strin
   for (const auto& entry : entries) {
     if (entry.kind == Kind::kFolder) destination.add_folder(entry);  // Filling it has changed its time.
   }
+  if (is_new) set_time(AT_FDCWD, target, top);
 }
 
 }  // namespace thaw

@@ -34,10 +34,12 @@ class Destination {
     std::string name;
   };
   Parent open_parent(const std::string& path) const;
+  void make_folder(int parent, const std::string& name, std::uint32_t mode, const std::string& path) const;
   void require(long result, const std::string& path) const;
 
   std::string path_;
   UniqueFd root_;
+  mutable std::size_t folders_made_ = 0;
 };
 
 // As thaw/sandbox.h describes them.

@@ -29,6 +29,7 @@ class GuestFiles {
 
   // The same files, where any missing folder can be made. That is for the sandbox's owner, and not for its code.
   GuestFiles making_any_folder() const;
+  std::uint32_t init_revision() const { return init_->revision(); }
   const UserAndDir& where() const { return where_; }
 
   // These two return false if they were stopped. Paths stay as the guest gave them, unchecked.

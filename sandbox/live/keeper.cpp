@@ -98,7 +98,9 @@ class Keeper {
   Clock::time_point expires() const {
     if (has_owner()) return Clock::now() + kForever;
     const auto idle = is_given(manifest_.expiry.idle) ? manifest_.expiry.idle : StoredExpiry::kIdle;
-    const bool in_use = std::ranges::any_of(connections_, &Connection::is_attached);
+    // A pause would stop the clock of a lifetime that was asked for.
+    const bool never_idles = is_given(manifest_.expiry.lifetime) && !is_given(manifest_.expiry.idle);
+    const bool in_use = never_idles || std::ranges::any_of(connections_, &Connection::is_attached);
     return std::max(next_pause_, in_use ? end_of_life() : std::min(end_of_life(), last_used_ + idle));
   }
 
@@ -195,6 +197,10 @@ class Keeper {
         backend_->capture(capture.files.take(std::move(request.fds)));
         return reply(rpc::Done{});
       }
+      case Type::kDisown:
+        for (auto& each : connections_) each.is_owner = false;
+        started_ = Clock::now();
+        return reply(rpc::Done{});
       case Type::kAskIfHeld: return reply(Answer{backend_->vm()->was_held()});
       case Type::kPause: return pause(current_manifest());
       case Type::kKill:

@@ -214,6 +214,11 @@ Sandbox LiveSandboxes::resume_owned(const std::string& id, SandboxOptions option
   return own(installation, start.id, start_from_pause(installation, start));
 }
 
+void LiveSandboxes::disown(const std::string& id) const {
+  const Installation installation{locations_};
+  if (!Client{installation, whole_id(installation, id)}.call(keeper::Disown{})) throw GuestError{keeper::kNotRunning};
+}
+
 std::vector<std::string> LiveSandboxes::fork(const std::string& id, unsigned count) const {
   const Installation installation{locations_};
   std::vector<std::string> ids;

@@ -36,6 +36,7 @@ enum class Type : std::uint8_t {
   kPause = 24,
   kKill = 25,
   kRemove = 26,
+  kDisown = 27,
   kDescription = 32,
   kAnswer = 33,
   kEnded = 34,
@@ -115,6 +116,8 @@ struct Capture {
 };
 
 using Connect = rpc::Empty<Type::kConnect>;  // Comes with a stream socket for the init.
+
+using Disown = rpc::Empty<Type::kDisown>;  // It then outlives its owner, and expires. The answer is Done.
 
 using AskIfHeld = rpc::Empty<Type::kAskIfHeld>;  // Whether a snapshot has stopped the guest just now.
 

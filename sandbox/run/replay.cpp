@@ -55,8 +55,12 @@ class Comparison {
   void artifacts(const std::vector<Artifact>& recorded, const std::vector<Artifact>& replayed) {
     const auto facts = [](const Artifact& file) { return concat(file.size, " bytes of ", file.mime); };
     std::map<std::string, std::pair<std::optional<std::string>, std::optional<std::string>>> both;
-    for (const auto& file : recorded) both[file.path].first = facts(file);
     for (const auto& file : replayed) both[file.path].second = facts(file);
+    for (const auto& file : recorded) {
+      // Only a run with `out` lists dot folders.
+      const bool is_listed = concat('/', file.path.substr(0, file.path.rfind('/') + 1)).find("/.") == std::string::npos;
+      if (is_listed || both.contains(file.path)) both[file.path].first = facts(file);
+    }
     for (const auto& [path, sides] : both) {
       values(artifact_field({.path = path}), sides.first.value_or(concat(kNone)), sides.second.value_or(concat(kNone)));
     }

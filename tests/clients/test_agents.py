@@ -206,4 +206,7 @@ def test_no_wrong_answer_passes_and_no_preview_shows_a_secret():
     for verify in asserts, objects, declares, matches, either:
         results = [thaw.Result({"status": "exited", "exit_code": 0, "stdout": text}) for text in ("7", "8")]
         assert [_feedback(result, verify) is None for result in results] == [True, False]
+    for unclear in (False, "why"), ["wrong total"]:
+        with pytest.raises(TypeError, match="verify returned a"):
+            _feedback(results[0], lambda _, verdict=unclear: verdict)
     assert _preview("keys", b"a=hunter2", 5, ["hunter2\n"]) == "keys begins:\na=***"

@@ -184,7 +184,7 @@ def test_the_operators_limits_hold_and_paused_sandboxes_outlast_the_server(kvm_h
         token = api.get(f"/sandboxes/{paused.sandbox_id}").json()["envdAccessToken"]
         paused.pause()
         name = stopped.create_snapshot().snapshot_id
-        lost = Sandbox.create()
+        running = Sandbox.create()
 
     events = [json.loads(line) for line in first.log().splitlines() if line.startswith("{")]
     assert {"route": "POST /v2/sandboxes", "status": 429}.items() <= next(
@@ -199,8 +199,10 @@ def test_the_operators_limits_hold_and_paused_sandboxes_outlast_the_server(kvm_h
         assert found == {
             paused.sandbox_id: (SandboxState.PAUSED, {"owner": "private-name"}),
             stopped.sandbox_id: (SandboxState.PAUSED, {}),
+            running.sandbox_id: (SandboxState.PAUSED, {}),
         }
-        assert not Sandbox.kill(lost.sandbox_id) and Sandbox.delete_snapshot(name)
+        del found[running.sandbox_id]
+        assert Sandbox.kill(running.sandbox_id) and Sandbox.delete_snapshot(name)
         assert api.get(f"/sandboxes/{paused.sandbox_id}").json()["envdAccessToken"] == token
         for name in found:
             with Sandbox.connect(name) as resumed:

@@ -112,6 +112,20 @@ TEST_F(Files, AScriptRunsInAFolderThatItsUserCannotWriteTo) {
   EXPECT_EQ(output_of({.code = Code{.source = "pwd", .file_name = "job.sh"}, .workdir = "/opt"}), "/opt\n");
 }
 
+TEST_F(Files, OutBringsAFolderThatHasTakenAnothersNameAndKeepsItsMode) {
+  const TempFolder out;
+  auto guest = sandbox().with({.workdir = "/tmp/swap"});
+  output_in(guest, shell("mkdir -m 700 site new; echo a >new/page"));
+  auto command = shell("rmdir site; mv new site; : >site/stamp");
+  command.out = out.path();
+  EXPECT_EQ(guest.run(command).out_error, "");
+  EXPECT_EQ(read_file(out.path() + "/site/page", 9), "a\n");
+  guest.copy_out("site", out.path() + "/copy");
+  for (const char* name : {"/site", "/copy"}) {
+    EXPECT_EQ(std::filesystem::status(out.path() + name).permissions(), std::filesystem::perms::owner_all) << name;
+  }
+}
+
 TEST_F(Files, AreListedWatchedRenamedAndRemoved) {
   using enum FileEvent::Kind;
   using ::testing::Field;

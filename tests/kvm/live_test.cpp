@@ -216,6 +216,17 @@ TEST_F(Live, ACopyOfASaveGetsNoSecretAndNoNetworkUnasked) {
   EXPECT_EQ(copy.network(), Network{});
 }
 
+TEST_F(Live, OneThatIsDisownedOutlivesItsHandle) {
+  const auto original = live_.create(test_options());
+  auto copy = std::move(live_.fork_owned(original).at(0));
+  live_.remove(original);
+  copy.write_file("work", "kept");
+  live_.disown(copy.id());
+  copy.close();
+  EXPECT_EQ(live_.attach(copy.id()).read_file("work"), "kept");
+  live_.remove(copy.id());
+}
+
 TEST_F(Live, ItsLifetimeEndsItEvenInUse) {
   const auto id = live_.create(test_options(), {.lifetime = 3s});
   EXPECT_THAT(live_.attach(id).run({.argv = {"sleep", "50"}}).failure, HasSubstr("expired"));

@@ -71,6 +71,9 @@ constexpr auto kFeatures = std::to_array<Features>({
     {{7, 1, &Entry::eax},
      "0=sha512 1=sm3 2=sm4 4=avx_vnni 5=avx512_bf16 7=cmpccxadd 10=fzrm? 11=fsrs? 12=fsrc? 23=avx_ifma"},
     {{7, 1, &Entry::edx}, "4=avx_vnni_int8 5=avx_ne_convert 10=avx_vnni_int16 14=prefetchiti?"},
+    {{7, 1, &Entry::ebx}, ""},
+    {{7, 1, &Entry::ecx}, ""},
+    {{7, 2, &Entry::edx}, "0=psfd? 1=ipred_ctrl? 2=rrsba_ctrl? 3=ddpd_u? 4=bhi_ctrl? 5=mcdt_no?"},
     {kUserState, "0=x87_state 1=sse_state 2=avx_state 5=opmask_state 6=zmm_state 7=hi16_zmm_state 9=pkru_state"},
     {{0xd, 0, &Entry::edx}, ""},
     {{0xd, 1, &Entry::eax}, "0=xsaveopt 1=xsavec 2=xgetbv1 3=xsaves"},
@@ -88,14 +91,16 @@ constexpr auto kFeatures = std::to_array<Features>({
     {{kExtended + 8, 0, &Entry::ebx},
      "0=clzero 2=xsaveerptr? 9=wbnoinvd 12=amd_ibpb? 14=amd_ibrs? 15=amd_stibp? 17=amd_stibp_always_on? 24=amd_ssbd? "
      "25=virt_ssbd? 26=amd_ssb_no? 28=amd_psfd? 29=btc_no? 30=amd_ibpb_ret?"},
+    {{kExtended + 0x21, 0, &Entry::eax}, "0=no_nested_data_bp? 2=lfence_rdtsc? 6=null_sel_clr_base? 8=auto_ibrs? 27=sbpb? 28=ibpb_brtype? 29=srso_no?"},
+    {{kExtended + 0x21, 0, &Entry::ecx}, ""},
 });
 
 constexpr auto kOfferedState =
     std::ranges::find(kFeatures, 0xd, [](const Features& one) { return one.word.leaf; })->offered;
 
-// Performance counters, topology, SGX, processor trace, AMX, SVM, AMD's topology, and memory encryption.
+// Performance counters, topology, SGX, processor trace, AMX, AVX10, SVM, AMD's topology, and memory encryption.
 constexpr auto kHiddenLeaves =
-    std::to_array<std::uint32_t>({0xa, 0xb, 0x12, 0x14, 0x1d, 0x1e, 0x1f, kExtended + 0xa, kExtended + 0x1d,
+    std::to_array<std::uint32_t>({0xa, 0xb, 0x12, 0x14, 0x1d, 0x1e, 0x1f, 0x24, kExtended + 0xa, kExtended + 0x1d,
                                   kExtended + 0x1e, kExtended + 0x1f, kExtended + 0x22});
 
 auto find(auto& cpuid, const Word& word) {

@@ -27,8 +27,8 @@ GuestUser::GuestUser(const Call& call) : instance_{*call.instance} {
   const auto user = settings_.user.value_or(defaults.user.value_or("user"));
   const bool is_root = user == "root" || user == "0";
   const bool is_usual = user == "user" || user.find_first_of("0123456789") == 0 || user.starts_with("root:");
-  home_ = is_root ? "/root" : is_usual ? "/home/user" : guest().home();
-  workdir_ = defaults.workdir ? (std::filesystem::path{"/home/user"} / *defaults.workdir).string() : home_;
+  home_ = guest().home();
+  workdir_ = defaults.workdir ? (std::filesystem::path{"/home/user"} / *defaults.workdir).string() : is_usual && !is_root ? "/home/user" : home_;
 }
 
 std::string GuestUser::path(std::string_view text) const {

@@ -13,10 +13,13 @@ function fill(bytes) {
   for (let done = 0; done < bytes.length; ) done += readSync(kernel, bytes, done, bytes.length - done);
 }
 
+let unseeded = Math.random; // Code seeds it by putting a function of its own there.
+
 function replaceMathRandom() {
+  if (Math.random !== unseeded) return;
   const words = new Uint32Array(1024);
   let used = words.length;
-  Math.random = function random() {
+  Math.random = unseeded = function random() {
     if (used === words.length) {
       fill(new Uint8Array(words.buffer));
       used = 0;

@@ -7,7 +7,7 @@ import os
 import re
 import textwrap
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -144,6 +144,8 @@ def _feedback(result: Result, verify: Callable[[Result], object] | None) -> Fiel
             verdict = verify(result)
         except AssertionError as refusal:
             verdict = str(refusal) or False
+        if not isinstance(verdict, str | None) and isinstance(verdict, Iterable | Awaitable):
+            raise TypeError(f"verify returned a {type(verdict).__name__}; return true, false or the reason as a string")
         if isinstance(verdict, str) or not (verdict or (verdict is None and _returns_only_objections(verify))):
             problem = f"it ran, but its result is wrong{f': {verdict}' if verdict else ''}"
     if problem is None:

@@ -63,6 +63,7 @@ class LiveSandboxes {
   // network.
   Sandbox resume_owned(const std::string& id, SandboxOptions options = {}) const;
   std::vector<Sandbox> fork_owned(const std::string& id, unsigned count = 1) const;
+  void disown(const std::string& id) const;  // Lets such a one outlive its handle, and expire as any other.
 
   // Makes a saved sandbox a paused one with this id, of 12 or more hexadecimal digits.
   void turn_into_paused(const std::string& name, const std::string& id) const;
