@@ -35,7 +35,7 @@ constexpr auto kArgumentNames = std::to_array<ArgumentName>({{"memory_bytes", "m
                                                              {"cpus"},
                                                              {"env"},
                                                              {"forward"},
-{"from"},
+                                                             {"from"},
                                                              {"idle"},
                                                              {"jobs"},
                                                              {"lifetime"},
@@ -48,7 +48,7 @@ constexpr auto kArgumentNames = std::to_array<ArgumentName>({{"memory_bytes", "m
                                                              {"require_jail"},
                                                              {"size_limit"},
                                                              {"sudo"},
-{"timeout"},
+                                                             {"timeout"},
                                                              {"user"},
                                                              {"warm_up"}});
 

@@ -1,6 +1,5 @@
 #include <sys/socket.h>
 
-
 #include "base/address.h"
 #include "base/io.h"
 #include "base/units.h"
@@ -67,14 +66,16 @@ Sample tunnel_from_guest(const Trial& trial) {
   return time_stream(trial, script, [](int socket) {
     std::array<char, kBlock> buffer{};
     std::uint64_t size = 0;
-    while (const auto count = check(::read(socket, buffer.data(), buffer.size()), "read")) size += static_cast<std::uint64_t>(count);
+    while (const auto count = check(::read(socket, buffer.data(), buffer.size()), "read"))
+      size += static_cast<std::uint64_t>(count);
     if (size != kStreamBytes) throw std::runtime_error{concat("a tunnel brought ", size, " bytes")};
   });
 }
 
 Sample tunnel_to_guest(const Trial& trial) {
   const std::string data(kStreamBytes, 'x');
-  return time_stream(trial, "exec dd of=/dev/null bs=64K status=none <$server", [&](int socket) { write_all(socket, data); });
+  return time_stream(trial, "exec dd of=/dev/null bs=64K status=none <$server",
+                     [&](int socket) { write_all(socket, data); });
 }
 
 // Each then has to answer, with all the others still open.

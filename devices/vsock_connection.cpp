@@ -158,7 +158,8 @@ std::uint32_t VsockConnection::read_from_host(Writer& payload) {
     await_data();
     return 0;
   }
-  // The host may have closed only its sending half, and still wait for an answer. If not, the guest hears of both at once.
+  // The host may have closed only its sending half, and still wait for an answer. If not, the guest hears of both at
+  // once.
   shutdown_ |= ::send(socket_.fd(), "", 0, MSG_NOSIGNAL) < 0 ? kBothWays : VsockHeader::kWillNotSend;
   socket_.wait(Watched::Until::kHungUp, [this, wake = wake_] {
     shutdown_ = kBothWays;

@@ -81,6 +81,7 @@ enum class Type : std::uint8_t {
   kListen = 19,
   kTunnel = 20,
   kAskIfIdle = 21,
+  kDrain = 22,  // Of guest/protocol/tunnel.h.
   // Within an operation:
   kInput = 32,  // Raw bytes.
   kInputEnd = 33,
@@ -103,6 +104,7 @@ enum class Type : std::uint8_t {
 };
 
 constexpr std::uint32_t first_revision_with(Type type) {
+  if (type == Type::kDrain) return 4;
   return type == Type::kAskIfIdle ? 3 : type >= Type::kInspect && type <= Type::kTunnel ? 2 : 1;
 }
 

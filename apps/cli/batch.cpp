@@ -18,7 +18,7 @@ constexpr std::string_view kBatchUsage = R"(usage: thaw batch [OPTION...] [FILE]
 
 Runs each line of JSON, from FILE or standard input, in a fresh sandbox, and prints the results in the same order.
 A request has `code` or `command`, and may have: id, lang, args, stdin, files, env, secrets, user, workdir,
-timeout, cpu_time, processes, output_limit, artifact_limit, memory, disk, cpus, image.
+timeout, cpu_time, processes, output_limit, artifact_limit, memory, disk, cpus, image, sudo.
 The options give the defaults. Exits with 0 once every request has its answer.
 )";
 

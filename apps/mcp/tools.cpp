@@ -202,8 +202,7 @@ std::string describe_network(const SandboxOptions& options) {
   if (!options.network || !options.network->has_proxy()) return " It has no network.";
   auto places = options.network->allow;
   for (const auto& port : options.network->forward) places.push_back(concat("localhost:", port.guest_port));
-  return concat(" Over TCP, it can reach only: ", joined(places, ", "),
-                '.');
+  return concat(" Over TCP, it can reach only: ", joined(places, ", "), '.');
 }
 
 }  // namespace

@@ -14,7 +14,9 @@ SandboxOptions try_out(const Request& base) {
   if (base.sandbox.network) check_network(*base.sandbox.network);
   check_host_paths(base);
   const auto options = without_network(base.sandbox);
-  return LivePool{options, 0}.take(options).with(base.command).options();
+  auto sandbox = LivePool{options, 0}.take(options).with(base.command);
+  sandbox.home();  // Throws for a user that the image lacks.
+  return sandbox.options();
 }
 
 template <typename Value>

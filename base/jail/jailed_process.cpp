@@ -12,7 +12,7 @@ namespace thaw::jail {
 namespace {
 
 // Its own code and heap, vsock's buffers, KVM's structures, and some page cache to work with.
-constexpr std::uint64_t kMonitorBytes = 192 * kMiB;
+constexpr std::uint64_t kMonitorBytes = 448 * kMiB;
 
 // The main thread, the devices', and KVM's own workers.
 constexpr std::uint32_t kOtherTasks = 4;

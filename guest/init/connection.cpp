@@ -158,6 +158,7 @@ std::unique_ptr<Operation> Connection::start(const exec::Frame& frame, Replies r
     case Type::kInspect: return std::make_unique<Inspector>(decode<exec::Inspect>(data), replies);
     case Type::kRemove: return std::make_unique<Remover>(decode<exec::Remove>(data), replies);
     case Type::kWatch: return std::make_unique<Watcher>(decode<exec::Watch>(data), replies);
+    case Type::kDrain: return std::make_unique<Drainer>(decode<exec::Drain>(data), replies, state_.tunnels);
     case Type::kExport: return std::make_unique<Exporter>(state_.system.writable_layer(), replies);
     default: return nullptr;
   }

@@ -3,11 +3,13 @@
 #include <fcntl.h>
 #include <linux/blkpg.h>
 #include <linux/magic.h>
+#include <linux/openat2.h>
 #include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
 #include <sys/statvfs.h>
+#include <sys/syscall.h>
 
 #include <cstdio>
 #include <filesystem>
@@ -24,8 +26,14 @@ namespace {
 
 using Kind = exec::Entry::Kind;
 
+// Not through /proc/PID/root and its kin. In a mount namespace of its own, a user can put anything over any name.
+UniqueFd open_here(const std::string& path, int flags, mode_t mode = 0) {
+  open_how how{.flags = static_cast<std::uint64_t>(flags | O_CLOEXEC), .mode = mode, .resolve = RESOLVE_NO_MAGICLINKS};
+  return UniqueFd{static_cast<int>(check(::syscall(SYS_openat2, AT_FDCWD, path.c_str(), &how, sizeof how), "open"))};
+}
+
 UniqueFd open_regular(const std::string& path, int flags, mode_t mode = 0) {
-  auto file = open_file(path, flags | O_NONBLOCK | O_NOCTTY, mode);
+  auto file = open_here(path, flags | O_NONBLOCK | O_NOCTTY, mode);
   const auto status = stat_of(file.get());
   if (!S_ISREG(status.st_mode))
     throw std::system_error{S_ISDIR(status.st_mode) ? EISDIR : EINVAL, std::generic_category()};
@@ -113,7 +121,7 @@ FileWriter::~FileWriter() {
 void FileWriter::create(const exec::Entry& entry) {
   if (entry.path.ends_with('/')) throw std::system_error{EISDIR, std::generic_category()};
   const auto path = std::filesystem::weakly_canonical(entry.path);
-  folder_ = open_file(path.parent_path(), O_PATH | O_DIRECTORY);
+  folder_ = open_here(path.parent_path(), O_PATH | O_DIRECTORY);
   name_ = path.filename();
   struct stat status{};
   struct statfs kind{};

@@ -38,7 +38,8 @@ std::string run_message(const exec::Exec& request) {
 
 }  // namespace
 
-Job::Job(ProcessSlot slot, const exec::Exec& request, Credentials credentials, bool alone) : slot_{std::move(slot)}, credentials_{std::move(credentials)} {
+Job::Job(ProcessSlot slot, const exec::Exec& request, Credentials credentials, bool alone)
+    : slot_{std::move(slot)}, credentials_{std::move(credentials)} {
   try {
     if (request.terminal) slot_.use_terminal(*request.terminal);
     if (request.has_channel) slot_.add_channel();
@@ -236,7 +237,8 @@ std::shared_ptr<Job> Jobs::start(const exec::Exec& request) {
   return all_.emplace_back(std::make_shared<Job>(slots_.take(request.user), request, std::move(credentials), alone));
 }
 
-std::shared_ptr<Job> Jobs::take_spare(const std::string& warm, const exec::Exec& request, const Credentials& credentials) {
+std::shared_ptr<Job> Jobs::take_spare(const std::string& warm, const exec::Exec& request,
+                                      const Credentials& credentials) {
   const auto source = find_running(contexts_, warm);
   if (!source || source->credentials() != credentials) return nullptr;
   auto spare = find_running(spares_, warm);

@@ -1,7 +1,8 @@
 #include "guest/init/names.h"
 
-#include "base/text.h"
 #include <utility>
+
+#include "base/text.h"
 
 namespace thaw::init {
 namespace {
@@ -38,7 +39,8 @@ std::optional<Question> Question::parse(std::string_view datagram) {
   if (end > datagram.size()) return std::nullopt;
   Question question;
   question.asked_ = datagram.substr(0, end);
-  const bool is_plain = joined(labels, "").find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-_") == std::string::npos;
+  const bool is_plain =
+      joined(labels, "").find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-_") == std::string::npos;
   if (is_plain && question.asked_.ends_with(kAddressQuestion)) question.host_ = joined(labels, ".");
   return question;
 }

@@ -3,9 +3,9 @@
 #include <string_view>
 #include <utility>
 
+#include "guest/init/accounts.h"
 #include "guest/init/poller.h"
 #include "guest/protocol.h"
-#include "guest/init/accounts.h"
 
 namespace thaw::init {
 

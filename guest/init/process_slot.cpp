@@ -100,7 +100,8 @@ void join(UniqueFd& reader, UniqueFd& writer) {
 
 }  // namespace
 
-pid_t spawn(const exec::Exec& request, const Credentials& credentials, const Cgroup& cgroup, const Streams& streams, bool alone) {
+pid_t spawn(const exec::Exec& request, const Credentials& credentials, const Cgroup& cgroup, const Streams& streams,
+            bool alone) {
   if (request.argv.empty()) throw std::system_error{EINVAL, std::generic_category()};
   char** const own_environment = environ;
   Plan plan{.request = request, .credentials = credentials, .streams = streams};

@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "base/io.h"
+#include "guest/init/accounts.h"
 #include "guest/init/cgroup.h"
 #include "guest/protocol.h"
-#include "guest/init/accounts.h"
 
 namespace thaw::init {
 
@@ -18,7 +18,8 @@ struct Streams {
 
 // Starts the command inside `cgroup`, as the leader of a new session. `alone` says that nothing else of the user's
 // runs. What goes wrong after the fork is reported as a shell would: on standard error, with exit code 126 or 127.
-pid_t spawn(const exec::Exec& request, const Credentials& credentials, const Cgroup& cgroup, const Streams& streams, bool alone);
+pid_t spawn(const exec::Exec& request, const Credentials& credentials, const Cgroup& cgroup, const Streams& streams,
+            bool alone);
 
 // What a command needs besides its process.
 struct ProcessSlot {

@@ -9,10 +9,11 @@
 #include <sched.h>
 #include <sys/syscall.h>
 
+#include <cstring>
+
 #include "base/address.h"
 #include "base/io.h"
 #include "guest/protocol/tunnel.h"
-#include <cstring>
 
 namespace thaw::init {
 namespace {
@@ -101,8 +102,8 @@ class Netlink {
                        .rtm_protocol = RTPROT_BOOT,
                        .rtm_scope = static_cast<std::uint8_t>(is_local ? RT_SCOPE_HOST : RT_SCOPE_UNIVERSE),
                        .rtm_type = static_cast<std::uint8_t>(is_local ? RTN_LOCAL : RTN_UNICAST)};
-    ask(RTM_NEWROUTE,
-        encode(header) + attribute(RTA_OIF, encode(interface)) + (is_local ? "" : attribute(RTA_GATEWAY, bytes_of(gateway))));
+    ask(RTM_NEWROUTE, encode(header) + attribute(RTA_OIF, encode(interface)) +
+                          (is_local ? "" : attribute(RTA_GATEWAY, bytes_of(gateway))));
   }
 
   void add_veth(int other_namespace) const {
@@ -110,7 +111,8 @@ class Netlink {
                      attribute(IFLA_IFNAME, kInterface) + attribute(IFLA_MTU, encode(kMtu)) +
                      attribute(IFLA_ADDRESS, encode(kHardwareAddress));
     const auto peer = attribute(VETH_INFO_PEER, end + attribute(IFLA_NET_NS_FD, encode(other_namespace)));
-    ask(RTM_NEWLINK, end + attribute(IFLA_LINKINFO, attribute(IFLA_INFO_KIND, "veth") + attribute(IFLA_INFO_DATA, peer)),
+    ask(RTM_NEWLINK,
+        end + attribute(IFLA_LINKINFO, attribute(IFLA_INFO_KIND, "veth") + attribute(IFLA_INFO_DATA, peer)),
         NLM_F_CREATE | NLM_F_EXCL);
   }
 

@@ -156,6 +156,8 @@ System::System() : layer_{enter_image()} {
   check(::setpriority(PRIO_PROCESS, 0, PRIO_MIN), "setting the init's priority");
   const rlimit files{.rlim_cur = kOpenFiles, .rlim_max = kOpenFiles};
   check(::setrlimit(RLIMIT_NOFILE, &files), "raising the limit on open files");
+  // FUSE then shuts the init out of root's mounts. It would wait there for a server that may be waiting for it.
+  check(::setresgid(0, 0, 1), "setresgid");
   random_ = open_file("/dev/urandom", O_WRONLY);
 }
 

@@ -4,6 +4,8 @@
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
+#include "base/io.h"
+
 namespace thaw::init {
 namespace {
 
@@ -85,6 +87,7 @@ void Tunnels::accept(Tunnel& tunnel, const Listener& listener) {
   if (listener.kind == kNameServer) return take_question(tunnel, listener.socket.get());
   tunnel.local.reset(::accept4(listener.socket.get(), nullptr, nullptr, kFlags));
   if (!tunnel.local) return;
+  tunnel.accepted = Clock::now();
   auto target = listener.target;
   if (listener.kind == kRouter) {
     SocketAddress own;
@@ -154,6 +157,16 @@ void Tunnels::watch_open(Poller& poller, Tunnel& tunnel) {
   if (tunnel.to_host.wants_to_write()) poller.when_writable(tunnel.host.get(), to_host);
   if (tunnel.to_local.wants_to_read()) poller.when_readable(tunnel.host.get(), to_guest);
   if (tunnel.to_local.wants_to_write()) poller.when_writable(tunnel.local.get(), to_guest);
+}
+
+bool Tunnels::holds_unsent_data(Clock::time_point opened_since) const {
+  using enum Tunnel::Phase;
+  const auto has_client = [](const Listener& one) { return is_readable(one.socket.get()); };
+  const auto has_data = [opened_since](const Tunnel& one) {
+    if (one.accepted < opened_since || (one.phase != kAsking && one.phase != kOpen)) return false;
+    return one.to_host.wants_to_write() || (one.to_host.wants_to_read() && is_readable(one.local.get()));
+  };
+  return std::ranges::any_of(listeners_, has_client) || std::ranges::any_of(tunnels_, has_data);
 }
 
 void Tunnels::watch(Poller& poller, Tunnel& tunnel) {

@@ -5,7 +5,7 @@
 #include "base/flow.h"
 #include "base/unique_fd.h"
 #include "guest/init/names.h"
-#include "guest/init/poller.h"
+#include "guest/init/operation.h"
 #include "guest/init/router.h"
 #include "guest/protocol/tunnel.h"
 
@@ -26,6 +26,7 @@ class Tunnels {
   // In a clone, whose host has none of them.
   void cut_all();
 
+  bool holds_unsent_data(Clock::time_point opened_since) const;
   void watch(Poller& poller);
 
  private:
@@ -49,6 +50,7 @@ class Tunnels {
     std::string answer;  // The host's, as far as it has come. It stays empty if we have not asked.
     std::optional<Question> question;
     net::SocketAddress asker;
+    Clock::time_point accepted = Clock::time_point::min();
   };
 
   static void connect(Tunnel& tunnel, Tunnel::Phase phase);
@@ -65,6 +67,21 @@ class Tunnels {
   std::vector<Listener> listeners_;
   StandIns stand_ins_;
   std::list<Tunnel> tunnels_;
+};
+
+class Drainer final : public Operation {
+ public:
+  Drainer(const exec::Drain& request, Replies replies, const Tunnels& tunnels)
+      : Operation{replies}, tunnels_{tunnels}, since_{Clock::now() - std::chrono::milliseconds{request.within_ms}} {}
+
+  void watch(Poller& poller) override {
+    if (Clock::now() >= deadline_ || !tunnels_.holds_unsent_data(since_)) return finish(exec::Done{});
+    poller.at(deadline_, [] {});
+  }
+
+ private:
+  const Tunnels& tunnels_;
+  Clock::time_point since_, deadline_ = Clock::now() + exec::kDrainTimeout;
 };
 
 }  // namespace thaw::init

@@ -60,7 +60,8 @@ Kind kind_of(mode_t mode) {
 
 using ChangeKind = exec::Change::Kind;
 
-constexpr auto kOurOwn = std::to_array<std::string_view>({"/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/run/thaw"});
+constexpr auto kOurOwn =
+    std::to_array<std::string_view>({"/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/run/thaw"});
 
 // Whether it hides the image's folder of its name, or stands for one that had another.
 bool is_replaced(const TreeWalk::Item& item) {
@@ -153,7 +154,8 @@ void Walker::add_if_changed(const TreeWalk::Item& item, const struct stat& statu
     return;
   }
   if (is_left_out(item) || status.st_dev != device_) return;
-  const bool is_new = folders_before_ ? (*folders_before_)[item.path] != status.st_ino : changed > to_nanoseconds(status.st_mtim);
+  const bool is_new =
+      folders_before_ ? (*folders_before_)[item.path] != status.st_ino : changed > to_nanoseconds(status.st_mtim);
   if (has_changed && is_new) moved_depth_ = std::min(moved_depth_, depth);
   const bool is_open = walk_.enter(item);
   if (!no_outputs_ || !has_changed) return;

@@ -48,4 +48,13 @@ struct Tunnel {
   void fields(auto& codec) { codec(port); }
 };
 
+// A program's write succeeds before the host has even dialled, so it may exit with its data still in the guest. This
+// ends when the connections of the last `within_ms` have handed on all that was written, or after kDrainTimeout.
+struct Drain {
+  static constexpr Type kType = Type::kDrain;
+  std::uint64_t within_ms = 0;
+  void fields(auto& codec) { codec(within_ms); }
+};
+constexpr std::chrono::seconds kDrainTimeout{10};
+
 }  // namespace thaw::exec

@@ -107,7 +107,9 @@ class RemoteMachine:
 
     def start(self, call: Call) -> RemoteJob:
         # A request's size is bounded, and an upload's is not.
-        folder = posixpath.join("/home/user", call.fields["workdir"]) if "workdir" in call.fields else ""
+        account = call.fields.get("user", "user").partition(":")[0]
+        start = "/home/user" if account in ("user", "root") or account.isdigit() else "~"
+        folder = posixpath.join(start, call.fields["workdir"]) if "workdir" in call.fields else ""
         try:
             for name, source in call.files.items():
                 self.write(

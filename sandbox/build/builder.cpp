@@ -75,7 +75,8 @@ class Builder {
  private:
   // What has used the network is only good under the same rules.
   std::string key_with_rules() const {
-    return digest_of(encode(key_, options_.sandbox.network.value_or(Network{}).allow, options_.sandbox.network.value_or(Network{}).forward));
+    return digest_of(encode(key_, options_.sandbox.network.value_or(Network{}).allow,
+                            options_.sandbox.network.value_or(Network{}).forward));
   }
 
   void announce(const Step& step, std::string_view note) const {

@@ -5,10 +5,10 @@
 #include <climits>
 #include <filesystem>
 #include <ranges>
+#include <set>
 
 #include "base/io.h"
 #include "base/units.h"
-#include <set>
 
 namespace thaw {
 namespace {
@@ -104,12 +104,12 @@ class Collection {
     const auto most = rules_.out ? ArtifactRules::kMaxOutputs : ArtifactRules::kMaxCount;
     std::size_t bytes = 0;
     const auto take = [&](exec::Entry entry) {
-        const auto size = entry.path.size() + entry.target.size();
-        const bool is_sound = stays_within(entry.path) && size <= 2 * PATH_MAX && (bytes += size) <= kMaxPathBytes;
-        if (!is_sound || entries_.size() == most || Clock::now() >= deadline_) return false;
-        if (!rules_.out || !is_of_git(entry.path)) entries_.push_back(std::move(entry));
-        return true;
-      };
+      const auto size = entry.path.size() + entry.target.size();
+      const bool is_sound = stays_within(entry.path) && size <= 2 * PATH_MAX && (bytes += size) <= kMaxPathBytes;
+      if (!is_sound || entries_.size() == most || Clock::now() >= deadline_) return false;
+      if (!rules_.out || !is_of_git(entry.path)) entries_.push_back(std::move(entry));
+      return true;
+    };
     try {
       if (!guest_.walk(request, take)) return false;
       return !request.no_outputs || guest_.init_revision() >= 3 || list_the_rest(since_ns, *request.no_outputs, take);
@@ -121,7 +121,8 @@ class Collection {
   }
 
   // An earlier release's init lists only the artifacts. The other outputs are found in the whole tree, by their times.
-  bool list_the_rest(std::int64_t since_ns, const std::vector<std::string>& no_outputs, const GuestFiles::Sink<exec::Entry>& take) {
+  bool list_the_rest(std::int64_t since_ns, const std::vector<std::string>& no_outputs,
+                     const GuestFiles::Sink<exec::Entry>& take) {
     std::set<std::string> known;
     for (const auto& entry : entries_) known.insert(entry.path);
     return guest_.walk({.path = "."}, [&](exec::Entry entry) {

@@ -61,7 +61,8 @@ void Destination::require(long result, const std::string& path) const {
 // One long path asks for thousands.
 void Destination::make_folder(int parent, const std::string& name, std::uint32_t mode, const std::string& path) const {
   constexpr std::size_t kMostFolders = 1'000'000;
-  if (folders_made_ == kMostFolders) throw RequestError{"cannot write ", quote(path_), ": that is over a million folders"};
+  if (folders_made_ == kMostFolders)
+    throw RequestError{"cannot write ", quote(path_), ": that is over a million folders"};
   if (::mkdirat(parent, name.c_str(), mode) == 0) {
     ++folders_made_;
   } else if (errno != EEXIST) {

@@ -3,8 +3,8 @@
 #include <sys/stat.h>
 
 #include "base/units.h"
-#include "guest/protocol/files.h"
 #include "guest/protocol/accounts.h"
+#include "guest/protocol/files.h"
 
 namespace thaw {
 namespace {
@@ -161,7 +161,8 @@ void GuestFiles::remove(const std::string& path) const {
 }
 
 void GuestFiles::rename(const std::string& from, const std::string& to) const {
-  Operation{*init_, exec::Rename{where_.path_of(from), where_.path_of(to), where_.account.ids}}.finish(cannot("rename", from));
+  Operation{*init_, exec::Rename{where_.path_of(from), where_.path_of(to), where_.account.ids}}.finish(
+      cannot("rename", from));
 }
 
 Watch GuestFiles::watch(const std::string& folder, bool recursive) const {

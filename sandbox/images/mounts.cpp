@@ -172,7 +172,8 @@ void pack_mounts(const Installation& installation, SandboxOptions& options, std:
 
 void mount_in_guest(InitClient& init, const SandboxOptions& options, std::size_t slot, std::uint64_t size) {
   const auto& path = options.mounts.at(slot).guest_path;
-  const exec::Mount request{path, slot * monitor::kSpareSlotBytes, size, GuestFiles{init, options.defaults}.where().account.ids};
+  const exec::Mount request{path, slot * monitor::kSpareSlotBytes, size,
+                            GuestFiles{init, options.defaults}.where().account.ids};
   Operation{init, request}.finish(cannot("mount on", path));
 }
 

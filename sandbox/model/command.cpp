@@ -24,7 +24,8 @@ std::optional<std::uint32_t> usual_id(std::string_view part, std::string_view wh
   if (part == "user" || part == "root") return part == "user" ? kUser.uid : 0;
   if (const auto number = parse_number(part); number && *number < 1U << 31) return static_cast<std::uint32_t>(*number);
   const auto is_odd = [](unsigned char c) { return c <= ' ' || c == ':' || c == '/' || c == ','; };
-  if (part.find_first_not_of("0123456789") == std::string::npos || part.starts_with('-') || std::ranges::any_of(part, is_odd)) {
+  if (part.find_first_not_of("0123456789") == std::string::npos || part.starts_with('-') ||
+      std::ranges::any_of(part, is_odd)) {
     throw RequestError{"`user`: ", quote(whole), " is no account; give NAME[:GROUP] or UID[:GID]"};
   }
   return std::nullopt;
@@ -62,7 +63,8 @@ std::vector<std::string> environment(const Command& command, const Account& acco
   std::erase_if(env, [](const auto& secret) { return secret.first.starts_with(kReplaced); });
   env.insert(command.env.begin(), command.env.end());
   // pip puts its programs there.
-  env.try_emplace("PATH", concat(account.ids.uid == 0 || account.home == "/tmp" ? "" : account.home + "/.local/bin:", kUsualPath));
+  env.try_emplace(
+      "PATH", concat(account.ids.uid == 0 || account.home == "/tmp" ? "" : account.home + "/.local/bin:", kUsualPath));
   env.try_emplace("HOME", account.home);
   env.try_emplace("USER", account.name);
   env.try_emplace("LANG", "C.UTF-8");
@@ -172,7 +174,8 @@ std::string UserAndDir::expand(const std::string& name) const {
 std::string UserAndDir::path_of(const std::string& name) const {
   auto path = expand(name);
   if (path.starts_with('/')) return path;
-  throw RequestError{quote(name), " depends on the home of this `user`, which only the guest knows; give an absolute path"};
+  throw RequestError{quote(name),
+                     " depends on the home of this `user`, which only the guest knows; give an absolute path"};
 }
 
 void check_defaults(const Command& defaults) {
@@ -180,7 +183,8 @@ void check_defaults(const Command& defaults) {
   tool_names(defaults);
 }
 
-exec::Exec request_for(const Command& command, const std::optional<Script>& script, const std::optional<UserAndDir>& where) {
+exec::Exec request_for(const Command& command, const std::optional<Script>& script,
+                       const std::optional<UserAndDir>& where) {
   if (!script && command.context) throw RequestError{"a cell needs code"};
   if (!script && command.argv.empty()) throw RequestError{"a command needs at least a program's name"};
   auto request = settings_of(command, where ? *where : UserAndDir{command});

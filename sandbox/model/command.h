@@ -48,6 +48,7 @@ inline bool wants_artifacts(const Command& command) {
 void check_defaults(const Command& defaults);
 
 // `script` is that of its code, if it has any.
-exec::Exec request_for(const Command& command, const std::optional<Script>& script, const std::optional<UserAndDir>& where = {});
+exec::Exec request_for(const Command& command, const std::optional<Script>& script,
+                       const std::optional<UserAndDir>& where = {});
 
 }  // namespace thaw

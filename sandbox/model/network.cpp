@@ -45,7 +45,7 @@ std::vector<std::string> connection_problems(const Outcome& outcome) {
   for (const auto& connection : *outcome.connections) {
     if (connection.problem.empty() || lines.size() == kMost) continue;
     auto line = printable(concat(connection.allowed ? "trouble with the connection to " : "refused a connection to ",
-                                 net::Target{connection.host, connection.port}.text(), ": ", connection.problem));
+                                 net::Target{connection.host, connection.port}.as_rule(), ": ", connection.problem));
     if (std::ranges::count(lines, line) == 0) lines.push_back(std::move(line));
   }
   return lines;
@@ -58,7 +58,8 @@ void check_network(const Network& network) {
   if (network.forward.size() > net::kMaxPorts) throw RequestError{"`forward`: give at most ", net::kMaxPorts, " ports"};
   for (const auto& port : network.forward) {
     parse_forwarded_port(port.text());
-    if (port.guest_port == exec::kProxyPort) throw RequestError{"`forward`: the port ", port.guest_port, " is the proxy's; give another"};
+    if (port.guest_port == exec::kProxyPort)
+      throw RequestError{"`forward`: the port ", port.guest_port, " is the proxy's; give another"};
     if (std::ranges::count(network.forward, port.guest_port, &ForwardedPort::guest_port) > 1) {
       throw RequestError{"`forward`: the port ", port.guest_port, " is given twice"};
     }

@@ -1,9 +1,9 @@
 #include "sandbox/model/policy.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/text.h"
-#include <set>
 
 namespace thaw::net {
 namespace {
@@ -85,9 +85,10 @@ bool Target::has_valid_host() const {
 }
 
 std::string Target::text() const {
-  if (port == 0) return host;
   return host.find(':') == std::string::npos ? concat(host, ':', port) : concat('[', host, "]:", port);
 }
+
+std::string Target::as_rule() const { return port == 0 ? host : text(); }
 
 bool is_loopback(const Address& address) {
   const auto block = block_of(address);
@@ -141,7 +142,8 @@ Policy::Policy(const Network& network, std::vector<Address> own)
 std::optional<std::string> Policy::refuse_name(const Target& target) const {
   if (!target.has_valid_host()) return "that is no host's name";
   const auto address = Address::parse(target.host);
-  if (!any_matches(allow_, target, address) && !is_forwarded(target)) return concat("no rule allows it; add ", target.text(), " to `allow`");
+  if (!any_matches(allow_, target, address) && !is_forwarded(target))
+    return concat("no rule allows it; add ", target.as_rule(), " to `allow`");
   if (any_matches(deny_, target, address)) return "a rule denies it";
   const auto may_match = [&](const Rule& rule) {
     return rule.matches(target, address) || (!address && rule.is_range());
@@ -160,7 +162,8 @@ std::optional<std::string> Policy::refuse_look_up(const std::string& host) const
 }
 
 bool Policy::is_forwarded(const Target& target) const {
-  return std::ranges::any_of(forward_, [&](const auto& port) { return Target{lower_case(port.host), port.host_port} == target; });
+  return std::ranges::any_of(forward_,
+                             [&](const auto& port) { return Target{lower_case(port.host), port.host_port} == target; });
 }
 
 std::optional<std::string> Policy::refuse_address(const Target& target, const std::optional<Address>& address) const {
@@ -188,7 +191,8 @@ std::optional<std::string> Policy::refuse_special(const Target& target, const Ad
 std::vector<exec::Forward> Policy::forwards() const {
   std::vector<exec::Forward> all;
   const auto add = [&](const Target& inside, const Target& target) {
-    for (const auto& address : inside.host == "localhost" ? std::vector<std::string>{"127.0.0.1", "::1"} : std::vector{inside.host}) {
+    for (const auto& address :
+         inside.host == "localhost" ? std::vector<std::string>{"127.0.0.1", "::1"} : std::vector{inside.host}) {
       const auto is_same = [&](const exec::Forward& one) { return one.address == address && one.port == inside.port; };
       if (std::ranges::none_of(all, is_same)) all.push_back({address, inside.port, target.text()});
     }
@@ -205,7 +209,8 @@ std::vector<exec::Forward> Policy::forwards() const {
 std::vector<std::string> Policy::not_for_the_proxy(std::uint32_t init_revision) const {
   const bool has_router = init_revision >= exec::kRoutingRevision;
   const auto needs_proxy = [&](const std::string& name) {
-    return std::ranges::any_of(allow_, [&](const Rule& rule) { return rule.mentions(name) && !(has_router && rule.loopback_port()); });
+    return std::ranges::any_of(
+        allow_, [&](const Rule& rule) { return rule.mentions(name) && !(has_router && rule.loopback_port()); });
   };
   std::vector<std::string> names{"localhost", "127.0.0.1", "127.0.1.1", "::1", "0.0.0.0", "sandbox"};
   std::erase_if(names, needs_proxy);

@@ -1,15 +1,14 @@
 #pragma once
 
-
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "thaw/network.h"
 #include "base/address.h"
 #include "guest/protocol/tunnel.h"
+#include "thaw/network.h"
 
 namespace thaw::net {
 
@@ -20,6 +19,7 @@ struct Target {
 
   bool has_valid_host() const;
   std::string text() const;
+  std::string as_rule() const;  // Without a port, if it has none.
   bool operator==(const Target&) const = default;
 
   std::string host;

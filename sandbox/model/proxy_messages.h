@@ -50,7 +50,9 @@ struct Traffic {
   std::vector<Connection> connections;  // Outgoing ones.
   bool truncated = false;
   Clock::time_point last_incoming;  // To a published port.
-  void fields(auto& codec) { codec(connections, truncated, last_incoming); }
+  bool has_unsent =
+      false;  // Whether one that was opened since has been closed by the guest, and is still being passed on.
+  void fields(auto& codec) { codec(connections, truncated, last_incoming, has_unsent); }
 };
 
 }  // namespace thaw::net

@@ -5,9 +5,9 @@
 
 #include "base/jail/jailed_process.h"
 #include "base/socket.h"
+#include "guest/protocol.h"
 #include "sandbox/model/proxy_messages.h"
 #include "sandbox/network/tunnel.h"
-#include "guest/protocol.h"
 
 namespace thaw::net {
 

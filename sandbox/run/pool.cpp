@@ -25,7 +25,8 @@ constexpr auto kRefillDelay = std::chrono::milliseconds{10};
 bool start_alike(const SandboxOptions& one, const SandboxOptions& other) {
   const auto ours = option_groups(one), theirs = option_groups(other);
   const auto& [defaults, require_jail, mounts, network, sudo] = ours.stored;
-  return ours.shape == theirs.shape && ours.launch == theirs.launch && require_jail == other.require_jail && sudo == other.sudo;
+  return ours.shape == theirs.shape && ours.launch == theirs.launch && require_jail == other.require_jail &&
+         sudo == other.sudo;
 }
 
 std::uint64_t guest_memory(const SandboxOptions& options) {

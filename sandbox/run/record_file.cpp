@@ -256,8 +256,10 @@ Record read_fields(const Json& json) {
   for (const auto& file : json.at("files")) record.recipe.inputs.push_back(read_input_file(file));
   for (const auto& path : json.value("mounts", Json::array()))
     record.recipe.sandbox.mounts.push_back({.guest_path = read_bytes(path)});
-  auto& network = record.recipe.sandbox.network.emplace(Network{.allow = json.value("allow", std::vector<std::string>{})});
-  for (const auto& port : json.value("forward", std::vector<std::string>{})) network.forward.push_back(parse_forwarded_port(port));
+  auto& network =
+      record.recipe.sandbox.network.emplace(Network{.allow = json.value("allow", std::vector<std::string>{})});
+  for (const auto& port : json.value("forward", std::vector<std::string>{}))
+    network.forward.push_back(parse_forwarded_port(port));
   record.recipe.sandbox.sudo = json.value("sudo", false);
   return record;
 }

@@ -126,7 +126,8 @@ void supply_host(Recipe& recipe, const ReplayOptions& options) {
       throw RequestError{"the run had a mount; give `mounts` a folder for ", printable(mount.guest_path)};
   }
   if (sandbox.network && !sandbox.network->forward.empty() && !options.network) {
-    throw RequestError{"the run had a network; give `forward` its ports again, such as ", sandbox.network->forward.front().text()};
+    throw RequestError{"the run had a network; give `forward` its ports again, such as ",
+                       sandbox.network->forward.front().text()};
   }
   if (sandbox.network && !sandbox.network->allow.empty() && !options.network) {
     throw RequestError{"the run had a network; give `allow` its rules again, such as ",

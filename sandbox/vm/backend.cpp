@@ -8,8 +8,8 @@
 #include "guest/protocol/tunnel.h"
 #include "sandbox/images/mounts.h"
 #include "sandbox/images/warm_up.h"
-#include "sandbox/vm/templates.h"
 #include "sandbox/model/policy.h"
+#include "sandbox/vm/templates.h"
 
 namespace thaw {
 namespace {
@@ -37,10 +37,10 @@ VmSpec spec_for(Snapshot& snapshot) {
 }
 
 void open_ways_out(InitClient& init, const Network& network) {
-  if (!network.forward.empty() && init.revision() < exec::kRoutingRevision) throw too_old_an_init();
   const exec::Listen request{network.has_proxy(), net::Policy{network}.forwards()};
-  Operation{init, request}.finish(concat("cannot give a network to the sandbox",
-                                         request.forwards.empty() ? "" : ", with the ports that lead out of its loopback"));
+  Operation{init, request}.finish(
+      concat("cannot give a network to the sandbox",
+             request.forwards.empty() ? "" : ", with the ports that lead out of its loopback"));
 }
 
 }  // namespace
@@ -146,6 +146,13 @@ void LocalBackend::resume_from(const SandboxOptions& options, const Snapshot& sn
   network_ = files.manifest.options.network.value_or(Network{});  // As far as the guest knows.
   files.manifest.options = resumed_options(options, files.manifest.options);
   base_.manifest = files.manifest;
+  // No refusal, since a server gives these to all of its sandboxes.
+  const auto& whole = base_.manifest.options;
+  const auto revision = base_.manifest.init_revision;
+  const bool lacks_forwards = whole.network && !whole.network->forward.empty() && revision < exec::kRoutingRevision;
+  if (options.progress && (lacks_forwards || (whole.sudo && revision < exec::kSudoRevision))) {
+    options.progress("an earlier release saved this sandbox, so it goes on without sudo and forwards");
+  }
   auto spec = spec_for(files);
   pack_mounts(spec.installation, base_.manifest.options, spec.mounts);
   vm_ = std::make_unique<Vm>(spec, std::move(files), Vm::Origin::kSaved, requested);

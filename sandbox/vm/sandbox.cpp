@@ -4,6 +4,7 @@
 
 #include "base/io.h"
 #include "guest/protocol/files.h"
+#include "guest/protocol/tunnel.h"
 #include "sandbox/exec/copy.h"
 #include "sandbox/exec/execution.h"
 #include "sandbox/store/snapshot.h"
@@ -16,6 +17,21 @@ Manifest manifest_of(Backend& backend, const SandboxOptions& options) {
   auto manifest = backend.manifest();
   manifest.options.defaults = options.defaults;
   return for_saving(std::move(manifest));
+}
+
+// The sandbox may end with the command, so what that has sent has to be out of it first.
+net::Traffic drained_traffic(Backend& backend, Clock::time_point since) {
+  const auto init = backend.init();
+  if (init->revision() >= exec::first_revision_with(exec::Type::kDrain)) {
+    const auto age = std::chrono::ceil<std::chrono::milliseconds>(Clock::now() - since);
+    Operation{*init, exec::Drain{static_cast<std::uint64_t>(age.count())}}.wait();
+  }
+  const auto deadline = Clock::now() + exec::kDrainTimeout;
+  for (std::chrono::milliseconds pause{1};; pause = std::min(2 * pause, std::chrono::milliseconds{100})) {
+    auto traffic = backend.traffic_since(since);
+    if (!traffic.has_unsent || Clock::now() >= deadline) return traffic;
+    std::this_thread::sleep_for(pause);
+  }
 }
 
 }  // namespace
@@ -65,11 +81,12 @@ Process Sandbox::start(const Command& command) {
     whole.env.merge(net::proxy_variables(now, backend_->init()->revision()));
     context.traffic = [weak = std::weak_ptr{backend_}](Clock::time_point since) {
       const auto backend = weak.lock();
-      return backend ? backend->traffic_since(since) : net::Traffic{.truncated = true};
+      return backend ? drained_traffic(*backend, since) : net::Traffic{.truncated = true};
     };
   }
   // Mounted files are another user's, which git would refuse.
-  if (!options_.mounts.empty() && UserAndDir{whole}.account.ids.uid != 1000 && !whole.env.contains("GIT_CONFIG_COUNT")) {
+  if (!options_.mounts.empty() && UserAndDir{whole}.account.ids.uid != 1000 &&
+      !whole.env.contains("GIT_CONFIG_COUNT")) {
     whole.env.insert({{"GIT_CONFIG_COUNT", "1"}, {"GIT_CONFIG_KEY_0", "safe.directory"}, {"GIT_CONFIG_VALUE_0", "*"}});
   }
   return start_process(*backend_->init(), std::move(whole), std::move(context));

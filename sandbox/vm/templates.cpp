@@ -160,7 +160,8 @@ std::string template_generation(const Asset& kernel, const Asset& initrd, const 
 std::string template_name(const VmSpec& spec) {
   return concat(template_generation(spec.kernel, spec.initrd, spec.image, spec.cpu), spec.shape.cpus, "cpu-",
                 format_size(spec.shape.memory_bytes),
-                spec.has_template_for_its_disk() ? concat('-', format_size(spec.shape.disk_bytes)) : "", spec.sudo ? "-sudo" : "");
+                spec.has_template_for_its_disk() ? concat('-', format_size(spec.shape.disk_bytes)) : "",
+                spec.sudo ? "-sudo" : "");
 }
 
 // The old one goes last: where it was refused for the host's sake, a build fails too, and it may serve again.

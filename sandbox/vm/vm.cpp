@@ -185,7 +185,8 @@ Vm::Vm(const VmSpec& spec, const monitor::Launch& launch, InitClient::Connection
                                                           .was_held = [this] { return was_held(); },
                                                           .clock = clock_from(monitor_.started().clock),
                                                           .revision = revision,
-                                                          .image_env = spec.image_settings.env, .allows_sudo = spec.sudo},
+                                                          .image_env = spec.image_settings.env,
+                                                          .allows_sudo = spec.sudo},
                                          connection)},
       phases_{start_phases(monitor_.started().timeline, requested, spawned_)} {}
 
@@ -199,7 +200,6 @@ Vm::Vm(const VmSpec& spec, Clock::time_point requested, Purpose purpose)
 Vm::Vm(const VmSpec& spec, Snapshot snapshot, Origin origin, Clock::time_point requested)
     : Vm{spec, launch_for_restore(spec, snapshot, origin), InitClient::Connection::kRestored,
          snapshot.manifest.init_revision, requested} {
-  if (spec.sudo && init_->revision() < exec::kSudoRevision) throw too_old_an_init();
   init_->wake(requested, origin == Origin::kSaved ? 0 : new_disk_bytes(spec));
   if (origin == Origin::kSaved) init_->flush();  // The user's processes are running already.
   restored_from_ = {.memory = std::move(snapshot.memory), .working_set = std::move(snapshot.working_set)};

@@ -23,6 +23,7 @@ constexpr std::string_view kKernelArguments =
     " tsc=nowatchdog"  // A restore sets the TSC and kvmclock in turn, which the watchdog would take for a fault.
     " noreplace-smp"   // Patching the kernel for a single CPU would write to most of its code.
     " rcupdate.rcu_expedited=1"  // Or a warm interpreter's copy would wait for ticks to enter its cgroup.
+    " dummy.numdummies=0"        // Or the guest would have an interface that nobody asked for.
     " swiotlb=noforce";          // No device needs bounce buffers, which take 64 MiB of a large guest.
 
 // A guest's writable layer is in its memory while that is small beside it, and else on a disk of its own.

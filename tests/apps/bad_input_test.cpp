@@ -71,7 +71,7 @@ TEST(BadUsage, ToTheOptionsOfARun) {
                                                           {{"--disk", "16"}, "--disk"},
                                                           {{"--processes", "-1"}, "--processes"},
                                                           {{"--cache", "ever"}, "--cache"},
-                                                          {{"--user", "nemo"}, "--user"},
+                                                          {{"--user", "ne mo"}, "--user"},
                                                           {{"--file", "nowhere:x"}, "nowhere"},
                                                           {{"--file", "/dev/zero"}, "not a file or a folder"},
                                                           {{"--file", file + ":c:d", "--out", file + "/out"}, "--out"},
@@ -97,7 +97,7 @@ TEST(BadUsage, ToMountsAndTheNetwork) {
                    {{"--mount", here + ":/a/b", "--mount", here + ":/a"}, "would hide"},
                    {{"--allow", ""}, "--allow"},
                    {{"--allow", "https://example.org"}, "URL"},
-                   {{"--connection-limit", "1000"}, "--connection-limit"},
+                   {{"--connection-limit", "2000"}, "--connection-limit"},
                    {{"--publish", "http"}, "--publish"}});
   expect_refusals({"env", "THAW_HOME=" + (folder / "home"), built("bin/thaw"), "image", "build"},
                   {{{here}, "a folder and a name"},

@@ -11,7 +11,9 @@ namespace {
 using namespace std::string_literals;
 using init::Question;
 
-std::string query(const std::string& name, char type = 1) { return "id\1\0\0\1\0\0\0\0\0\0"s + name + "\0\0"s + type + "\0\1"s; }
+std::string query(const std::string& name, char type = 1) {
+  return "id\1\0\0\1\0\0\0\0\0\0"s + name + "\0\0"s + type + "\0\1"s;
+}
 
 TEST(NameServer, AnswersWithTheQuestionAndOneAddress) {
   const auto question = Question::parse(query("\2Db\3org") + "an option").value();
@@ -32,7 +34,8 @@ TEST(NameServer, PassesOnOnlyWhatIsAHostsName) {
   for (int round = 0; round < 2000; ++round) {
     auto bytes = whole;
     bytes[random() % bytes.size()] = static_cast<char>(random());
-    if (const auto question = Question::parse(bytes)) EXPECT_EQ(printable(question->host()), question->host());
+    const auto host = Question::parse(bytes).value_or(Question{}).host();
+    EXPECT_EQ(printable(host), host);
   }
 }
 

@@ -5,7 +5,9 @@
 namespace thaw::test {
 namespace {
 
-Command as(const std::string& user, const std::string& script) { return {.argv = {"bash", "-c", script}, .user = user}; }
+Command as(const std::string& user, const std::string& script) {
+  return {.argv = {"bash", "-c", script}, .user = user};
+}
 
 TEST(Accounts, AnyOfTheImageComesWithItsGroupsAndItsHome) {
   Sandbox sandbox{test_options()};
@@ -18,7 +20,8 @@ TEST(Accounts, AnyOfTheImageComesWithItsGroupsAndItsHome) {
   auto db = sandbox.with({.user = "db"});
   EXPECT_EQ(db.read_file("../note"), "shared\n");
   EXPECT_EQ(db.file_info("~/mine").uid, 700U);
-  EXPECT_THAT(error_of([&] { sandbox.with({.user = "nobody"}).read_file("/srv/note"); }), HasSubstr("Permission denied"));
+  EXPECT_THAT(error_of([&] { sandbox.with({.user = "nobody"}).read_file("/srv/note"); }),
+              HasSubstr("Permission denied"));
   // The warm interpreter was started before the user had this group.
   EXPECT_EQ(output_in(sandbox, python("import os; print(os.getgroups())")), "[702]\n");
   EXPECT_THAT(error_of([&] { sandbox.run(as("absent", "true")); }), HasSubstr("no user 'absent'"));
@@ -55,6 +58,8 @@ TEST(Accounts, AUserNamespaceLeadsOutOfNoLimit) {
     echo $$ >/sys/fs/cgroup/cgroup.procs || echo no way out)";
   EXPECT_EQ(output_in(sandbox, {.argv = {"unshare", "--map-root-user", "--mount", "--cgroup", "bash", "-c", script}}),
             "0\nno sudo\nno files\nmounted\nno more\nno cgroup\nno way out\n");
+  // Nor does the init follow a path into it.
+  EXPECT_THAT(error_of([&] { sandbox.read_file("/proc/1/root/etc/hosts"); }), HasSubstr("symbolic links"));
 }
 
 }  // namespace

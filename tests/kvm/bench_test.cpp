@@ -51,8 +51,8 @@ std::set<std::string> scenarios_run(const std::set<std::string>& names, const ch
 }
 
 TEST(Bench, ItsScenariosRunAndTheirPhasesAddUp) {
-  std::set<std::string> names{"whole-command", "whole-python", "restore-exec", "boot-exec", "live-exec",
-                              "pool-exec",     "fork-exec",    "snapshot",     "block",     "serve-exec", "tunnel"};
+  std::set<std::string> names{"whole-command", "whole-python", "restore-exec", "boot-exec",  "live-exec", "pool-exec",
+                              "fork-exec",     "snapshot",     "block",        "serve-exec", "tunnel"};
   if (!jail::lies_in_memory(open_file(suite_home(), O_RDONLY).get())) names.insert("restore-cold-cache");
   EXPECT_EQ(scenarios_run(names, "128M"), names);
 }

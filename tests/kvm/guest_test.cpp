@@ -53,11 +53,14 @@ TEST_F(InGuest, ProgramsHaveAvx2WhereTheHostHas) {
 TEST_F(InGuest, TheLocaleIsUtf8) { EXPECT_EQ(output_of({.argv = {"wc", "-m"}}, "żółw"), "4\n"); }
 
 TEST_F(InGuest, TheEverydayToolsAndPackagesAreThere) {
-  EXPECT_EQ(output_of(shell("for tool in npm npx make cc c++ sudo wget unzip zip xz jq less patch file sqlite3 ss ip mount ssh pytest; "
-                            "do type -P $tool >/dev/null || echo $tool; done; LC_ALL=en_US.UTF-8 locale charmap")),
-            "UTF-8\n");
+  EXPECT_EQ(
+      output_of(shell(
+          "for tool in npm npx make cc c++ sudo wget unzip zip xz jq less patch file sqlite3 ss ip mount ssh pytest; "
+          "do type -P $tool >/dev/null || echo $tool; done; LC_ALL=en_US.UTF-8 locale charmap")),
+      "UTF-8\n");
   EXPECT_EQ(output_of(python("from importlib.util import find_spec\n"
-                             "print([n for n in 'requests yaml bs4 openpyxl scipy PIL IPython tqdm jinja2'.split() if not find_spec(n)])")),
+                             "print([n for n in 'requests yaml bs4 openpyxl scipy PIL IPython tqdm jinja2'.split() if "
+                             "not find_spec(n)])")),
             "[]\n");
 }
 
@@ -67,7 +70,7 @@ TEST_F(InGuest, TheKernelHasWhatProgramsCall) {
 import ctypes, errno, fcntl, os, socket
 libc = ctypes.CDLL(None, use_errno=True)
 calls = dict(bpf=321, io_uring_setup=425, landlock_create_ruleset=444, userfaultfd=323, rseq=334, fanotify_init=300,
-             keyctl=250, kcmp=312, name_to_handle_at=303, acct=163, cachestat=451, setns=308)
+             request_key=249, kcmp=312, name_to_handle_at=303, acct=163, cachestat=451, setns=308)
 print([name for name, number in calls.items()
        if libc.syscall(number, -1, -1, -1, -1, -1) < 0 and ctypes.get_errno() in (errno.ENOSYS, errno.EOPNOTSUPP)])
 fcntl.fcntl(os.open(".", os.O_RDONLY), fcntl.F_NOTIFY, fcntl.DN_CREATE)
@@ -75,9 +78,10 @@ for family in 4, 12:  # NETLINK_SOCK_DIAG, NETLINK_NETFILTER
     socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, family)
 print(sorted(os.listdir("/proc/self/ns")), os.access("/dev/fuse", os.W_OK), os.access("/dev/net/tun", os.W_OK))
 )";
-  EXPECT_EQ(output_of(python(code)), "[]\n['cgroup', 'ipc', 'mnt', 'net', 'pid', 'pid_for_children', 'time', "
-                                     "'time_for_children', 'user', 'uts'] True True\n");
-  EXPECT_EQ(output_of(shell("unshare -rn ip link add a type veth && ulimit -c unlimited && cd $(mktemp -d) && "
+  EXPECT_EQ(output_of(python(code)),
+            "[]\n['cgroup', 'ipc', 'mnt', 'net', 'pid', 'pid_for_children', 'time', "
+            "'time_for_children', 'user', 'uts'] True True\n");
+  EXPECT_EQ(output_of(shell("unshare -rn ip link add name one type veth && ulimit -c unlimited && cd $(mktemp -d) && "
                             "{ sh -c 'kill -SEGV $$'; ls; }")),
             "core\n");
 }

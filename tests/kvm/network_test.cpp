@@ -1,9 +1,13 @@
+#include <sys/socket.h>
+
+#include <future>
+
+#include "base/io.h"
 #include "base/socket.h"
 #include "tests/kvm/support.h"
 #include "tests/kvm/web_server.h"
-#include "thaw/live.h"
 #include "tests/support/fault_injection.h"
-#include <sys/socket.h>
+#include "thaw/live.h"
 
 namespace thaw::test {
 namespace {
@@ -31,7 +35,8 @@ TEST(Egress, IsUsedByTheUsualClientsWithoutConfiguration) {
   const auto result = sandbox.run({.argv = {"curl", "-sS", web.url("page")}});
   EXPECT_EQ(result.out.data, "hello\n") << result.json();
   EXPECT_THAT(result.connections.value(), ElementsAre(FieldsAre("127.0.0.1", _, true, "127.0.0.1", "", Gt(0), Gt(6))));
-  EXPECT_TRUE(output_in(sandbox, {.argv = {"curl", "-sS", "--noproxy", "", "--proxytunnel", web.url("large")}}) == content);
+  EXPECT_TRUE(output_in(sandbox, {.argv = {"curl", "-sS", "--noproxy", "", "--proxytunnel", web.url("large")}}) ==
+              content);
   EXPECT_EQ(output_in(sandbox, {.argv = {"curl", "-sS", "--noproxy", "", web.url("page")}}), "hello\n");
   EXPECT_THAT(output_in(sandbox, {.argv = {"git", "ls-remote", web.url("repo")}}), HasSubstr("refs/heads/main"));
   EXPECT_EQ(output_in(sandbox, shell("/usr/lib/apt/apt-helper download-file " + web.url("page") + " a >&2; cat a")),
@@ -48,7 +53,8 @@ TEST(Egress, IsClosedByDefaultAndARefusalSaysWhy) {
   EXPECT_THAT(closed.err.data, HasSubstr("Failed to connect"));
   EXPECT_FALSE(closed.connections);
 
-  const auto ran = run_program(thaw_run({"--json", "--allow", SilentServer{}.address(), "--", "curl", "-s", "--noproxy", "", url}));
+  const auto ran =
+      run_program(thaw_run({"--json", "--allow", SilentServer{}.address(), "--", "curl", "-s", "--noproxy", "", url}));
   const auto result = parse_result(ran.out);
   const auto why = concat("no rule allows it; add ", server.address(), " to `allow`");
   EXPECT_THAT(result.out.data, HasSubstr(why));
@@ -116,8 +122,10 @@ TEST(Egress, AnyClientReachesWhatARuleAllowsAndNothingElse) {
 
 TEST(Egress, OnlyTheLoopbackPortsThatAreNamedLeadOut) {
   const SilentServer ruled, forwarded, other;
-  Sandbox sandbox{options_with({.allow = {ruled.address()}, .forward = {{5432, "localhost", forwarded.port()}}, .byte_limit = 1000})};
-  auto process = sandbox.start(client_of({ruled.address(), "localhost:5432", forwarded.address(), other.address(), "[::1]:5432", "127.0.0.1:5432"}));
+  Sandbox sandbox{options_with(
+      {.allow = {ruled.address()}, .byte_limit = 1000, .forward = {{5432, "localhost", forwarded.port()}}})};
+  auto process = sandbox.start(client_of(
+      {ruled.address(), "localhost:5432", forwarded.address(), other.address(), "[::1]:5432", "127.0.0.1:5432"}));
   answer_client(ruled.accept(), "ruled");
   answer_client(forwarded.accept(), "forwarded");
   {
@@ -127,9 +135,19 @@ TEST(Egress, OnlyTheLoopbackPortsThatAreNamedLeadOut) {
     answer_client(client, "cut by its server");
   }
   answer_client(forwarded.accept(), std::string(2000, 'x'));
-  EXPECT_EQ(process.collect().out.data, "ruled\nforwarded\nConnectionRefusedError\nConnectionRefusedError\n"
-                                        "ConnectionResetError\nConnectionResetError\n");
+  EXPECT_EQ(process.collect().out.data,
+            "ruled\nforwarded\nConnectionRefusedError\nConnectionRefusedError\n"
+            "ConnectionResetError\nConnectionResetError\n");
   EXPECT_FALSE(other.has_client());
+}
+
+TEST(Egress, WhatACommandSendsAsItExitsArrives) {
+  const SilentServer server;
+  auto received = std::async(std::launch::async, [&] { return read_to_end(server.accept().get(), 8 << 20).size(); });
+  const auto result = Sandbox{options_with({.allow = {server.address()}})}.run(
+      shell(concat("exec head -c 2M /dev/zero >/dev/tcp/127.0.0.1/", server.port())));
+  EXPECT_THAT(result.connections.value(), ElementsAre(FieldsAre(_, _, true, _, "", 2 << 20, 0)));
+  EXPECT_EQ(received.get(), 2 << 20);
 }
 
 // It serves its folder, and echoes the text frames of a WebSocket.
@@ -197,7 +215,8 @@ TEST(Ports, ReachAServerAndSurviveAPauseWithTheRules) {
   auto copy = std::move(sandbox.fork().at(0));
   EXPECT_THAT(page_at(copy.network().publish.at(0).host_port), EndsWith("inside"));
   EXPECT_EQ(output_in(copy, fetch), "outside");
-  EXPECT_EQ(output_in(copy, shell("curl -sS $(hostname):8000/page 198.18.0.2:8000/page 127.0.0.2:8000/page")), "insideinsideinside");
+  EXPECT_EQ(output_in(copy, shell("curl -sS $(hostname):8000/page 198.18.0.2:8000/page 127.0.0.2:8000/page")),
+            "insideinsideinside");
   sandbox.set_network({});
   EXPECT_NE(sandbox.run(fetch).shell_code(), 0);
   live.remove(id);

@@ -134,13 +134,15 @@ TEST(Policy, TheGuestKeepsItsOwnLoopbackUnlessARuleNamesTheHosts) {
   };
   EXPECT_THAT(kept({"*", "0.0.0.0/0", "127.0.0.1:80", "localhost:81"}),
               ::testing::IsSupersetOf({"localhost", "127.0.0.1", "127.0.1.1", "::1", "127.0.0.0/8", "198.18.0.2"}));
-  EXPECT_THAT(kept({"127.0.0.1"}), AllOf(Contains("localhost"), Not(Contains("127.0.0.1")), Not(Contains("127.0.0.0/8"))));
+  EXPECT_THAT(kept({"127.0.0.1"}),
+              AllOf(Contains("localhost"), Not(Contains("127.0.0.1")), Not(Contains("127.0.0.0/8"))));
   EXPECT_THAT(kept({"127.0.0.1:80"}, 2), ElementsAre("localhost", "127.0.1.1", "::1", "0.0.0.0", "sandbox"));
 }
 
 TEST(Policy, OnlyALoopbackAddressWithAPortLeadsOutOfTheGuest) {
-  const net::Policy policy{{.allow = {"localhost", "127.0.0.0/8:1", "10.0.0.1:2", "127.0.0.9:3", "localhost:4", "[::1]:4"},
-                            .forward = {{5, "db.internal", 6}}}};
+  const net::Policy policy{
+      {.allow = {"localhost", "127.0.0.0/8:1", "10.0.0.1:2", "127.0.0.9:3", "localhost:4", "[::1]:4"},
+       .forward = {{5, "db.internal", 6}}}};
   EXPECT_THAT(policy.forwards(),
               ElementsAre(FieldsAre("127.0.0.1", 5, "db.internal:6"), FieldsAre("::1", 5, "db.internal:6"),
                           FieldsAre("127.0.0.9", 3, "127.0.0.9:3"), FieldsAre("127.0.0.1", 4, "localhost:4"),
@@ -163,14 +165,16 @@ TEST(Policy, ANameIsLookedUpIfSomePortOfItIsAllowed) {
                             .deny = {"x.b.org", "y.b.org:80"},
                             .only = Rules{"a.org", "*.b.org:22"}}};
   for (const char* name : {"a.org", "y.b.org"}) EXPECT_EQ(policy.refuse_look_up(name), std::nullopt) << name;
-  for (const char* name : {"b.org", "x.b.org", "c.org", "secret.a.org"}) EXPECT_TRUE(policy.refuse_look_up(name)) << name;
+  for (const char* name : {"b.org", "x.b.org", "c.org", "secret.a.org"})
+    EXPECT_TRUE(policy.refuse_look_up(name)) << name;
   EXPECT_EQ(policy.refuse_look_up("d.org"), "no rule allows it; add d.org to `allow`");
 }
 
 TEST(ForwardedPort, NamesBothEnds) {
   EXPECT_THAT(parse_forwarded_port("1:DB.internal:2"), FieldsAre(1, "db.internal", 2));
   EXPECT_EQ(parse_forwarded_port("1:[::1]:2").text(), "1:[::1]:2");
-  for (const char* text : {"", "80", "80:81", "80:a.org", "a.org:80", "0:a.org:80", "80:*.org:80", "80:a b:80", "80:a:65536"}) {
+  for (const char* text :
+       {"", "80", "80:81", "80:a.org", "a.org:80", "0:a.org:80", "80:*.org:80", "80:a b:80", "80:a:65536"}) {
     EXPECT_THAT(error_of([&] { parse_forwarded_port(text); }), HasSubstr("is not PORT:HOST:HOSTPORT")) << text;
   }
   EXPECT_THAT(error_of([] { check_network({.forward = {{1, "a", 2}, {1, "b", 2}}}); }), HasSubstr("given twice"));
@@ -187,6 +191,7 @@ TEST(Policy, RefusesARuleThatCouldBeMisread) {
 
 TEST(PublishedPort, IsOnLoopbackUnlessToldOtherwise) {
   EXPECT_THAT(parse_published_port("80"), FieldsAre("127.0.0.1", 80, 80));
+  EXPECT_EQ(parse_published_port("0:80").text(), "127.0.0.1:0:80");
   EXPECT_THAT(parse_published_port("0:80/tcp"), FieldsAre("127.0.0.1", 0, 80));
   EXPECT_THAT(parse_published_port("0.0.0.0:8080:80"), FieldsAre("0.0.0.0", 8080, 80));
   EXPECT_EQ(parse_published_port("[::1]:8080:80").text(), "[::1]:8080:80");

@@ -125,7 +125,9 @@ TEST(Proxy, AnswersWhatIsNoRequestAndGoesOn) {
 TEST(Proxy, ConfirmsOnlyAnAllowedNameThatExists) {
   with_only_loopback([] {
     Proxied proxy{{.allow = {"localhost:5432", "absent.invalid"}}};
-    const auto answer = [&](const char* name) { return receive(proxy.ask(concat("RESOLVE ", name, " HTTP/1.1", kBlank)).get()); };
+    const auto answer = [&](const char* name) {
+      return receive(proxy.ask(concat("RESOLVE ", name, " HTTP/1.1", kBlank)).get());
+    };
     EXPECT_EQ(answer("localhost"), exec::kAgreement);
     EXPECT_THAT(answer("absent.invalid"), StartsWith("HTTP/1.1 502"));
     EXPECT_THAT(answer("other.invalid"), StartsWith("HTTP/1.1 403"));

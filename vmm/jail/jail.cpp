@@ -9,11 +9,11 @@
 
 #include "base/capabilities.h"
 #include "base/error.h"
+#include "base/io.h"
 #include "base/jail/confine.h"
 #include "base/jail/jailed_process.h"
 #include "base/units.h"
 #include "vmm/pagemap.h"
-#include "base/io.h"
 
 namespace thaw {
 

@@ -91,7 +91,8 @@ constexpr auto kFeatures = std::to_array<Features>({
     {{kExtended + 8, 0, &Entry::ebx},
      "0=clzero 2=xsaveerptr? 9=wbnoinvd 12=amd_ibpb? 14=amd_ibrs? 15=amd_stibp? 17=amd_stibp_always_on? 24=amd_ssbd? "
      "25=virt_ssbd? 26=amd_ssb_no? 28=amd_psfd? 29=btc_no? 30=amd_ibpb_ret?"},
-    {{kExtended + 0x21, 0, &Entry::eax}, "0=no_nested_data_bp? 2=lfence_rdtsc? 6=null_sel_clr_base? 8=auto_ibrs? 27=sbpb? 28=ibpb_brtype? 29=srso_no?"},
+    {{kExtended + 0x21, 0, &Entry::eax},
+     "0=no_nested_data_bp? 2=lfence_rdtsc? 6=null_sel_clr_base? 8=auto_ibrs? 27=sbpb? 28=ibpb_brtype? 29=srso_no?"},
     {{kExtended + 0x21, 0, &Entry::ecx}, ""},
 });
 

@@ -28,7 +28,8 @@ GuestUser::GuestUser(const Call& call) : instance_{*call.instance} {
   const bool is_root = user == "root" || user == "0";
   const bool is_usual = user == "user" || user.find_first_of("0123456789") == 0 || user.starts_with("root:");
   home_ = guest().home();
-  workdir_ = defaults.workdir ? (std::filesystem::path{"/home/user"} / *defaults.workdir).string() : is_usual && !is_root ? "/home/user" : home_;
+  const std::filesystem::path start{is_usual || is_root ? "/home/user" : home_};
+  workdir_ = defaults.workdir ? (start / *defaults.workdir).string() : is_root ? home_ : start.string();
 }
 
 std::string GuestUser::path(std::string_view text) const {

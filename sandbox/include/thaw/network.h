@@ -43,7 +43,7 @@ struct Network {
   std::optional<std::vector<std::string>> only;
   bool always_proxy = false;  // Even with no rule in `allow`, so that each refusal is told and listed.
 
-  std::uint32_t connection_limit = 512;                 // Outgoing ones, at once.
+  std::uint32_t connection_limit = 512;                // Outgoing ones, at once.
   std::uint64_t byte_limit = std::uint64_t{16} << 30;  // Of those, both ways, since the sandbox started or resumed.
 
   std::vector<PublishedPort> publish;

@@ -1,11 +1,13 @@
 #include "sandbox/network/proxy/connection_log.h"
 
+#include <poll.h>
+
 #include "base/units.h"
 
 namespace thaw::net {
 
-ConnectionLog::Entry::Entry(ConnectionLog& log, const std::string& host, std::uint16_t port)
-    : log_{log}, line_{std::make_shared<Line>(Connection{.host = host, .port = port})} {
+ConnectionLog::Entry::Entry(ConnectionLog& log, int guest, const std::string& host, std::uint16_t port)
+    : log_{log}, line_{std::make_shared<Line>(Connection{.host = host, .port = port}, guest)} {
   const std::lock_guard held{log.mutex_};
   if (log.bytes_ >= log.byte_limit_) {
     excess_ = log.spent_message();
@@ -23,6 +25,7 @@ ConnectionLog::Entry::Entry(ConnectionLog& log, const std::string& host, std::ui
 ConnectionLog::Entry::~Entry() {
   const std::lock_guard held{log_.mutex_};
   line_->closed = Clock::now();
+  line_->guest = -1;
   if (!excess_) --log_.open_;
 }
 
@@ -31,6 +34,11 @@ void ConnectionLog::Entry::note(bool allowed, std::string address, std::string p
   line_->connection.allowed = allowed;
   line_->connection.address = std::move(address);
   line_->connection.problem = std::move(problem);
+}
+
+void ConnectionLog::Entry::note_all_sent() {
+  const std::lock_guard held{log_.mutex_};
+  line_->guest = -1;
 }
 
 void ConnectionLog::Entry::unlist() {
@@ -64,6 +72,8 @@ Traffic ConnectionLog::traffic_since(Clock::time_point time) {
   Traffic traffic{.truncated = last_dropped_ >= time, .last_incoming = last_incoming_};
   for (const auto& line : lines_) {
     if (line->closed >= time) traffic.connections.push_back(line->connection);
+    pollfd end{.fd = line->guest, .events = POLLRDHUP, .revents = 0};
+    if (line->guest >= 0 && line->opened >= time && ::poll(&end, 1, 0) > 0) traffic.has_unsent = true;
   }
   return traffic;
 }

@@ -13,14 +13,15 @@ namespace thaw::net {
 class ConnectionLog {
   struct Line {
     Connection connection;
-    Clock::time_point closed = Clock::time_point::max();
+    int guest;  // Its socket, until all that it sends has been passed on.
+    Clock::time_point opened = Clock::now(), closed = Clock::time_point::max();
   };
 
  public:
   // An outgoing connection, for as long as it is open.
   class Entry {
    public:
-    Entry(ConnectionLog& log, const std::string& host, std::uint16_t port);
+    Entry(ConnectionLog& log, int guest, const std::string& host, std::uint16_t port);
     Entry(const Entry&) = delete;
     Entry& operator=(const Entry&) = delete;
     ~Entry();
@@ -28,6 +29,7 @@ class ConnectionLog {
     // Why the limits leave no room for it, if so.
     const std::optional<std::string>& excess() const { return excess_; }
     void note(bool allowed, std::string address, std::string problem);
+    void note_all_sent();
     void unlist();  // For what has turned out to be no connection.
     // Returns false, and notes why, if the sandbox has used up its bytes.
     bool count(std::size_t sent, std::size_t received);

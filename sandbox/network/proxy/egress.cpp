@@ -137,7 +137,7 @@ void part(int guest) {
 class Exchange {
  public:
   Exchange(int guest, Request request, ConnectionLog& log)
-      : guest_{guest}, request_{std::move(request)}, entry_{log, request_.target.host, request_.target.port} {}
+      : guest_{guest}, request_{std::move(request)}, entry_{log, guest, request_.target.host, request_.target.port} {}
 
   // Returns false if the guest was answered with a failure.
   bool run(const Policy& policy, const Variables& variables) {
@@ -148,7 +148,7 @@ class Exchange {
     const bool was_allowed = failure->status == kBadGateway;
     entry_.note(was_allowed, "", failure->why);
     answer(guest_, failure->status,
-           concat(was_allowed ? "cannot reach " : "refused ", request_.target.text(), ": ", failure->why));
+           concat(was_allowed ? "cannot reach " : "refused ", request_.target.as_rule(), ": ", failure->why));
     return false;
   }
 
@@ -230,9 +230,11 @@ class Exchange {
                                    : concat(request_.method, ' ', request_.path, ' ', request_.version, "\r\n",
                                             request_.headers, "\r\n", body);
     if (!entry_.count(first.size(), early_answer_.size())) return;
-    relay(guest_, outside_.get(), Flow{first, limit - body.size()},
-          Flow{concat(is_tunnel() ? exec::kAgreement : "", early_answer_)},
-          [this](std::size_t sent, std::size_t received) { return entry_.count(sent, received); });
+    relay(
+        guest_, outside_.get(), Flow{first, limit - body.size()},
+        Flow{concat(is_tunnel() ? exec::kAgreement : "", early_answer_)},
+        [this](std::size_t sent, std::size_t received) { return entry_.count(sent, received); },
+        [this] { entry_.note_all_sent(); });
   }
 
   int guest_;
