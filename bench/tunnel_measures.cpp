@@ -15,21 +15,15 @@ constexpr std::size_t kBlock = 64 * kKiB;
 // the guest's name server and router, and the proxy. They find the place for Bash to open in `$server`.
 class Link {
  public:
-  explicit Link(SandboxOptions options) {
-    net::SocketAddress address{net::Address::parse("127.0.0.1").value_or(net::Address{}), 0};
-    check(::bind(listener_.get(), address.get(), address.size), "bind");
-    check(::listen(listener_.get(), SOMAXCONN), "listen");
-    check(::getsockname(listener_.get(), address.get(), &address.size), "getsockname");
-    options.network = Network{.allow = {concat("localhost:", address.port())}};
-    auto& sandbox = sandbox_.emplace(options);
+  explicit Link(const SandboxOptions& options) : sandbox_{with_network(options)} {
     // Past /etc/hosts, where the name is the guest's own.
-    const auto found = sandbox.run({.argv = {"getent", "--service=dns", "ahostsv4", "localhost"}});
-    require_success(found);
-    server_ = concat("/dev/tcp/", split_at(found.out.data, " ").at(0), '/', address.port());
+    const auto found = sandbox_.run({.argv = {"getent", "--service=dns", "ahostsv4", "localhost"}});
+    if (found.shell_code() != 0) throw std::runtime_error{"the guest's name server gave no address"};
+    server_ = concat("/dev/tcp/", split_at(found.out.data, " ").at(0), '/', port_);
   }
 
   Process start(const std::string& script) {
-    return sandbox_->start({.argv = {"bash", "-ec", script}, .env = {{"server", server_}}, .timeout = kTunnelTimeout});
+    return sandbox_.start({.argv = {"bash", "-ec", script}, .env = {{"server", server_}}, .timeout = kTunnelTimeout});
   }
 
   UniqueFd accept() const {
@@ -38,8 +32,22 @@ class Link {
   }
 
  private:
+  std::uint16_t listen() const {
+    net::SocketAddress address{net::Address::parse("127.0.0.1").value_or(net::Address{}), 0};
+    check(::bind(listener_.get(), address.get(), address.size), "bind");
+    check(::listen(listener_.get(), SOMAXCONN), "listen");
+    check(::getsockname(listener_.get(), address.get(), &address.size), "getsockname");
+    return address.port();
+  }
+
+  SandboxOptions with_network(SandboxOptions options) const {
+    options.network = Network{.allow = {concat("localhost:", port_)}};
+    return options;
+  }
+
   UniqueFd listener_{check(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket")};
-  std::optional<Sandbox> sandbox_;
+  std::uint16_t port_ = listen();
+  Sandbox sandbox_;
   std::string server_;
 };
 

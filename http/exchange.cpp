@@ -47,7 +47,7 @@ std::string Exchange::read_some(Clock::time_point deadline) {
 
 void Exchange::hold(std::uint64_t bytes) {
   const auto wanted = bytes <= 64 * kKiB ? 0 : static_cast<std::int64_t>(bytes), more = wanted - held_;
-  if ((room_ -= more) < 0 && more > 0) {
+  if (room_.fetch_sub(more) < more && more > 0) {
     room_ += more;
     throw Error{503, "the server holds as many large bodies as its limit allows; try again"};
   }

@@ -40,6 +40,30 @@ const std::string& limit_of_zero() {
   return found;
 }
 
+// Where a jailed program may start. A refusal does not say which of the two it is for, so each is left out in turn.
+struct Attempt {
+  bool in_namespaces, in_cgroup;
+};
+
+std::vector<Attempt> attempts(bool tries_namespaces, bool has_cgroup) {
+  std::vector<Attempt> all{{true, true}, {true, false}, {false, true}, {false, false}};
+  std::erase_if(
+      all, [&](Attempt one) { return (one.in_namespaces && !tries_namespaces) || (one.in_cgroup && !has_cgroup); });
+  return all;
+}
+
+Placement placement_for(Attempt attempt, int cgroup) {
+  const std::uint64_t namespaces = CLONE_NEWPID | (::geteuid() == 0 ? 0 : CLONE_NEWUSER);
+  return {.namespaces = attempt.in_namespaces ? namespaces : 0, .cgroup = attempt.in_cgroup ? cgroup : -1};
+}
+
+// A gap that is known already keeps its reason.
+Gaps with_gaps_of(Attempt attempt, Gaps gaps, const std::error_code& refusal) {
+  if (!attempt.in_namespaces) gaps.emplace(kNamespaces, why_no_namespaces(refusal));
+  if (!attempt.in_cgroup) gaps.emplace(kCgroup, "this host lets no process start in one; allow clone3");
+  return gaps;
+}
+
 std::vector<Argument> as_launched(std::vector<Argument> words, const Gaps& gaps) {
   words.push_back({"--launched"});
   for (const auto& [layer, reason] : gaps) words.push_back({concat("--lacking=", layer, '=', reason)});
@@ -78,25 +102,19 @@ JailedProcess::JailedProcess(const std::string& program, const std::vector<Argum
     gaps.emplace(kCgroup, refusal.what());
   }
   const auto folder = cgroup_ ? cgroup_->open() : UniqueFd{};
-  const std::uint64_t namespaces = CLONE_NEWPID | (::geteuid() == 0 ? 0 : CLONE_NEWUSER);
 
-  // A refusal does not say which of the two it is for, so each is left out in turn.
   std::error_code refusal;
-  for (const auto& [in_namespaces, in_cgroup] : {std::pair{true, true}, {true, false}, {false, true}, {false, false}}) {
-    if ((in_cgroup && !folder) || (in_namespaces && !tries_namespaces)) continue;
-    auto lacking = gaps;
-    if (!in_namespaces && tries_namespaces) lacking.emplace(kNamespaces, why_no_namespaces(refusal));
-    if (!in_cgroup) lacking.emplace(kCgroup, "this host lets no process start in one; allow clone3");
+  for (const auto attempt : attempts(tries_namespaces, cgroup_.has_value())) {
+    const auto [in_namespaces, in_cgroup] = attempt;
     try {
-      process_.emplace(
-          program, is_monitor ? as_launched(arguments, lacking) : arguments,
-          Placement{.namespaces = in_namespaces ? namespaces : 0, .cgroup = in_cgroup ? folder.get() : -1});
+      process_.emplace(program, is_monitor ? as_launched(arguments, with_gaps_of(attempt, gaps, refusal)) : arguments,
+                       placement_for(attempt, folder.get()));
       if (!in_cgroup) cgroup_.reset();
       return;
     } catch (const PlacementRefused& error) {
       if (!in_namespaces && !in_cgroup) throw;
-      if (in_namespaces && error.code().value() == ENOSPC) throw_out_of_namespaces();
       if (in_namespaces) refusal = error.code();
+      if (refusal.value() == ENOSPC) throw_out_of_namespaces();
     }
   }
 }

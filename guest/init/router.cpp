@@ -127,7 +127,7 @@ class Netlink {
 
 // The kernel wants zeros in all that a command does not use.
 int bpf(bpf_cmd command, const auto& fill) {
-  bpf_attr arguments;
+  bpf_attr arguments;  // NOLINT(*-member-init): braces would clear only its first member.
   std::memset(&arguments, 0, sizeof arguments);
   fill(arguments);
   return static_cast<int>(check(::syscall(SYS_bpf, command, &arguments, sizeof arguments), "bpf"));

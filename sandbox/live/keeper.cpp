@@ -52,14 +52,15 @@ class Keeper {
   void run(UniqueFd starter, bool is_owner) {
     connections_.push_back({.socket = std::move(starter), .is_owner = is_owner});
     while (!ended_) wait();
+    const auto ended = *ended_;
     backend_.reset();
-    if (ended_->reason == kPaused || !store_.has(SnapshotKind::kPaused, id_)) ::unlink(marker_.c_str());
+    if (ended.reason == kPaused || !store_.has(SnapshotKind::kPaused, id_)) ::unlink(marker_.c_str());
     // Those that are waiting to be accepted have to hear why, too.
     ::shutdown(listener_.get(), SHUT_RD);
     while (accept()) continue;
     listener_.reset();
     const auto& secrets = manifest_.options.defaults.secrets;
-    const Ended last{{mask(ended_->reason, secrets), mask(ended_->console, secrets)}};
+    const Ended last{{mask(ended.reason, secrets), mask(ended.console, secrets)}};
     for (const auto& connection : connections_) {
       if (connection.socket) rpc::send(connection.socket.get(), last);
     }

@@ -354,6 +354,7 @@ void run_model(std::uint32_t seed, int steps) {
               for (int step = 1; step <= steps; ++step) {
                 run.step();
                 ASSERT_FALSE(::testing::Test::HasFailure()) << "at step " << step << " of seed " << seed;
+                if (step % 100 == 0) std::cerr << step << " of " << steps << " operations\n";
               }
               run.finish();
             },

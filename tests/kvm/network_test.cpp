@@ -152,7 +152,7 @@ TEST(Egress, WhatACommandSendsAsItExitsArrives) {
 
 // It serves its folder, and echoes the text frames of a WebSocket.
 constexpr const char* kServer = R"(
-import base64, hashlib, http.server, os
+import base64, hashlib, http.server, os, threading
 class Handler(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
         if "Sec-WebSocket-Key" not in self.headers:
@@ -164,9 +164,11 @@ class Handler(http.server.SimpleHTTPRequestHandler):
             text = bytes(byte ^ head[2 + i % 4] for i, byte in enumerate(self.rfile.read(head[1] & 127)))
             self.wfile.write(bytes([0x81, len(text)]) + text)
 server = http.server.ThreadingHTTPServer(("127.0.0.1", 8000), Handler)
+on_every_address = http.server.HTTPServer(("", 8002), Handler)
 if os.fork() == 0:
     os.closerange(0, 3)
     Handler.log_message = lambda *_: None
+    threading.Thread(target=on_every_address.serve_forever).start()
     server.serve_forever()
 )";
 
@@ -215,7 +217,7 @@ TEST(Ports, ReachAServerAndSurviveAPauseWithTheRules) {
   auto copy = std::move(sandbox.fork().at(0));
   EXPECT_THAT(page_at(copy.network().publish.at(0).host_port), EndsWith("inside"));
   EXPECT_EQ(output_in(copy, fetch), "outside");
-  EXPECT_EQ(output_in(copy, shell("curl -sS $(hostname):8000/page 198.18.0.2:8000/page 127.0.0.2:8000/page")),
+  EXPECT_EQ(output_in(copy, shell("curl -sS $(hostname):8002/page 198.18.0.2:8002/page 127.0.0.2:8002/page")),
             "insideinsideinside");
   sandbox.set_network({});
   EXPECT_NE(sandbox.run(fetch).shell_code(), 0);

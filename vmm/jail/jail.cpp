@@ -47,10 +47,11 @@ void empty_the_root() {
   }
   const int refusal = errno;
   check(::mount(".", "/", nullptr, MS_MOVE, nullptr), "this host refuses to change the root");
-  // NOLINTNEXTLINE(clang-analyzer-unix.Chroot): the working folder is the new root already.
+  // NOLINTBEGIN(clang-analyzer-unix.Chroot): the working folder is the new root already.
   check(::chroot("."), "this host refuses to change the root");
   // A root that is an initramfs can only be covered.
   if (refusal != EINVAL) throw_system_error(refusal, "this host's mounts are only covered; allow pivot_root");
+  // NOLINTEND(clang-analyzer-unix.Chroot)
 }
 
 // A file that is opened with CAP_SYS_ADMIN would go on showing physical addresses.

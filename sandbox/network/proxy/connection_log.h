@@ -13,7 +13,7 @@ namespace thaw::net {
 class ConnectionLog {
   struct Line {
     Connection connection;
-    int guest;  // Its socket, until all that it sends has been passed on.
+    int guest = -1;  // Its socket, until all that it sends has been passed on.
     Clock::time_point opened = Clock::now(), closed = Clock::time_point::max();
   };
 
