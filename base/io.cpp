@@ -173,7 +173,14 @@ UniqueFd duplicate(int fd) {
   return UniqueFd{fd < 0 ? -1 : check(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "copying a descriptor")};
 }
 
-UniqueFd reopen_read_only(int fd) { return fd < 0 ? UniqueFd{} : open_file(concat("/proc/self/fd/", fd), O_RDONLY); }
+UniqueFd reopen_read_only(int fd) {
+  if (fd < 0) return {};
+  const auto path = concat("/proc/self/fd/", fd);
+  if (UniqueFd file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)}) return file;
+  const int error = errno;
+  if (error == ENOENT && (::fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDONLY) return duplicate(fd);
+  throw_system_error(error, concat("cannot open ", quote(path)));
+}
 
 // NFS and most of FUSE's file systems have no O_TMPFILE.
 UniqueFd nameless_file(const std::string& folder) {

@@ -59,7 +59,8 @@ enum class Lock { kShared, kExclusive, kIfFree };
 UniqueFd lock_file(const std::string& path, Lock kind);
 
 UniqueFd duplicate(int fd);  // None, of none.
-// Unlike a duplicate, it shares neither the position nor the right to write. None, of none.
+// It has no right to write, and a position of its own. But 9p cannot open a file again once its name has gone, so
+// there one that is read-only already is duplicated. None, of none.
 UniqueFd reopen_read_only(int fd);
 UniqueFd nameless_file(const std::string& folder);  // Empty, and gone once it is closed.
 UniqueFd memory_file(std::string_view contents = {});

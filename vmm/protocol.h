@@ -19,6 +19,10 @@ constexpr std::uint32_t kMaxCpus = 32;
 constexpr std::uint64_t kMinMemory = 32ULL << 20, kMaxMemory = 256ULL << 30;
 constexpr std::uint64_t kMemoryStep = 1ULL << 20;
 
+// A restore maps a memory file's data in whole regions, which can be huge pages. Each mapping costs time, so a gap of
+// up to this size between two is mapped too.
+constexpr std::uint64_t kRegionBytes = 2ULL << 20, kMappedGapBytes = 8ULL << 20;
+
 // Each `--spare-file` lies at the start of the next slot of the spare disk.
 constexpr std::size_t kSpareSlots = 8;
 constexpr std::uint64_t kSpareSlotBytes = 1ULL << 40;

@@ -12,11 +12,13 @@
 #include "base/io.h"
 #include "vmm/linux_api.h"
 #include "vmm/pagemap.h"
+#include "vmm/protocol.h"
 
 namespace thaw {
 namespace {
 
 constexpr std::uint64_t kHugePage = Ram::kRegionPages * kPageSize;
+static_assert(kHugePage == monitor::kRegionBytes);
 
 // Finding out whether a region is one huge page costs about as much as mapping this many small ones.
 constexpr unsigned kWorthSharing = 8;
@@ -47,9 +49,9 @@ std::vector<unsigned> count_by_region(const PageRuns& runs, std::uint64_t memory
   return counts;
 }
 
-// Each run costs a mapping at every restore, so nearby ones are joined. A gap between extents is a hole and costs
-// nothing, but one between changes is written out: a mapping takes about as long as writing two pages.
-constexpr std::uint32_t kExtentGap = 8 * kMiB / kPageSize;
+// Each run costs a mapping at every restore, so nearby ones are joined. A gap between extents is a hole, but one
+// between changes is written out: a mapping takes about as long as writing two pages.
+constexpr std::uint32_t kExtentGap = monitor::kMappedGapBytes / kPageSize;
 constexpr std::uint32_t kChangeGap = 2;
 
 PageRuns pages_with_data(const Ram& ram) {

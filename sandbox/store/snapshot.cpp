@@ -9,6 +9,7 @@
 
 #include "base/io.h"
 #include "sandbox/store/sums.h"
+#include "vmm/client/monitor.h"
 
 namespace thaw {
 namespace {
@@ -64,6 +65,7 @@ void copy_sparse(int from, const Draft& draft, const std::string& name) {
   const auto to = draft.create(name);
   check(::ftruncate(to.get(), static_cast<off_t>(file_size(from))), "cannot write ", quote(draft.path(name)));
   visit_data(from, [&](std::uint64_t offset, auto pages) { write_at(to.get(), pages, offset); });
+  if (name == "memory") monitor::reserve_mapped_holes(to.get());
   draft.finish(name, to.get());
 }
 

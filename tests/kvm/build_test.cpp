@@ -79,8 +79,8 @@ TEST_F(ImageBuild, StepsAChangingMountAndAForkWorkInTheSuitesHome) {
                    .locations = there,
                    .mounts = {{data.path(), "/data"}}}};
   output_in(sandbox, sh("echo four >/tmp/own; sync"));
-  EXPECT_EQ(output_in(sandbox.fork().at(0), sh("cat /steps /data/file /tmp/own")), "one\ntwo\nthree\nfour\n");
   for (const char* name : {"made", "base"}) Images{there}.remove(name);
+  EXPECT_EQ(output_in(sandbox.fork().at(0), sh("cat /steps /data/file /tmp/own")), "one\ntwo\nthree\nfour\n");
 }
 
 TEST_F(ImageBuild, RestoresAWarmUpsServerAlreadyRunning) {

@@ -1,7 +1,10 @@
 #include <set>
 
+#include "base/mapping.h"
+#include "base/units.h"
 #include "tests/sandbox/stored_home.h"
 #include "tests/support/fault_injection.h"
+#include "vmm/client/monitor.h"
 
 namespace thaw::test {
 namespace {
@@ -170,6 +173,25 @@ TEST_F(Crash, AFullDiskCanStillBeFreed) {
     SnapshotStore{locations()}.collect_garbage();
     EXPECT_THAT(stored_files(), IsEmpty());
   });
+}
+
+TEST(FullDisk, InMemoryStillServesEveryPageThatARestoreMaps) {
+  const TempFolder folder;
+  SmallDisk::mounted_at(
+      folder.path(),
+      [&](const SmallDisk& disk) {
+        const auto file = nameless_file(folder.path());
+        check(::ftruncate(file.get(), 64 * kMiB), "ftruncate");
+        for (const auto offset : {kMiB, 11 * kMiB, 41 * kMiB})
+          write_at(file.get(), std::as_bytes(std::span{"x"}), offset);
+        monitor::reserve_mapped_holes(file.get());
+        EXPECT_EQ(stat_of(file.get()).st_blocks * 512, 14 * kMiB);
+        disk.leave_pages(0);
+        const Mapping memory{64 * kMiB, MAP_PRIVATE, file.get()};
+        EXPECT_EQ(::madvise(memory.bytes().data(), 12 * kMiB, MADV_POPULATE_WRITE), 0);
+        EXPECT_EQ(::madvise(&memory.bytes()[40 * kMiB], 2 * kMiB, MADV_POPULATE_WRITE), 0);
+      },
+      "64m");
 }
 
 // A power cut cannot be staged, but the order that makes one harmless can be watched.

@@ -5,10 +5,12 @@
 #include <poll.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
+#include <sys/statvfs.h>
 
 #include <array>
 
 #include "base/io.h"
+#include "base/units.h"
 
 namespace thaw::monitor {
 namespace {
@@ -43,6 +45,23 @@ bool has_let_go_of(std::span<const int> files, pid_t pid, int control) {
 }
 
 }  // namespace
+
+void reserve_mapped_holes(int memory_file) {
+  struct statvfs system{};
+  if (!jail::lies_in_memory(memory_file) || ::fstatvfs(memory_file, &system) < 0 || system.f_blocks == 0) return;
+  const auto size = file_size(memory_file);
+  for (std::uint64_t end = 0; end < size;) {
+    const auto data = ::lseek(memory_file, static_cast<off_t>(end), SEEK_DATA);
+    if (data < 0 && errno == ENXIO) return;
+    const auto region = round_down(static_cast<std::uint64_t>(check(data, "seeking")), kRegionBytes);
+    const auto start = region - end <= kMappedGapBytes ? end : region;
+    end = std::min(region + kRegionBytes, size);
+    const auto reserve = [&] {
+      return ::fallocate(memory_file, 0, static_cast<off_t>(start), static_cast<off_t>(end - start));
+    };
+    if (retry_interrupted(reserve) < 0 && errno != EOPNOTSUPP) throw_errno("cannot store the guest's memory");
+  }
+}
 
 void Launch::lend(std::string_view option, int file) {
   if (file >= 0) arguments.push_back({concat(option, "=fd:"), file});
@@ -104,6 +123,7 @@ void Monitor::snapshot(int state_file, int changes_file, int memory_file) {
       is_whole ? std::vector{state_file, memory_file, changes_file} : std::vector{state_file, changes_file};
   jailed_.make_room_for_files(snapshot_bytes_);
   is_whole ? request(Snapshot{}, files, kDiskTimeout) : request(SaveChanges{}, files, kDiskTimeout);
+  if (is_whole) reserve_mapped_holes(memory_file);
   // Only a fork's files take seals, which hold even against a descriptor that is kept.
   for (const int file : files) ::fcntl(file, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK);
   const std::lock_guard held{mutex_};

@@ -39,6 +39,10 @@ struct Launch {
   std::vector<UniqueFd> files;
 };
 
+// For a new memory file. A file system in memory needs room even for a hole that is read, and KVM would retry the
+// guest's fault for ever once that is full. So there, this takes the room for all that a restore maps.
+void reserve_mapped_holes(int memory_file);
+
 // The monitor will not take its files, as with a snapshot that is damaged or of another CPU.
 class Refusal : public HostError {
  public:

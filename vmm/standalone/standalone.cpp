@@ -21,6 +21,7 @@
 #include "base/io.h"
 #include "base/socket.h"
 #include "devices/event_loop.h"
+#include "vmm/client/monitor.h"
 #include "vmm/protocol.h"
 #include "vmm/standalone/disk_stamps.h"
 #include "vmm/standalone/jailed_monitor.h"
@@ -243,6 +244,7 @@ class Supervisor {
     std::erase(fds, -1);
     jailed_.make_room_for_a_snapshot();
     request(monitor::Snapshot{}, fds);
+    monitor::reserve_mapped_holes(memory.get());
     write_disk_stamps(draft, jailed_.disks());
     for (const int file : fds) check(::fsync(file), "cannot store the snapshot");
     check(::rename(draft.path().c_str(), folder.c_str()), "cannot name the snapshot ", quote(folder));
