@@ -89,13 +89,15 @@ void Tunnels::accept(Tunnel& tunnel, const Listener& listener) {
   if (!tunnel.local) return;
   tunnel.accepted = Clock::now();
   auto target = listener.target;
+  bool is_for_proxy = listener.kind == kProxy;
   if (listener.kind == kRouter) {
     SocketAddress own;
     ::getsockname(tunnel.local.get(), own.get(), &own.size);
     const auto host = stand_ins_.host_at(Address::of(own.get()).value_or(Address{}));
     target = concat(host.find(':') == std::string::npos ? host : concat('[', host, ']'), ':', own.port());
+    is_for_proxy = host == exec::kRouterAddress && own.port() == exec::kProxyPort;
   }
-  on_connected(tunnel, 0, listener.kind == kProxy ? "" : request_line("CONNECT", target));
+  on_connected(tunnel, 0, is_for_proxy ? "" : request_line("CONNECT", target));
 }
 
 // A name has no record but its stand-in, so any other question is answered here, and the tunnel goes on waiting.

@@ -8,7 +8,7 @@
 // any other, the init does: `CONNECT HOST:PORT` for a connection, and `RESOLVE NAME` for a question to its name server.
 namespace thaw::exec {
 
-// Where the guest's programs find the proxy. Only root could take this port first.
+// Where the guest's programs find the proxy: at the router, and on loopback, where only root could take it first.
 constexpr std::uint16_t kProxyPort = 1021;
 
 // From 198.18.0.0/15, which is set aside for tests and so is no address that a rule would name.

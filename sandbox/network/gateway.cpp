@@ -79,7 +79,9 @@ Traffic Gateway::traffic_since(Clock::time_point time) {
 // Programs disagree on the case. Node.js reads them only when it is told to.
 Variables proxy_variables(const Network& network, std::uint32_t init_revision) {
   if (!network.has_proxy()) return {};
-  const auto url = concat("http://127.0.0.1:", exec::kProxyPort);
+  // Podman hands these on to its containers, which have a loopback of their own.
+  const auto* address = init_revision < exec::kRoutingRevision ? "127.0.0.1" : exec::kRouterAddress;
+  const auto url = concat("http://", address, ':', exec::kProxyPort);
   const auto direct = joined(Policy{network}.not_for_the_proxy(init_revision), ",");
   return {{"http_proxy", url},  {"HTTP_PROXY", url},  {"https_proxy", url},       {"HTTPS_PROXY", url},
           {"no_proxy", direct}, {"NO_PROXY", direct}, {"NODE_USE_ENV_PROXY", "1"}};

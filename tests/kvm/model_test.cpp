@@ -7,7 +7,7 @@
 
 #include "base/sha256.h"
 #include "base/units.h"
-#include "sandbox/live/protocol.h"
+#include "sandbox/live/client.h"
 #include "tests/kvm/server.h"
 #include "tests/support/fault_injection.h"
 #include "tests/support/images.h"
@@ -130,6 +130,7 @@ class ModelRun {
   void add(const std::string& id, const ModelSandbox& sandbox) {
     sandboxes_[id] = sandbox;
     order_.push_back(id);
+    watch(id);
     check_files(id);
   }
 
@@ -174,6 +175,23 @@ class ModelRun {
         << said;
     sandbox.is_running = true;
     sandbox.has_reverted = false;
+    watch(id);
+  }
+
+  // Only a keeper's clients hear why it has ended.
+  void watch(const std::string& id) {
+    std::erase_if(keepers_, [&](const auto& entry) { return entry.first == id || !sandboxes_.contains(entry.first); });
+    keepers_.try_emplace(id, Installation{locations_}, id);
+  }
+
+  std::string reasons_for(const std::map<std::string, std::string>& states) {
+    std::string reasons;
+    for (auto& [id, keeper] : keepers_) {
+      if (states.contains(id) && states.at(id) == "running") continue;
+      const auto stopped = keeper.stop_reason();
+      reasons += concat(id, ": ", stopped.reason, '\n', stopped.console);
+    }
+    return reasons;
   }
 
   void copy_in(const std::string& id) {
@@ -268,7 +286,7 @@ class ModelRun {
     server_ = std::make_unique<Server>(home_, Argv{"--image=base", kMemory, "--disk=16M", "--pool-size=1"});
   }
 
-  void check_states() const {
+  void check_states() {
     std::map<std::string, std::string> expected, found;
     for (const auto& [id, sandbox] : sandboxes_)
       expected[id] = sandbox.is_running ? "running" : sandbox.has_reverted ? "reverted" : "paused";
@@ -277,7 +295,7 @@ class ModelRun {
       found[listing.name] =
           listing.has_reverted ? "reverted" : parse_json(listing.json()).value("state", "") + listing.problem;
     }
-    EXPECT_EQ(found, expected);
+    EXPECT_EQ(found, expected) << reasons_for(found);
   }
 
   void check_files(const std::string& id) const {
@@ -335,6 +353,7 @@ class ModelRun {
 
   std::map<std::string, ModelSandbox> sandboxes_;
   std::vector<std::string> order_;
+  std::map<std::string, keeper::Client> keepers_;
   std::map<std::string, ModelFiles> saves_;
   std::map<std::string, int> counts_;
   int refusals_ = 0;
