@@ -50,6 +50,15 @@ class ModelRun {
     const auto id = any_of(sandboxes_);
     is_full_ = below(8) == 0;
     if (is_full_) disk_.leave_pages(below(2) * below(2000));
+    try {
+      operate_and_check(id);
+    } catch (const std::runtime_error& error) {
+      ADD_FAILURE() << error.what();
+    }
+    if (::testing::Test::HasFailure()) std::cerr << reasons_for_ends();
+  }
+
+  void operate_and_check(const std::string& id) {
     const auto* name = operate(id);
     ++counts_[concat(name, is_full_ ? " on a full disk" : "")];
     SCOPED_TRACE(concat("after ", name, ' ', id, is_full_ ? " on a full disk" : ""));
@@ -184,10 +193,10 @@ class ModelRun {
     keepers_.try_emplace(id, Installation{locations_}, id);
   }
 
-  std::string reasons_for(const std::map<std::string, std::string>& states) {
+  std::string reasons_for_ends() {
     std::string reasons;
     for (auto& [id, keeper] : keepers_) {
-      if (states.contains(id) && states.at(id) == "running") continue;
+      if (keeper.describe()) continue;
       const auto stopped = keeper.stop_reason();
       reasons += concat(id, ": ", stopped.reason, '\n', stopped.console);
     }
@@ -286,7 +295,7 @@ class ModelRun {
     server_ = std::make_unique<Server>(home_, Argv{"--image=base", kMemory, "--disk=16M", "--pool-size=1"});
   }
 
-  void check_states() {
+  void check_states() const {
     std::map<std::string, std::string> expected, found;
     for (const auto& [id, sandbox] : sandboxes_)
       expected[id] = sandbox.is_running ? "running" : sandbox.has_reverted ? "reverted" : "paused";
@@ -295,7 +304,7 @@ class ModelRun {
       found[listing.name] =
           listing.has_reverted ? "reverted" : parse_json(listing.json()).value("state", "") + listing.problem;
     }
-    EXPECT_EQ(found, expected) << reasons_for(found);
+    EXPECT_EQ(found, expected);
   }
 
   void check_files(const std::string& id) const {
