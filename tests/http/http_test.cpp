@@ -76,6 +76,17 @@ TEST(ServeHttp, PipelinedAndChunkedRequestsAreAnsweredInTurn) {
   EXPECT_THAT(answers, ::testing::ContainsRegex("\r\n\r\nfirstHTTP/1.1 200.*\r\n\r\nsecondHTTP/1.1 200"));
 }
 
+TEST(ServeHttp, AnEmptyChunkedBodyMayArriveByteByByte) {
+  http::Parser parser;
+  std::string input = "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n";
+  ASSERT_TRUE(parser.read_head(input));
+  for (const char next : http::kLastChunk) {
+    EXPECT_FALSE(parser.is_done());
+    EXPECT_EQ(parser.read_body(input += next), "");
+  }
+  EXPECT_TRUE(parser.is_done());
+}
+
 TEST(ServeHttp, ABodyIsAskedForOnlyIfItIsWanted) {
   const Echo echo;
   const auto head = "POST / HTTP/1.1\r\nConnection: close\r\nExpect: 100-continue\r\nContent-Length: "s;
