@@ -37,6 +37,7 @@ std::string take_last(std::vector<std::string>& parts) {
 
 std::string checked_name(std::string name) {
   if (name.size() > NAME_MAX) throw RequestError{"the name ", quote(name), " is too long"};
+  if (name.find('\0') != std::string::npos) throw RequestError{"the name ", quote(name), " holds a NUL character"};
   return name;
 }
 
