@@ -33,5 +33,9 @@ TEST(Seeded, Oci) { EXPECT_GT(fruitful_rounds(fuzz::oci), kRounds / 5); }
 TEST(Seeded, Erofs) { EXPECT_GT(fruitful_rounds(fuzz::erofs), kRounds / 5); }
 TEST(Seeded, Dockerfile) { EXPECT_GT(fruitful_rounds(fuzz::dockerfile), kRounds / 5); }
 
+TEST(Seeded, ANameWithANulDoesNotGetIntoAnImage) {
+  EXPECT_NO_THROW(fuzz::erofs({"\xd9\xff\xd8\xbf\xff\xd8\xfd\x00\x27\x40", 10}));
+}
+
 }  // namespace
 }  // namespace thaw::test
