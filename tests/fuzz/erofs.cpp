@@ -35,15 +35,7 @@ unsigned erofs(std::string_view bytes) {
   }
   if (in.rarely()) image.resize(in.below(image.size()));
   const auto file = memory_file(image);
-  images::Tree tree{memory_file(), kMostImageBytes};
-  try {
-    images::add_erofs(tree, file.get());
-    image = image_of(tree);
-  } catch (const RequestError&) {
-    return 0;
-  }
-  if (!image.empty()) require_that_it_reads_back(image);
-  return 1;
+  return pack_and_read_back([&](images::Tree& tree) { images::add_erofs(tree, file.get()); });
 }
 
 }  // namespace thaw::fuzz

@@ -94,18 +94,11 @@ unsigned oci(std::string_view bytes) {
   }};
   const SocketPair reports{SOCK_SEQPACKET};
   images::Progress progress{reports.ours.get()};
-  images::Tree tree{memory_file(), kMostImageBytes};
   images::ByteBudget budget{kMostImageBytes};
-  std::string image;
-  try {
+  return pack_and_read_back([&](images::Tree& tree) {
     images::holds_images(container);
     images::add_image(tree, container, in.rarely() ? in.pick({"latest", "a", "b"}) : "", budget, progress);
-    image = image_of(tree);
-  } catch (const RequestError&) {
-    return 0;
-  }
-  if (!image.empty()) require_that_it_reads_back(image);
-  return 1;
+  });
 }
 
 }  // namespace thaw::fuzz

@@ -42,4 +42,18 @@ inline void require_that_it_reads_back(const std::string& image) {
   }
 }
 
+// `fill` may refuse its input. Returns 1 if it has not, and then the tree's image has to read back.
+unsigned pack_and_read_back(const auto& fill) {
+  images::Tree tree{memory_file(), kMostImageBytes};
+  std::string image;
+  try {
+    fill(tree);
+    image = image_of(tree);
+  } catch (const RequestError&) {
+    return 0;
+  }
+  if (!image.empty()) require_that_it_reads_back(image);
+  return 1;
+}
+
 }  // namespace thaw::fuzz
